@@ -1,0 +1,22 @@
+"""MXFP8 tensors and the kernels that multiply by them. Needs torch and Triton, not SGLang.
+
+The names in `__all__` are the public interface. Every submodule is private.
+"""
+
+from mxfp8_kernels.formats import FoldedTensor, MXTensor, PackedTensor
+from mxfp8_kernels.matmul import fused_moe, grouped_gemm, linear
+from mxfp8_kernels.quantization import dequantize, fold, pack, per_token_group_quant, quantize
+
+__all__ = [
+    "FoldedTensor",
+    "MXTensor",
+    "PackedTensor",
+    "dequantize",
+    "fold",
+    "fused_moe",
+    "grouped_gemm",
+    "linear",
+    "pack",
+    "per_token_group_quant",
+    "quantize",
+]

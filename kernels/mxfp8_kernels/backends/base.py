@@ -1,0 +1,38 @@
+"""What a backend provides. Arguments are already checked, 2-D and not empty."""
+
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from mxfp8_kernels.device import Device
+from mxfp8_kernels.formats import PackedTensor, Routing
+
+
+class Backend(Protocol):
+    def why_not(self, device: Device, compute: str, shape: tuple[int, ...] | None) -> str | None:
+        """Why this backend cannot run such weights here, or None. No shape means any shape."""
+
+    def linear(self, x: Tensor, weight: PackedTensor, bias: Tensor | None) -> Tensor:
+        """x @ weight.T + bias in x's type, with x quantized as the weight's mode says."""
+
+    def route(self, topk_ids: Tensor, experts: int) -> Routing:
+        """Sort the slots by expert."""
+
+    def grouped(
+        self,
+        x: Tensor,
+        weight: PackedTensor,
+        ends: Tensor,
+        gather: Tensor | None = None,
+        activation: str | None = None,
+    ) -> Tensor:
+        """Sorted row r is activation(x[gather[r]]) @ weight[its expert].T.
+
+        The result has x's type or bfloat16. Rows past the last end may hold anything.
+        """
+
+    def combine(
+        self, y: Tensor, rows: Tensor, weights: Tensor, scale: float, dtype: torch.dtype
+    ) -> Tensor:
+        """Each token's weighted sum of its rows of y, times `scale`."""

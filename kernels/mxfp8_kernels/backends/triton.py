@@ -1,0 +1,53 @@
+"""Our Triton kernels at every size, in every mode."""
+
+import torch
+from torch import Tensor
+
+from mxfp8_kernels import device, tuning
+from mxfp8_kernels.device import Device
+from mxfp8_kernels.formats import PackedTensor, Routing
+from mxfp8_kernels.triton import routing
+from mxfp8_kernels.triton.activations import prepare
+from mxfp8_kernels.triton.dense import dense_gemm
+from mxfp8_kernels.triton.grouped import grouped_gemm
+
+
+def choice_for(x: Tensor, weight: PackedTensor, gather: Tensor | None = None) -> tuning.Choice:
+    rows = x.shape[0] if gather is None else gather.shape[0]
+    *experts, n, k = weight.data.shape
+    op, rows = ("grouped", rows // experts[0]) if experts else ("dense", rows)
+    return tuning.choose(device.describe(x.device), op, weight.compute, rows, n, k)
+
+
+class TritonBackend:
+    def why_not(self, device: Device, compute: str, shape: tuple[int, ...] | None) -> str | None:
+        if device.sm < 80:
+            return "it needs an NVIDIA GPU of SM80 or newer"
+        if compute == "folded" and device.sm < 89:
+            return "folded compute needs FP8 tensor cores, which came with SM89"
+        return None
+
+    def linear(self, x: Tensor, weight: PackedTensor, bias: Tensor | None) -> Tensor:
+        tile = choice_for(x, weight).tile
+        return dense_gemm(prepare(x, weight.compute), weight, bias, x.dtype, tile)
+
+    def route(self, topk_ids: Tensor, experts: int) -> Routing:
+        return routing.route(topk_ids, experts)
+
+    def grouped(
+        self,
+        x: Tensor,
+        weight: PackedTensor,
+        ends: Tensor,
+        gather: Tensor | None = None,
+        activation: str | None = None,
+    ) -> Tensor:
+        # Each token is quantized once, and the GEMM gathers.
+        operand = prepare(x, weight.compute, activation=activation)
+        tile = choice_for(x, weight, gather).tile
+        return grouped_gemm(operand, weight, ends, gather, x.dtype, tile)
+
+    def combine(
+        self, y: Tensor, rows: Tensor, weights: Tensor, scale: float, dtype: torch.dtype
+    ) -> Tensor:
+        return routing.combine(y, rows, weights, scale, dtype)

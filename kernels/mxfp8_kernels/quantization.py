@@ -1,0 +1,132 @@
+"""From floats to MXFP8, and from MXFP8 to what a backend reads."""
+
+import torch
+from torch import Tensor
+
+from mxfp8_kernels import device, reference
+from mxfp8_kernels.backends.selection import Plan, select
+from mxfp8_kernels.formats import (
+    BLOCK,
+    E4M3,
+    E4M3_NAN,
+    E8M0_NAN,
+    FLOAT_DTYPES,
+    ROUNDINGS,
+    FoldedTensor,
+    MXTensor,
+    PackedTensor,
+)
+from mxfp8_kernels.triton import quantize as kernels
+
+_GROUP_SIZES = (32, 64, 96, 128)
+
+
+def _has_kernel(x: Tensor) -> bool:
+    return device.describe(x.device).sm >= 80 and x.numel() > 0
+
+
+def _check_floats(x: Tensor, multiple: int) -> None:
+    if x.dtype not in FLOAT_DTYPES:
+        raise ValueError(f"can quantize bfloat16, float16 or float32, not {x.dtype}")
+    if x.ndim == 0 or x.shape[-1] == 0 or x.shape[-1] % multiple:
+        raise ValueError(
+            f"the last size must be a positive multiple of {multiple}: shape is {list(x.shape)}"
+        )
+
+
+def quantize(w: Tensor, rounding: str = "rceil") -> MXTensor:
+    """Quantize w [..., K] in blocks of 32 along K. The bytes are the same on every device.
+
+    "rceil" takes the smallest scale under which the block fits. "floor" is the OCP rule, which
+    clips by up to 12.5%. Elements round to nearest even. A zero block gets scale byte 0. So does a
+    block too small for a scale of its own, and its values are kept as multiples of 2^-136. A block
+    that holds Inf or NaN becomes all NaN: scale byte 255, elements 0x7F.
+    """
+    if rounding not in ROUNDINGS:
+        raise ValueError(f"unknown rounding {rounding!r}; use {' or '.join(ROUNDINGS)}")
+    _check_floats(w, BLOCK)
+    implementation = kernels.quantize if _has_kernel(w) else reference.quantize
+    return implementation(w.detach().contiguous(), rounding)
+
+
+def dequantize(q: MXTensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    """The same as `q.dequantize(dtype)`."""
+    return q.dequantize(dtype)
+
+
+def fold(q: MXTensor) -> FoldedTensor:
+    """Move the block scales into the elements' exponents, leaving one power of two per row.
+
+    Only elements under about 2^-14 of their row's largest can change, and by at most 2^-17.8 of
+    it. A row that holds NaN becomes all NaN.
+    """
+    q = MXTensor(q.data.contiguous(), q.scales.contiguous())
+    return kernels.fold(q) if _has_kernel(q.data) else reference.fold(q)
+
+
+def lay_out(q: MXTensor, plan: Plan) -> PackedTensor:
+    """`pack` for weights known to be finite. The result may share q's memory."""
+    stored = fold(q) if plan.compute == "folded" else q
+    return PackedTensor(stored.data.contiguous(), stored.scales.contiguous(), *plan)
+
+
+def allocate(shape: tuple[int, ...], plan: Plan, where: torch.device) -> PackedTensor:
+    """Zero weights in `lay_out`'s layout, in which every row can be written by itself."""
+    if plan.compute == "folded":
+        scales = torch.ones(shape[:-1], dtype=torch.float32, device=where)
+    else:
+        scales = torch.zeros((*shape[:-1], shape[-1] // BLOCK), dtype=torch.uint8, device=where)
+    return PackedTensor(torch.zeros(shape, dtype=E4M3, device=where), scales, *plan)
+
+
+def check_finite(q: MXTensor) -> None:
+    """Raise ValueError if q holds NaN. Waits for the device."""
+    if q.scales.max() == E8M0_NAN:
+        raise ValueError("a scale is NaN (byte 255): the source held NaN or Inf, or is damaged")
+    # NaN is the largest byte both as signed (0x7F) and as unsigned (0xFF).
+    if (q.data.view(torch.int8).max() == E4M3_NAN) | (q.data.view(torch.uint8).max() == 0xFF):
+        raise ValueError("an element is NaN")
+
+
+def pack(q: MXTensor, compute: str = "auto", backend: str = "auto") -> PackedTensor:
+    """Prepare weights [N, K] or [experts, N, K] for the kernels of the device that they are on.
+
+    compute: "exact", "folded", "weight-only", or "auto" for the device's default.
+    backend: "triton", "cutlass", "reference" (plain torch), or "auto" for the fastest per shape.
+    Raises ValueError if the choice cannot run there, or if a weight is NaN.
+    """
+    if not isinstance(q, MXTensor):
+        raise TypeError(f"pack takes the MXTensor that quantize returns, not {type(q).__name__}")
+    if q.data.ndim not in (2, 3) or q.data.numel() == 0:
+        raise ValueError(f"weights must be [N, K] or [experts, N, K], not {list(q.shape)}")
+    plan = select(device.describe(q.data.device), compute, backend, tuple(q.shape))
+    check_finite(q)
+    if plan.compute != "folded":
+        q = MXTensor(q.data.clone(), q.scales.clone())  # as in folded mode, q stays the caller's
+    return lay_out(q, plan)
+
+
+def per_token_group_quant(
+    x: Tensor, group_size: int = 128, column_major_scales: bool = False, ue8m0: bool = False
+) -> tuple[Tensor, Tensor]:
+    """E4M3 values [rows, K] and float32 scales [rows, K / group_size] for x [rows, K].
+
+    A scale is max(the group's largest magnitude, 1e-10) / 448, rounded up to a power of two if
+    `ue8m0`. A group that holds Inf or NaN becomes all NaN. `column_major_scales` changes the
+    scales' strides, not their shape. Safe under CUDA graph capture.
+    """
+    if group_size not in _GROUP_SIZES:
+        raise ValueError(f"group_size must be one of {_GROUP_SIZES}, not {group_size}")
+    if x.ndim != 2:
+        raise ValueError(f"x must be [rows, K], not {list(x.shape)}")
+    _check_floats(x, group_size)
+    x = x.detach().contiguous()
+    rows, groups = x.shape[0], x.shape[1] // group_size
+    if column_major_scales:
+        scales = torch.empty((groups, rows), dtype=torch.float32, device=x.device).t()
+    else:
+        scales = torch.empty((rows, groups), dtype=torch.float32, device=x.device)
+    if _has_kernel(x):
+        return kernels.quantize_groups(x, scales, ue8m0), scales
+    values, computed = reference.quantize_groups(x, group_size, ue8m0)
+    return values, scales.copy_(computed)

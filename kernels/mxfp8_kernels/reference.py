@@ -1,0 +1,133 @@
+"""Every operation in plain torch. This is the definition that the GPU kernels must match."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mxfp8_kernels.formats import (
+    BLOCK,
+    E4M3,
+    E4M3_MAX,
+    E4M3_NAN,
+    E8M0_NAN,
+    MIN_GROUP_AMAX,
+    FoldedTensor,
+    MXTensor,
+    PackedTensor,
+    Routing,
+    decode_scales,
+)
+
+# Weights are decoded this many at a time, so that the float32 copy stays in the CPU's cache.
+_DECODE_CHUNK = 1 << 18
+
+
+def _scale_bytes(amax: Tensor, rounding: str) -> Tensor:
+    """With amax = m * 2^p, floor's exponent is p - 8, and rceil's is one more if m > 1.75."""
+    bits = amax.view(torch.int32)
+    exponent = (bits >> 23) - 8
+    if rounding == "rceil":
+        exponent += (bits & 0x7F_FFFF) > 0x60_0000
+    return exponent.clamp_(min=0).masked_fill_(~amax.isfinite(), E8M0_NAN).to(torch.uint8)
+
+
+def _to_e4m3(values: Tensor) -> Tensor:
+    """Saturate and round to nearest even, with one spelling of NaN."""
+    data = values.clamp(-E4M3_MAX, E4M3_MAX).to(E4M3)
+    return data.view(torch.uint8).masked_fill_(values.isnan(), E4M3_NAN).view(E4M3)
+
+
+def _quantize_last_dim(x: Tensor, rounding: str) -> tuple[Tensor, Tensor]:
+    x = x.float()
+    scales = _scale_bytes(x.abs().amax(-1), rounding)
+    return _to_e4m3(x / decode_scales(scales).unsqueeze(-1)), scales
+
+
+def quantize(x: Tensor, rounding: str = "rceil") -> MXTensor:
+    data, scales = _quantize_last_dim(x.unflatten(-1, (x.shape[-1] // BLOCK, BLOCK)), rounding)
+    return MXTensor(data.flatten(-2), scales)
+
+
+def quantize_rows(x: Tensor) -> FoldedTensor:
+    """Quantize each row under the smallest power of two that its largest value fits."""
+    data, scales = _quantize_last_dim(x, "rceil")
+    return FoldedTensor(data, decode_scales(scales))
+
+
+def fold(q: MXTensor) -> FoldedTensor:
+    return quantize_rows(q.dequantize())
+
+
+def quantize_groups(x: Tensor, group_size: int, ue8m0: bool) -> tuple[Tensor, Tensor]:
+    groups = x.float().unflatten(-1, (x.shape[-1] // group_size, group_size))
+    amax = groups.abs().amax(-1).clamp_(min=MIN_GROUP_AMAX)
+    if ue8m0:
+        scales = decode_scales(_scale_bytes(amax, "rceil"))
+    else:
+        # A tensor divisor, because CUDA turns division by a number into an inexact product.
+        scales = amax / torch.full_like(amax, E4M3_MAX)
+        scales.masked_fill_(~amax.isfinite(), torch.nan)
+    return _to_e4m3(groups / scales.unsqueeze(-1)).flatten(-2), scales
+
+
+def gated_activation(x: Tensor, activation: str) -> Tensor:
+    """act(gate) * up in float32, where x holds gate then up along its last dimension."""
+    gate, up = x.float().chunk(2, dim=-1)
+    return (F.silu(gate) if activation == "silu" else F.gelu(gate)) * up
+
+
+def round_activations(x: Tensor, compute: str, dtype: torch.dtype) -> Tensor:
+    """The float32 values that a GEMM in this mode multiplies, for a model of type `dtype`."""
+    if compute == "exact":
+        return quantize(x).dequantize()
+    if compute == "folded":
+        return quantize_rows(x).dequantize()
+    return x.to(dtype).float()
+
+
+def _decode_over_256(data: Tensor) -> Tensor:
+    """Finite E4M3 / 256 as float32. Shifting the bits into a float16 beats torch's own cast."""
+    bits = data.view(torch.int8).to(torch.int16).bitwise_left_shift_(7).bitwise_and_(~0x4000)
+    return bits.view(torch.float16).float()
+
+
+def matmul(x: Tensor, weight: PackedTensor, expert: int | None = None) -> Tensor:
+    """x [M, K] times the transpose of the weight, or of one expert's, all in float32."""
+    data, scales = weight.data, weight.scales
+    if expert is not None:
+        data, scales = data[expert], scales[expert]
+    scales = scales.unsqueeze(-1) if weight.compute == "folded" else decode_scales(scales)
+    step = max(16, _DECODE_CHUNK // data.shape[1])
+    columns = []
+    for part, part_scales in zip(data.split(step), scales.unsqueeze(-1).split(step), strict=True):
+        decoded = _decode_over_256(part)
+        decoded.view(*part_scales.shape[:2], -1).mul_(part_scales)
+        columns.append(F.linear(x, decoded))
+    return torch.cat(columns, dim=1).mul_(256.0)
+
+
+def grouped_matmul(x: Tensor, weight: PackedTensor, ends: Tensor) -> Tensor:
+    """Rows up to ends[e] meet expert e; rows past the last end are zero."""
+    out = x.new_zeros(x.shape[0], weight.shape[1])
+    start = 0
+    for expert, end in enumerate(ends.tolist()):
+        if end > start:
+            out[start:end] = matmul(x[start:end], weight, expert)
+        start = end
+    return out
+
+
+def route(topk_ids: Tensor, experts: int) -> Routing:
+    ids = topk_ids.flatten()
+    skipped = (ids < 0) | (ids >= experts)
+    ids = ids.masked_fill(skipped, experts)
+    slots = ids.argsort(stable=True)
+    ends = ids.bincount(minlength=experts)[:experts].cumsum(0)
+    rows = slots.argsort().masked_fill_(skipped, -1).view(topk_ids.shape)
+    return Routing(ends.int(), (slots // topk_ids.shape[1]).int(), rows.int())
+
+
+def combine(y: Tensor, rows: Tensor, weights: Tensor, scale: float) -> Tensor:
+    """Each token's weighted sum of its experts' rows of y, in float32."""
+    weighted = y[rows.clamp(min=0)].float() * weights.float().unsqueeze(-1)
+    return weighted.masked_fill_((rows < 0).unsqueeze(-1), 0.0).sum(1).mul_(scale)

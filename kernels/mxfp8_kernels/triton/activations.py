@@ -1,0 +1,142 @@
+"""Turns activations into a GEMM's operand in one launch: gather, gated activation, quantization."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from mxfp8_kernels.formats import E4M3, Operand
+from mxfp8_kernels.triton.launch import await_inputs, ceil_div, launch, power_of_two_above
+from mxfp8_kernels.triton.numerics import (
+    decode_e4m3,
+    encode_e4m3,
+    inverse_scale,
+    magnitude_bits,
+    scale_byte,
+    scale_value,
+)
+
+# A longer row does not fit in one program's registers, and is read twice.
+_LONGEST_RESIDENT_ROW = 16384
+
+
+@triton.jit
+def _source_row(x_ptr: tl.tensor, gather_ptr: tl.tensor, stride: int) -> tl.tensor:
+    row = tl.program_id(0)
+    if gather_ptr is not None:
+        row = tl.load(gather_ptr + row)
+    return x_ptr + row.to(tl.int64) * stride
+
+
+@triton.jit
+def _load(
+    row_ptr: tl.tensor, columns: tl.tensor, K: tl.constexpr, ACTIVATION: tl.constexpr
+) -> tl.tensor:
+    x = tl.load(row_ptr + columns, columns < K, 0.0).to(tl.float32)
+    if ACTIVATION is not None:
+        up = tl.load(row_ptr + K + columns, columns < K, 0.0).to(tl.float32)
+        if ACTIVATION == "silu":
+            x = x * tl.sigmoid(x) * up
+        else:
+            x = 0.5 * x * (1.0 + tl.erf(x * 0.7071067811865476)) * up
+    return x
+
+
+@triton.jit
+def _store_e4m3(
+    out_ptr: tl.tensor, columns: tl.tensor, x: tl.tensor, K: tl.constexpr, HOPPER: tl.constexpr
+) -> None:
+    data = encode_e4m3(x, HOPPER).to(tl.float8e4nv, bitcast=True)
+    tl.store(out_ptr + tl.program_id(0).to(tl.int64) * K + columns, data, columns < K)
+
+
+@triton.jit
+def _row_scaled_kernel(
+    x_ptr: tl.tensor,
+    gather_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    stride: int,
+    K: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    WIDTH: tl.constexpr,
+    HOPPER: tl.constexpr,
+) -> None:
+    await_inputs(HOPPER)
+    row_ptr = _source_row(x_ptr, gather_ptr, stride)
+    columns = tl.arange(0, WIDTH)
+    head = _load(row_ptr, columns, K, ACTIVATION)
+    amax = magnitude_bits(head)
+    for start in range(WIDTH, K, WIDTH):
+        amax = tl.maximum(amax, magnitude_bits(_load(row_ptr, start + columns, K, ACTIVATION)))
+    byte = scale_byte(tl.max(amax), True)
+    tl.store(scales_ptr + tl.program_id(0), scale_value(byte))
+    _store_e4m3(out_ptr, columns, head * inverse_scale(byte), K, HOPPER)
+    for start in range(WIDTH, K, WIDTH):
+        x = _load(row_ptr, start + columns, K, ACTIVATION)
+        _store_e4m3(out_ptr, start + columns, x * inverse_scale(byte), K, HOPPER)
+
+
+@triton.jit
+def _sixteen_bit_kernel(
+    x_ptr: tl.tensor,
+    gather_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    stride: int,
+    K: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    ROUND_TO_MXFP8: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    HOPPER: tl.constexpr,
+) -> None:
+    await_inputs(HOPPER)
+    block = tl.program_id(1) * BLOCKS + tl.arange(0, BLOCKS)
+    columns = block[:, None] * 32 + tl.arange(0, 32)[None, :]
+    x = _load(_source_row(x_ptr, gather_ptr, stride), columns, K, ACTIVATION)
+    if ROUND_TO_MXFP8:
+        byte = scale_byte(tl.max(magnitude_bits(x), 1), True)[:, None]
+        x = decode_e4m3(encode_e4m3(x * inverse_scale(byte), HOPPER)) * scale_value(byte)
+    tl.store(out_ptr + tl.program_id(0).to(tl.int64) * K + columns, x, columns < K)
+
+
+def prepare(
+    x: Tensor, compute: str, gather: Tensor | None = None, activation: str | None = None
+) -> Operand:
+    """The operand for x [M, K], or for act(gate) * up where x is [M, 2K], gate first.
+
+    x is 16-bit with unit stride along K, and M > 0. With `gather` (int32), output row r comes from
+    x[gather[r]]. "folded" gives E4M3 under one scale per row; "exact" gives MXFP8's values in
+    bfloat16, which holds them all; "weight-only" keeps x's type. Safe under CUDA graph capture.
+    """
+    rows = x.shape[0] if gather is None else gather.shape[0]
+    k = x.shape[1] if activation is None else x.shape[1] // 2
+    if compute == "folded":
+        values = torch.empty((rows, k), dtype=E4M3, device=x.device)
+        scales = torch.empty((rows,), dtype=torch.float32, device=x.device)
+        width = power_of_two_above(k) if k <= _LONGEST_RESIDENT_ROW else 4096
+        # Few rows are bound by latency and want many threads; many rows want wide loads.
+        per_warp = 256 if rows <= 256 else 1024
+        launch(
+            _row_scaled_kernel,
+            (rows,),
+            *(x, gather, values, scales, x.stride(0)),
+            K=k,
+            ACTIVATION=activation,
+            WIDTH=width,
+            num_warps=min(16, max(1, width // per_warp)),
+        )
+        return Operand(values, scales)
+    if compute == "weight-only" and gather is None and activation is None:
+        return Operand(x.contiguous(), None)
+    dtype = torch.bfloat16 if compute == "exact" else x.dtype
+    values = torch.empty((rows, k), dtype=dtype, device=x.device)
+    launch(
+        _sixteen_bit_kernel,
+        (rows, ceil_div(k, 1024)),
+        *(x, gather, values, x.stride(0)),
+        K=k,
+        ACTIVATION=activation,
+        ROUND_TO_MXFP8=compute == "exact",
+        BLOCKS=1024 // 32,
+    )
+    return Operand(values, None)

@@ -1,0 +1,58 @@
+"""E4M3 and E8M0 inside kernels, bit for bit as in `reference`.
+
+Magnitudes are compared as integers, because a float maximum would drop NaN.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def magnitude_bits(x: tl.tensor) -> tl.tensor:
+    return x.to(tl.int32, bitcast=True) & 0x7FFFFFFF
+
+
+@triton.jit
+def scale_byte(amax_bits: tl.tensor, RCEIL: tl.constexpr) -> tl.tensor:
+    exponent = (amax_bits >> 23) - 8
+    if RCEIL:
+        exponent += ((amax_bits & 0x7FFFFF) > 0x600000).to(tl.int32)
+    return tl.where(amax_bits >= 0x7F800000, 255, tl.maximum(exponent, 0))
+
+
+@triton.jit
+def scale_value(byte: tl.tensor) -> tl.tensor:
+    bits = tl.where(byte == 255, 0x7FC00000, tl.maximum(byte.to(tl.int32) << 23, 0x400000))
+    return bits.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def inverse_scale(byte: tl.tensor) -> tl.tensor:
+    """For bytes from `scale_byte`, which are at most 247, or 255."""
+    return tl.where(byte == 255, 0x7FC00000, (254 - byte) << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def encode_e4m3(x: tl.tensor, HOPPER: tl.constexpr) -> tl.tensor:
+    """float32 to E4M3 bytes, saturating and rounding to nearest even."""
+    if HOPPER:
+        byte = x.to(tl.float8e4nv).to(tl.uint8, bitcast=True)
+    else:
+        # Ampere has no conversion, and Triton may round twice on Ada. Adding 2^20 times the
+        # binade makes float32 round to E4M3's step, and leaves the count of steps in its low bits.
+        bits = magnitude_bits(x)
+        clamped = tl.minimum(bits, 0x43E00000)
+        binade = tl.maximum(clamped >> 23, 121)
+        offset = ((binade + 20) << 23).to(tl.float32, bitcast=True)
+        steps = (clamped.to(tl.float32, bitcast=True) + offset).to(tl.int32, bitcast=True) & 0x1F
+        sign = (x.to(tl.int32, bitcast=True) >> 24) & 0x80
+        byte = tl.where(bits > 0x7F800000, 0x7F, sign | (((binade - 121) << 3) + steps))
+        byte = byte.to(tl.uint8)
+    return byte
+
+
+@triton.jit
+def decode_e4m3(byte: tl.tensor) -> tl.tensor:
+    """Finite E4M3 bytes to float32, on any GPU: the bits, moved into a float16, are x / 256."""
+    bits = (byte.to(tl.int8, bitcast=True).to(tl.int16) << 7) & -0x4001
+    return bits.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32) * 256.0

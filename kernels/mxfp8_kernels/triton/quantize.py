@@ -1,0 +1,158 @@
+"""The quantizers behind the public functions. Inputs are contiguous and not empty."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from mxfp8_kernels.formats import BLOCK, E4M3, MIN_GROUP_AMAX, FoldedTensor, MXTensor
+from mxfp8_kernels.triton.launch import await_inputs, ceil_div, launch, power_of_two_above
+from mxfp8_kernels.triton.numerics import (
+    decode_e4m3,
+    encode_e4m3,
+    inverse_scale,
+    magnitude_bits,
+    scale_byte,
+    scale_value,
+)
+
+_ELEMENTS_PER_PROGRAM = 2048
+
+
+@triton.jit(do_not_specialize=["blocks"])
+def _quantize_kernel(
+    x_ptr: tl.tensor,
+    data_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    blocks: int,
+    RCEIL: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    HOPPER: tl.constexpr,
+) -> None:
+    await_inputs(HOPPER)
+    block = tl.program_id(0).to(tl.int64) * BLOCKS + tl.arange(0, BLOCKS)
+    offsets = block[:, None] * 32 + tl.arange(0, 32)[None, :]
+    inside = block < blocks
+    x = tl.load(x_ptr + offsets, inside[:, None], 0.0).to(tl.float32)
+    byte = scale_byte(tl.max(magnitude_bits(x), 1), RCEIL)
+    data = encode_e4m3(x * inverse_scale(byte)[:, None], HOPPER)
+    tl.store(data_ptr + offsets, data, inside[:, None])
+    tl.store(scales_ptr + block, byte.to(tl.uint8), inside)
+
+
+def quantize(x: Tensor, rounding: str) -> MXTensor:
+    data = torch.empty(x.shape, dtype=torch.uint8, device=x.device)
+    scales = torch.empty((*x.shape[:-1], x.shape[-1] // BLOCK), dtype=torch.uint8, device=x.device)
+    blocks, per_program = scales.numel(), _ELEMENTS_PER_PROGRAM // BLOCK
+    launch(
+        _quantize_kernel,
+        (ceil_div(blocks, per_program),),
+        *(x, data, scales, blocks),
+        RCEIL=rounding == "rceil",
+        BLOCKS=per_program,
+    )
+    return MXTensor(data.view(E4M3), scales)
+
+
+@triton.jit
+def _load_blocks(
+    data_ptr: tl.tensor, scales_ptr: tl.tensor, block: tl.tensor, inside: tl.tensor
+) -> tl.tensor:
+    data = tl.load(data_ptr + block[:, None] * 32 + tl.arange(0, 32)[None, :], inside[:, None], 0)
+    values = decode_e4m3(data) * scale_value(tl.load(scales_ptr + block, inside, 127))[:, None]
+    return tl.where((data & 0x7F) == 0x7F, float("nan"), values)
+
+
+@triton.jit
+def _fold_kernel(
+    data_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    row_scales_ptr: tl.tensor,
+    blocks: int,
+    BLOCKS: tl.constexpr,
+    HOPPER: tl.constexpr,
+) -> None:
+    await_inputs(HOPPER)
+    row = tl.program_id(0).to(tl.int64)
+    amax = tl.zeros((BLOCKS, 32), tl.int32)
+    for start in range(0, blocks, BLOCKS):
+        block = start + tl.arange(0, BLOCKS)
+        values = _load_blocks(data_ptr, scales_ptr, row * blocks + block, block < blocks)
+        amax = tl.maximum(amax, magnitude_bits(values))
+    byte = scale_byte(tl.max(amax), True)
+    tl.store(row_scales_ptr + row, scale_value(byte))
+    for start in range(0, blocks, BLOCKS):
+        block = start + tl.arange(0, BLOCKS)
+        values = _load_blocks(data_ptr, scales_ptr, row * blocks + block, block < blocks)
+        offsets = (row * blocks + block)[:, None] * 32 + tl.arange(0, 32)[None, :]
+        folded = encode_e4m3(values * inverse_scale(byte), HOPPER)
+        tl.store(out_ptr + offsets, folded, (block < blocks)[:, None])
+
+
+def fold(q: MXTensor) -> FoldedTensor:
+    data = torch.empty(q.shape, dtype=torch.uint8, device=q.data.device)
+    scales = torch.empty(q.shape[:-1], dtype=torch.float32, device=q.data.device)
+    launch(
+        _fold_kernel,
+        (scales.numel(),),
+        *(q.data.view(torch.uint8), q.scales, data, scales, q.scales.shape[-1]),
+        BLOCKS=_ELEMENTS_PER_PROGRAM // BLOCK,
+    )
+    return FoldedTensor(data.view(E4M3), scales)
+
+
+@triton.jit(do_not_specialize=["groups", "row_stride", "group_stride"])
+def _quantize_groups_kernel(
+    x_ptr: tl.tensor,
+    data_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    groups: int,
+    row_stride: int,
+    group_stride: int,
+    GROUPS_PER_ROW: tl.constexpr,
+    SIZE: tl.constexpr,
+    PADDED_SIZE: tl.constexpr,
+    GROUPS: tl.constexpr,
+    MIN_AMAX: tl.constexpr,
+    UE8M0: tl.constexpr,
+    HOPPER: tl.constexpr,
+) -> None:
+    await_inputs(HOPPER)
+    group = tl.program_id(0).to(tl.int64) * GROUPS + tl.arange(0, GROUPS)
+    column = tl.arange(0, PADDED_SIZE)[None, :]
+    inside = (group < groups)[:, None] & (column < SIZE)
+    x = tl.load(x_ptr + group[:, None] * SIZE + column, inside, 0.0).to(tl.float32)
+    floor = magnitude_bits(tl.full((GROUPS,), MIN_AMAX, tl.float32))
+    amax = tl.maximum(tl.max(magnitude_bits(x), 1), floor)
+    if UE8M0:
+        byte = scale_byte(amax, True)
+        scale = scale_value(byte)
+        scaled = x * inverse_scale(byte)[:, None]
+    else:
+        scale = tl.div_rn(amax.to(tl.float32, bitcast=True), 448.0)
+        scale = tl.where(amax >= 0x7F800000, float("nan"), scale)
+        scaled = tl.div_rn(x, tl.broadcast_to(scale[:, None], x.shape))
+    tl.store(data_ptr + group[:, None] * SIZE + column, encode_e4m3(scaled, HOPPER), inside)
+    at = group // GROUPS_PER_ROW * row_stride + group % GROUPS_PER_ROW * group_stride
+    tl.store(scales_ptr + at, scale, group < groups)
+
+
+def quantize_groups(x: Tensor, scales: Tensor, ue8m0: bool) -> Tensor:
+    """Fill `scales` [rows, groups], of any strides, for x [rows, K], and return the E4M3 values."""
+    data = torch.empty(x.shape, dtype=torch.uint8, device=x.device)
+    size = x.shape[1] // scales.shape[1]
+    padded = power_of_two_above(size)
+    per_program = _ELEMENTS_PER_PROGRAM // padded
+    launch(
+        _quantize_groups_kernel,
+        (ceil_div(scales.numel(), per_program),),
+        *(x, data, scales, scales.numel(), *scales.stride()),
+        GROUPS_PER_ROW=scales.shape[1],
+        SIZE=size,
+        PADDED_SIZE=padded,
+        GROUPS=per_program,
+        MIN_AMAX=MIN_GROUP_AMAX,
+        UE8M0=ue8m0,
+    )
+    return data.view(E4M3)

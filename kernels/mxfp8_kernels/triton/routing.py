@@ -1,0 +1,111 @@
+"""Sorts tokens by expert, and sums the experts' results again. No atomics, so both repeat."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from mxfp8_kernels.formats import Routing
+from mxfp8_kernels.triton.launch import await_inputs, ceil_div, launch, power_of_two_above
+
+
+@triton.jit
+def _load_ids(ids_ptr: tl.tensor, slot: tl.tensor, slots: int, EXPERTS: tl.constexpr) -> tl.tensor:
+    """Skipped slots become expert EXPERTS, and slots past the end belong to none."""
+    ids = tl.load(ids_ptr + slot, slot < slots, 0)
+    ids = tl.where((ids < 0) | (ids >= EXPERTS), EXPERTS, ids).to(tl.int32)
+    return tl.where(slot < slots, ids, EXPERTS + 1)
+
+
+@triton.jit(do_not_specialize=["slots"])
+def _route_kernel(
+    ids_ptr: tl.tensor,
+    ends_ptr: tl.tensor,
+    tokens_ptr: tl.tensor,
+    rows_ptr: tl.tensor,
+    slots: int,
+    EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    WIDTH: tl.constexpr,
+    HOPPER: tl.constexpr,
+) -> None:
+    """One program per expert counts the slots of lower experts, then places its own."""
+    await_inputs(HOPPER)
+    expert = tl.program_id(0)
+    lower = tl.zeros((WIDTH,), tl.int32)
+    for start in range(0, slots, WIDTH):
+        ids = _load_ids(ids_ptr, start + tl.arange(0, WIDTH), slots, EXPERTS)
+        lower += (ids < expert).to(tl.int32)
+    end = tl.sum(lower)
+    for start in range(0, slots, WIDTH):
+        slot = start + tl.arange(0, WIDTH)
+        own = _load_ids(ids_ptr, slot, slots, EXPERTS) == expert
+        row = end + tl.cumsum(own.to(tl.int32), 0) - 1
+        tl.store(tokens_ptr + row, slot // TOP_K, own)
+        tl.store(rows_ptr + slot, tl.where(expert < EXPERTS, row, -1), own)
+        end += tl.sum(own.to(tl.int32))
+    tl.store(ends_ptr + expert, end, expert < EXPERTS)
+
+
+def route(topk_ids: Tensor, experts: int) -> Routing:
+    """topk_ids is int32 or int64 [T, top_k], contiguous, T > 0. Safe under CUDA graph capture."""
+    slots, where = topk_ids.numel(), topk_ids.device
+    routing = Routing(
+        torch.empty((experts,), dtype=torch.int32, device=where),
+        torch.empty((slots,), dtype=torch.int32, device=where),
+        torch.empty(topk_ids.shape, dtype=torch.int32, device=where),
+    )
+    width, warps = (256, 2) if slots <= 256 else (1024, 8) if slots <= 2048 else (4096, 16)
+    launch(
+        _route_kernel,
+        (experts + 1,),
+        *(topk_ids, *routing, slots),
+        EXPERTS=experts,
+        TOP_K=topk_ids.shape[1],
+        WIDTH=width,
+        num_warps=warps,
+    )
+    return routing
+
+
+@triton.jit
+def _combine_kernel(
+    y_ptr: tl.tensor,
+    rows_ptr: tl.tensor,
+    weights_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    scale: float,
+    N: tl.constexpr,
+    TOP_K: tl.constexpr,
+    WIDTH: tl.constexpr,
+    HOPPER: tl.constexpr,
+) -> None:
+    await_inputs(HOPPER)
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
+    total = tl.zeros((WIDTH,), tl.float32)
+    for choice in tl.static_range(TOP_K):
+        row = tl.load(rows_ptr + token * TOP_K + choice).to(tl.int64)
+        weight = tl.load(weights_ptr + token * TOP_K + choice).to(tl.float32)
+        y = tl.load(y_ptr + row * N + columns, (row >= 0) & (columns < N), 0.0)
+        total += tl.where(row >= 0, weight, 0.0) * y.to(tl.float32)
+    tl.store(out_ptr + token * N + columns, total * scale, columns < N)
+
+
+def combine(y: Tensor, rows: Tensor, weights: Tensor, scale: float, dtype: torch.dtype) -> Tensor:
+    """out[t] = scale * sum over j of weights[t, j] * y[rows[t, j]], in float32, in order of j.
+
+    Slots whose row is -1 add nothing. All contiguous, T > 0. Safe under CUDA graph capture.
+    """
+    (tokens, top_k), n = rows.shape, y.shape[1]
+    out = torch.empty((tokens, n), dtype=dtype, device=y.device)
+    width = min(1024, power_of_two_above(n))
+    launch(
+        _combine_kernel,
+        (tokens, ceil_div(n, width)),
+        *(y, rows, weights, out, scale),
+        N=n,
+        TOP_K=top_k,
+        WIDTH=width,
+    )
+    return out

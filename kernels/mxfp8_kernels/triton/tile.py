@@ -1,0 +1,144 @@
+"""One output tile of x @ w.T, shared by the dense and the grouped kernel."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from mxfp8_kernels.formats import MAX_FAST_ACCUMULATION, PackedTensor
+from mxfp8_kernels.triton.numerics import decode_e4m3, scale_value
+from mxfp8_kernels.tuning import Tile
+
+# Past MAX_FAST_ACCUMULATION, the tensor core's sum moves into fp32 after this many columns.
+_SPAN = 4096
+
+
+def weight_bytes(weight: PackedTensor) -> Tensor:
+    """The weight as `product` takes it: Triton refuses FP8 pointers on Ampere."""
+    return weight.data if weight.compute == "folded" else weight.data.view(torch.uint8)
+
+
+def tile_options(tile: Tile, k: int) -> dict[str, Any]:
+    return {
+        "BLOCK_M": tile.block_m,
+        "BLOCK_N": tile.block_n,
+        "BLOCK_K": tile.block_k,
+        "SWAP": tile.swap,
+        "EVEN_K": k % tile.block_k == 0,
+        "SPAN": _SPAN if k > MAX_FAST_ACCUMULATION else None,
+        "num_warps": tile.warps,
+        "num_stages": tile.stages,
+    }
+
+
+@triton.jit
+def _fp8_sum(
+    left: tl.tensor,
+    left_inside: tl.tensor,
+    right: tl.tensor,
+    right_inside: tl.tensor,
+    length: int,
+    BLOCK_K: tl.constexpr,
+    EVEN_K: tl.constexpr,
+) -> tl.tensor:
+    """Inner products of `length` elements between the rows that `left` and `right` point to."""
+    ks = tl.arange(0, BLOCK_K)
+    left_ptrs, right_ptrs = left[:, None] + ks[None, :], right[None, :] + ks[:, None]
+    acc = tl.zeros((left.shape[0], right.shape[0]), tl.float32)
+    for k in range(0, length, BLOCK_K):
+        left_mask, right_mask = left_inside[:, None], right_inside[None, :]
+        if not EVEN_K:
+            left_mask = left_mask & (ks < length - k)[None, :]
+            right_mask = right_mask & (ks < length - k)[:, None]
+        acc = tl.dot(tl.load(left_ptrs, left_mask, 0.0), tl.load(right_ptrs, right_mask, 0.0), acc)
+        left_ptrs += BLOCK_K
+        right_ptrs += BLOCK_K
+    return acc
+
+
+@triton.jit
+def _fp8_product(
+    left: tl.tensor,
+    left_inside: tl.tensor,
+    right: tl.tensor,
+    right_inside: tl.tensor,
+    K: int,
+    BLOCK_K: tl.constexpr,
+    EVEN_K: tl.constexpr,
+    SPAN: tl.constexpr,
+) -> tl.tensor:
+    if SPAN is None:
+        total = _fp8_sum(left, left_inside, right, right_inside, K, BLOCK_K, EVEN_K)
+    else:
+        total = tl.zeros((left.shape[0], right.shape[0]), tl.float32)
+        for k in range(0, K, SPAN):
+            length = tl.multiple_of(tl.minimum(K - k, SPAN), 32)
+            total += _fp8_sum(
+                left + k, left_inside, right + k, right_inside, length, BLOCK_K, EVEN_K
+            )
+    return total
+
+
+@triton.jit
+def _decoded_product(
+    x_rows: tl.tensor,
+    x_inside: tl.tensor,
+    w_rows: tl.tensor,
+    scale_rows: tl.tensor,
+    w_inside: tl.tensor,
+    K: int,
+    BLOCK_K: tl.constexpr,
+) -> tl.tensor:
+    """w @ x.T on 16-bit tensor cores. The weights go left, where they may stay in registers."""
+    BLOCK_N: tl.constexpr = w_rows.shape[0]
+    acc = tl.zeros((BLOCK_N, x_rows.shape[0]), tl.float32)
+    for k in range(0, K, BLOCK_K):
+        ks = k + tl.arange(0, BLOCK_K)
+        blocks = k // 32 + tl.arange(0, BLOCK_K // 32)
+        x = tl.load(x_rows[None, :] + ks[:, None], x_inside[None, :] & (ks < K)[:, None], 0.0)
+        w = tl.load(w_rows[:, None] + ks[None, :], w_inside[:, None] & (ks < K)[None, :], 0)
+        present = w_inside[:, None] & (blocks < K // 32)[None, :]
+        scales = scale_value(tl.load(scale_rows[:, None] + blocks[None, :], present, 127))
+        w = decode_e4m3(w).reshape(BLOCK_N, BLOCK_K // 32, 32) * scales[:, :, None]
+        acc = tl.dot(w.reshape(BLOCK_N, BLOCK_K).to(x.dtype), x, acc)
+    return acc
+
+
+@triton.jit
+def product(
+    x_ptr: tl.tensor,
+    x_scales_ptr: tl.tensor,
+    x_rows: tl.tensor,
+    x_inside: tl.tensor,
+    w_ptr: tl.tensor,
+    w_scales_ptr: tl.tensor,
+    w_rows: tl.tensor,
+    w_inside: tl.tensor,
+    K: int,
+    BLOCK_K: tl.constexpr,
+    SWAP: tl.constexpr,
+    EVEN_K: tl.constexpr,
+    SPAN: tl.constexpr,
+) -> tl.tensor:
+    """float32 [x_rows, w_rows], scales applied. Row numbers are int64; both matrices contiguous.
+
+    With row scales for x, both sides are folded E4M3. Without, x is 16-bit and w is MXFP8.
+    """
+    x, w = x_ptr + x_rows * K, w_ptr + w_rows * K
+    if x_scales_ptr is None:
+        scale_rows = w_scales_ptr + w_rows * (K // 32)
+        out = tl.trans(_decoded_product(x, x_inside, w, scale_rows, w_inside, K, BLOCK_K))
+    else:
+        if SWAP:
+            # Loaded first, to hide their latency. Wide tiles cannot spare the registers.
+            x_scales = tl.load(x_scales_ptr + x_rows, x_inside, 0.0)
+            w_scales = tl.load(w_scales_ptr + w_rows, w_inside, 0.0)
+            out = tl.trans(_fp8_product(w, w_inside, x, x_inside, K, BLOCK_K, EVEN_K, SPAN))
+        else:
+            out = _fp8_product(x, x_inside, w, w_inside, K, BLOCK_K, EVEN_K, SPAN)
+            x_scales = tl.load(x_scales_ptr + x_rows, x_inside, 0.0)
+            w_scales = tl.load(w_scales_ptr + w_rows, w_inside, 0.0)
+        out = out * x_scales[:, None] * w_scales[None, :]
+    return out

@@ -1,0 +1,103 @@
+"""The real launchers, compiled for each GPU without one."""
+
+import re
+from types import SimpleNamespace
+
+import pytest
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from mxfp8_kernels import device, fold, fused_moe, linear, per_token_group_quant, quantize, tuning
+from mxfp8_kernels.backends.selection import select
+from mxfp8_kernels.quantization import allocate
+
+SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 103: 227, 120: 99, 121: 99}
+META = torch.device("meta")
+
+
+@pytest.fixture
+def compiled(sm, monkeypatch):
+    """Every kernel that the test launches, compiled for `sm` and not run."""
+    gpu = device.Device("cuda", "imagined", sm, 132, SHARED_KIB[sm] * 1024)
+    driver = SimpleNamespace(
+        get_current_device=lambda: f"sm{sm}",
+        get_current_stream=lambda _: 0,
+        get_current_target=lambda: GPUTarget("cuda", sm, 32),
+    )
+    kernels = []
+    run = JITFunction.run
+
+    def compile_only(self, *args, grid, warmup, **options):
+        kernels.append(run(self, *args, grid=grid, warmup=True, **options))
+
+    monkeypatch.setattr(device, "describe", lambda _: gpu)
+    monkeypatch.setattr(triton.runtime.driver, "_active", driver)
+    monkeypatch.setattr(JITFunction, "run", compile_only)
+    yield kernels
+    assert kernels
+    for kernel in kernels:
+        assert kernel.metadata.shared <= gpu.shared_memory, kernel.name
+        assert ("griddepcontrol.wait" in kernel.asm["ptx"]) == kernel.metadata.launch_pdl
+
+
+def packed(compute, *shape):
+    return allocate(shape, select(device.describe(META), compute, "triton"), META)
+
+
+def tokens(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device=META)
+
+
+def matrix_instructions(kernels):
+    """Per GEMM kernel, its matrix instructions in one string."""
+    gemms = [k for k in kernels if k.name in ("_dense_kernel", "_grouped_kernel")]
+    assert gemms
+    pattern = r"(?:wgmma\.mma_async|mma\.sync|tcgen05\.mma)\S*"
+    return [" ".join(set(re.findall(pattern, k.asm["ptx"]))) for k in gemms]
+
+
+@pytest.mark.parametrize(
+    ("sm", "compute", "instruction"),
+    [
+        (80, "weight-only", r"mma\.sync.*bf16"),
+        (86, "weight-only", r"mma\.sync.*bf16"),
+        (86, "exact", r"mma\.sync.*bf16"),
+        (89, "folded", r"mma\.sync.*e4m3"),
+        (90, "folded", r"wgmma.*e4m3"),
+        (90, "exact", r"wgmma.*bf16"),
+        (100, "exact", r"tcgen05.*f16"),
+        (103, "exact", r"tcgen05.*f16"),
+        (120, "exact", r"mma\.sync.*bf16"),
+        (121, "exact", r"mma\.sync.*bf16"),
+    ],
+)
+def test_layers_use_the_intended_tensor_cores(compiled, compute, instruction):
+    for rows in (3, 2000):
+        linear(tokens(rows, 1024), packed(compute, 3072, 1024), tokens(3072))
+        choices = tokens(rows, 2, dtype=torch.float32), tokens(rows, 2, dtype=torch.int32)
+        experts = packed(compute, 8, 512, 1024), packed(compute, 8, 1024, 256)
+        fused_moe(tokens(rows, 1024), *experts, *choices)
+    for found in matrix_instructions(compiled):
+        assert re.search(instruction, found)
+
+
+@pytest.mark.parametrize("sm", [80, 89, 90, 100, 120])
+def test_quantizers_convert_in_hardware_from_hopper_on(sm, compiled):
+    fold(quantize(tokens(64, 256)))
+    per_token_group_quant(tokens(64, 256))
+    for kernel in compiled:
+        assert ("cvt.rn.satfinite.e4m3x2.f32" in kernel.asm["ptx"]) == (sm >= 90)
+
+
+@pytest.mark.parametrize("sm", [90])
+@pytest.mark.parametrize("k", [2560, 16384, 1120])
+@pytest.mark.parametrize("rows", [1, 4096])
+def test_hopper_gemms_load_16_bytes_at_a_time_asynchronously(compiled, rows, k):
+    assert tuning.choose(device.describe(META), "dense", "folded", rows, 4096, k).tile.stages > 2
+    linear(tokens(rows, k), packed("folded", 4096, k))
+    copies = re.findall(
+        r"cp\.async\.c[ag]\.shared\.global \[.*?\], \[.*?\], (\w+)", compiled[-1].asm["ptx"]
+    )
+    assert set(copies) == {"0x10"}

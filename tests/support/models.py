@@ -1,0 +1,51 @@
+"""Real models from the hub, and small seeded ones."""
+
+import os
+from functools import cache
+from pathlib import Path
+
+import torch
+from huggingface_hub import snapshot_download
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+
+
+@cache
+def download(name):
+    return Path(snapshot_download(name, allow_patterns=["*.json", "*.safetensors", "*.txt"]))
+
+
+def real_weights_file():
+    """SmolLM2's weights. An offline host can name a file with its layer 11 instead."""
+    return os.environ.get("TEST_SMOLLM_LAYER_11") or download(SMOLLM) / "model.safetensors"
+
+
+def seeded_checkpoint(folder, kind, seed=0, dtype=torch.bfloat16):
+    """A two-layer Qwen3 ("dense") or Qwen3-MoE ("moe") with random weights and no tokenizer."""
+    from transformers import AutoModelForCausalLM, Qwen3Config, Qwen3MoeConfig
+
+    sizes = {
+        "vocab_size": 512,
+        "hidden_size": 256,
+        "intermediate_size": 512,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 128,
+        "max_position_embeddings": 4096,
+        "initializer_range": 0.05,
+        "eos_token_id": 1,
+    }
+    experts = {
+        "num_experts": 8,
+        "num_experts_per_tok": 4,
+        "moe_intermediate_size": 128,
+        "norm_topk_prob": True,
+    }
+    config = Qwen3Config(**sizes) if kind == "dense" else Qwen3MoeConfig(**sizes, **experts)
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    model.to(dtype).save_pretrained(folder)
+    return folder

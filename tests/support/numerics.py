@@ -1,0 +1,78 @@
+"""Inputs, and float64 results that no product code but the checked quantizer takes part in."""
+
+import torch
+
+from mxfp8_kernels import reference
+
+
+def randn(*shape, seed=0, dtype=torch.float32, device="cpu"):
+    generator = torch.Generator(device).manual_seed(seed)
+    return torch.randn(shape, generator=generator, device=device).to(dtype)
+
+
+def weights(*shape, seed=1, device="cpu"):
+    """Blocks and rows of different sizes, so that a misplaced scale shows."""
+    blocks = randn(*shape[:-1], shape[-1] // 32, 1, seed=seed + 1, device=device).exp2()
+    rows = randn(*shape[:-1], 1, seed=seed + 2, device=device).exp2()
+    w = randn(*shape[:-1], shape[-1] // 32, 32, seed=seed, device=device).mul_(blocks).flatten(-2)
+    return w.mul_(rows * 0.3 / shape[-1] ** 0.5).bfloat16()
+
+
+def activations(rows, k, dtype, seed=0, device="cpu"):
+    """Tokens of different sizes."""
+    x = randn(rows, k, seed=seed, device=device)
+    return (x * randn(rows, 1, seed=seed + 7, device=device).exp2()).to(dtype)
+
+
+def as_bytes(tensor):
+    return tensor.contiguous().cpu().view(torch.uint8)
+
+
+def decode(q):
+    scales = torch.exp2(q.scales.double() - 127).repeat_interleave(32, dim=-1)
+    return q.data.double() * scales
+
+
+def operand(x, compute):
+    """The activations that a mode multiplies, in float64."""
+    if compute == "weight-only":
+        return x.double()
+    if compute == "exact":
+        return decode(reference.quantize(x))
+    rows = reference.quantize_rows(x)
+    return rows.data.double() * rows.scales.double().unsqueeze(-1)
+
+
+def worst_row_error(got, want):
+    assert got.shape == want.shape
+    assert got.isfinite().all()
+    if want.numel() == 0:
+        return 0.0
+    error = (got.double() - want).norm(dim=-1) / want.norm(dim=-1).clamp(min=1e-30)
+    return error.max().item()
+
+
+def tolerance(k):
+    return 5e-3 if k <= 16384 else 1e-2
+
+
+def grouped_product(x, w, counts):
+    return torch.cat([part @ w[e].T for e, part in enumerate(x.split(list(counts)))])
+
+
+def mixture(x, w13, w2, topk_weights, topk_ids, activation="silu", rounded=lambda x: x.double()):
+    """A gated MoE in float64. `rounded` is applied to each GEMM's input."""
+    act = getattr(torch.nn.functional, activation)
+    out = torch.zeros(x.shape, dtype=torch.float64, device=x.device)
+    for expert in range(w13.shape[0]):
+        token, choice = (topk_ids == expert).nonzero(as_tuple=True)
+        gate, up = (rounded(x[token]) @ w13[expert].double().T).chunk(2, dim=-1)
+        y = rounded(act(gate) * up) @ w2[expert].double().T
+        out.index_add_(0, token, y * topk_weights[token, choice, None].double())
+    return out
+
+
+def routes(tokens, experts, top_k, seed=3, skew=1.0, device="cpu"):
+    logits = randn(tokens, experts, seed=seed) + skew * randn(experts, seed=seed + 1)
+    top = logits.topk(top_k, dim=-1)
+    return top.values.softmax(-1).to(device), top.indices.to(device)

@@ -1,0 +1,27 @@
+"""Where tests/ops runs: the GPU if there is one, else the CPU, or Triton's interpreter on request."""
+
+import os
+
+import torch
+
+from mxfp8_kernels import device
+from mxfp8_kernels.backends.selection import BACKENDS
+from mxfp8_kernels.formats import COMPUTE_MODES
+
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+ON_GPU = torch.cuda.is_available() and not INTERPRETED
+DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
+
+if INTERPRETED:
+    # The interpreter gets bfloat16 wrong, and exact mode multiplies in it.
+    PLANS = [("folded", "triton"), ("weight-only", "triton")]
+    DTYPES = [torch.float16]
+else:
+    PLANS = [
+        (compute, name)
+        for compute in COMPUTE_MODES
+        for name, backend in BACKENDS.items()
+        if backend.why_not(device.describe(DEVICE), compute, None) is None
+        and (name != "reference" or not ON_GPU)
+    ]
+    DTYPES = [torch.bfloat16, torch.float16]
