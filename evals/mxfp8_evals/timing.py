@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Callable, Sequence
+from functools import cache
 
 import torch
 
@@ -13,13 +14,19 @@ def copies_needed(bytes_read: int) -> int:
     return max(2, -(-COLD_BYTES // bytes_read))
 
 
+@cache
+def _capture_stream() -> torch.cuda.Stream:
+    return torch.cuda.Stream()
+
+
 def microseconds(calls: Sequence[Callable[[], object]], replays: int = 5) -> float:
     """The median time of one call, when all of `calls` run in turn."""
-    calls[0]()
     graph = torch.cuda.CUDAGraph()
     # Not `torch.cuda.graph`, which collects garbage and empties the allocator's cache every time.
     torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):
+    with torch.cuda.stream(_capture_stream()):
+        calls[0]()
+        torch.cuda.synchronize()
         graph.capture_begin()
         for call in calls:
             call()

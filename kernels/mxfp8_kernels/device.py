@@ -31,5 +31,5 @@ def describe(device: torch.device) -> Device:
         gpu.name,
         gpu.major * 10 + gpu.minor,
         gpu.multi_processor_count,
-        gpu.shared_memory_per_block_optin,
+        gpu.shared_memory_per_block_optin,  # type: ignore[attr-defined]
     )

@@ -62,8 +62,8 @@ class MXTensor:
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """The values, exact in float32 unless they reach 2^128, then rounded to `dtype`."""
-        blocks = self.data.to(torch.promote_types(dtype, torch.float32))
-        blocks = blocks.unflatten(-1, (self.scales.shape[-1], BLOCK))
+        blocks: Tensor = self.data.to(torch.promote_types(dtype, torch.float32))
+        blocks = torch.unflatten(blocks, -1, (self.scales.shape[-1], BLOCK))
         return blocks.mul_(decode_scales(self.scales).unsqueeze(-1)).flatten(-2).to(dtype)
 
 

@@ -1,4 +1,4 @@
-"""Where tests/ops runs: the GPU if there is one, else the CPU, or Triton's interpreter on request."""
+"""Where tests run: the GPU if there is one, else the CPU, or Triton's interpreter on request."""
 
 import os
 

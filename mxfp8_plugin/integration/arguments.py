@@ -1,0 +1,59 @@
+"""Checks an mxfp8 launch's flags before any worker starts, and keeps SGLang from changing them."""
+
+from collections.abc import Callable
+from typing import Any
+
+from mxfp8_kernels.backends.selection import GPU_BACKENDS
+from mxfp8_plugin.integration import compat
+from mxfp8_plugin.settings import read_settings
+
+_BACKEND_FLAGS = {
+    "fp8_gemm_runner_backend": "--fp8-gemm-backend",
+    "moe_runner_backend": "--moe-runner-backend",
+}
+
+# Features that would read packed weights, or count on kernel properties, that we do not provide.
+_REFUSED_FLAGS = (
+    "enable_torch_compile",
+    "enable_deterministic_inference",
+    "enable_paged_experts",
+    "kt_weight_path",
+)
+
+
+def install() -> None:
+    compat.get("add_moe_backends")(["triton"])
+    compat.get("resolution_hook")("handle_moe_kernel_config")(_resolve_backends)
+
+
+def _resolve_backends(server_args: Any, previous: Callable[[Any], None]) -> None:
+    if compat.get("model_config_of")(server_args).quantization != "mxfp8":
+        previous(server_args)
+        return
+    read_settings()
+    _refuse_unsupported(compat.get("resolving_view")(server_args))
+    # The record holds what the user typed. SGLang's own defaults name kernels that are not ours.
+    typed = {field: getattr(server_args, field) for field in _BACKEND_FLAGS}
+    for field, backend in typed.items():
+        if backend not in GPU_BACKENDS:
+            raise ValueError(
+                f"{_BACKEND_FLAGS[field]} {backend} cannot serve mxfp8; "
+                f"use {', '.join(GPU_BACKENDS)}"
+            )
+    # The stock step turns "auto" into a FlashInfer backend and refuses "cutlass" with expert
+    # parallelism, both for the sake of its own kernels. It leaves "triton" alone.
+    declare = compat.get("declare_resolution")
+    declare(server_args, "mxfp8 plugin", moe_runner_backend="triton")
+    previous(server_args)
+    declare(server_args, "mxfp8 plugin", **typed)
+
+
+def _refuse_unsupported(flags: Any) -> None:
+    for field in _REFUSED_FLAGS:
+        if getattr(flags, field):
+            raise ValueError(f"--{field.replace('_', '-')} is not supported with mxfp8; drop it")
+    if flags.moe_a2a_backend != "none":
+        raise ValueError(
+            f"--moe-a2a-backend {flags.moe_a2a_backend} is not supported with mxfp8; "
+            "use none, which --ep-size works with"
+        )

@@ -1,0 +1,83 @@
+"""Every SGLang name that we patch or that is not part of its interface for quantization methods."""
+
+import functools
+import pkgutil
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import sglang
+
+KNOWN_VERSIONS = ("0.5.23", "1.0.1")
+
+NAMES = {
+    "add_moe_backends": "arg_groups.choices:add_mxfp8_moe_runner_backend_choices",
+    "declare_resolution": "arg_groups.overrides:declare_resolution",
+    "model_config_of": "arg_groups.overrides:model_config_of",
+    "resolving_view": "arg_groups.overrides:resolving_view",
+    "resolution_hook": "arg_groups.resolution_hooks:register_resolution_hook",
+    "get_exec": "runtime_context:get_exec",
+    "get_parallel": "runtime_context:get_parallel",
+    "is_cuda": "utils:is_cuda",
+    "cpu_engine_enabled": "utils:is_cpu",
+    "build_model": "model_loader.loader:_initialize_model",
+    "fill_dummy_weights": "model_loader.loader:initialize_dummy_weights",
+    "default_weight_loader": "model_loader.weight_utils:default_weight_loader",
+    "load_weights_directly": (
+        "model_executor.model_runner_components.weight_updater:_model_load_weights_direct"
+    ),
+    "configure_worker": "managers.scheduler:configure_scheduler_process",
+    "rotary_is_cpu": "layers.rotary_embedding.base:_is_cpu",
+    "dispatcher_device": "layers.moe.token_dispatcher.standard:get_device",
+}
+
+
+def check_sglang() -> None:
+    if sglang.__version__.split("+")[0].split(".post")[0] not in KNOWN_VERSIONS:
+        raise RuntimeError(
+            f"SGLang {sglang.__version__} is not a version that it knows; "
+            f"install SGLang {' or '.join(KNOWN_VERSIONS)}"
+        )
+
+
+def _locate(key: str) -> tuple[Any, str]:
+    module, _, path = NAMES[key].partition(":")
+    *owners, name = path.split(".")
+    try:
+        owner = pkgutil.resolve_name(f"sglang.srt.{module}:{'.'.join(owners)}")
+        getattr(owner, name)
+    except (ImportError, AttributeError) as error:
+        raise RuntimeError(
+            f"the mxfp8 plugin needs sglang.srt.{NAMES[key]}, which SGLang "
+            f"{sglang.__version__} does not provide: {error}"
+        ) from error
+    return owner, name
+
+
+def get(key: str) -> Any:
+    return getattr(*_locate(key))
+
+
+def is_imported(key: str) -> bool:
+    return f"sglang.srt.{NAMES[key].partition(':')[0]}" in sys.modules
+
+
+def replace(key: str, value: Any) -> None:
+    setattr(*_locate(key), value)
+
+
+def wrap(key: str, wrapper: Callable[..., Any]) -> None:
+    """Have `wrapper(original, *args, **kwargs)` called instead. SGLang's own hooks hide errors."""
+    original = get(key)
+
+    @functools.wraps(original)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    replace(key, wrapped)
+
+
+def requested_backends() -> dict[str, str]:
+    """The backend flags by kind of layer, in a worker."""
+    flags = get("get_exec")()
+    return {"dense": flags.kernel.fp8_gemm_runner_backend, "MoE": flags.moe.moe_runner_backend}

@@ -1,0 +1,52 @@
+"""What the linear and the MoE method have in common."""
+
+from typing import Any, Protocol
+
+from torch import nn
+
+from mxfp8_kernels.backends.selection import Plan
+from mxfp8_plugin.integration.parameters import BindLoader, QuantizedWeight
+from mxfp8_plugin.summary import Summary
+
+
+class Planner(Protocol):
+    summary: Summary
+
+    def plan(self, kind: str, shape: tuple[int, ...] | None) -> Plan:
+        """How weights of this kind and shape are served. Raises ValueError if they cannot be."""
+
+
+class Mxfp8Method:
+    """Weights are packed as they arrive, so the hooks only check, and may run again."""
+
+    kind: str
+
+    def __init__(self, quant_config: Planner, name: str) -> None:
+        self.quant_config = quant_config
+        self.name = name
+        self.weights: list[QuantizedWeight] = []
+
+    def _create(
+        self, layer: nn.Module, shapes: dict[str, tuple[int, ...]], bind: BindLoader
+    ) -> None:
+        for name, shape in shapes.items():
+            try:
+                plan = self.quant_config.plan(self.kind, shape)
+            except ValueError as error:
+                raise ValueError(f"{self.name}: {error}") from None
+            self.weights.append(QuantizedWeight(layer, name, shape, plan, bind))
+        self.quant_config.summary.add(self.kind, [weight.packed() for weight in self.weights])
+
+    def _leave_unquantized(self, layer: Any, method: Any, *args: Any, **kwargs: Any) -> None:
+        """Hand the layer over. Its shard's size is not known before `create_weights`."""
+        self.quant_config.summary.leave_out(self.name, "whose K per rank is no multiple of 32")
+        layer.quant_method = method
+        method.create_weights(layer, *args, **kwargs)
+
+    def restore_weights_before_loading(self, layer: nn.Module) -> None:
+        for weight in self.weights:
+            weight.live.discard_waiting()
+
+    def process_weights_after_loading(self, layer: nn.Module) -> None:
+        for weight in self.weights:
+            weight.live.check_complete(self.name)

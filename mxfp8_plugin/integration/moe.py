@@ -1,0 +1,96 @@
+"""The method for SGLang's fused MoE layers."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from sglang.srt.layers.moe.token_dispatcher import StandardCombineInput
+from sglang.srt.layers.quantization.base_config import FusedMoEMethodBase
+from sglang.srt.layers.quantization.unquant import UnquantizedFusedMoEMethod
+from torch import Tensor, nn
+
+from mxfp8_kernels import fused_moe
+from mxfp8_kernels.formats import ACTIVATIONS, BLOCK
+from mxfp8_plugin.integration import compat
+from mxfp8_plugin.integration.method import Mxfp8Method
+
+# MoeRunnerConfig's fields that change the result, and the values that the kernels implement.
+_SUPPORTED: dict[str, tuple[object, ...]] = {
+    "activation": ACTIVATIONS,
+    "is_gated": (True,),
+    "apply_router_weight_on_input": (False,),
+    "no_combine": (False,),
+    "gemm1_alpha": (None,),
+    "gemm1_beta": (None,),
+    "gemm1_clamp_limit": (None,),
+    "swiglu_limit": (None,),
+}
+
+
+# Not an Fp8MoEMethod: SGLang would reorder the weights and move the routed scaling factor.
+class Mxfp8MoEMethod(Mxfp8Method, FusedMoEMethodBase):
+    kind = "MoE"
+
+    def create_weights(
+        self,
+        layer: Any,
+        num_experts: int,
+        hidden_size: int,
+        intermediate_size_per_partition: int,
+        params_dtype: torch.dtype,
+        **extra: Any,
+    ) -> None:
+        hidden, intermediate = hidden_size, intermediate_size_per_partition
+        if hidden % BLOCK or intermediate % BLOCK:
+            sizes = num_experts, hidden, intermediate
+            self._leave_unquantized(
+                layer, UnquantizedFusedMoEMethod(), *sizes, params_dtype, **extra
+            )
+            return
+        stock_loader = extra["weight_loader"]
+        if extra.get("with_bias"):
+            raise self._unsupported("with_bias=True")
+        if stock_loader != layer.weight_loader:
+            raise self._unsupported("use_weight_loader_fused=True")
+
+        def bind(
+            weight_name: str, shard_id: str, expert_id: int
+        ) -> tuple[str, Callable[[nn.Parameter, Tensor], None]]:
+            # Scales are split as weights are, so the stock loader is always told "weight".
+            name = f"{self.name} expert {expert_id} {shard_id}"
+            return name, lambda param, x: stock_loader(param, x, "weight", shard_id, expert_id)
+
+        shapes: dict[str, tuple[int, ...]] = {
+            "w13_weight": (num_experts, 2 * intermediate, hidden),
+            "w2_weight": (num_experts, hidden, intermediate),
+        }
+        self._create(layer, shapes, bind)
+
+    def create_moe_runner(self, layer: nn.Module, moe_runner_config: Any) -> None:
+        """No runner is made, so routing arrives as plain top-k weights and local expert ids."""
+        for field, supported in _SUPPORTED.items():
+            if (value := getattr(moe_runner_config, field)) not in supported:
+                raise self._unsupported(f"{field}={value!r}")
+        self.moe_runner_config = moe_runner_config
+        # SGLang's models leave this factor to the kernel on CUDA, and else apply it themselves.
+        self._applies_routed_scaling = compat.get("is_cuda")()
+
+    def apply(self, layer: nn.Module, dispatch_output: Any) -> Any:
+        top_k, config = dispatch_output.topk_output, self.moe_runner_config
+        factor = config.routed_scaling_factor if self._applies_routed_scaling else None
+        out = fused_moe(
+            dispatch_output.hidden_states,
+            self.weights[0].packed(),
+            self.weights[1].packed(),
+            top_k.topk_weights,
+            top_k.topk_ids,
+            activation=config.activation,
+            routed_scaling_factor=1.0 if factor is None else factor,
+        )
+        return StandardCombineInput(hidden_states=out)
+
+    def _unsupported(self, option: str) -> ValueError:
+        return ValueError(
+            f"{self.name}: mxfp8 does not support experts with {option}. "
+            "MXFP8_IGNORE=experts leaves them unquantized"
+        )

@@ -1,0 +1,123 @@
+"""The real SGLang server in a process group of its own, on loopback."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+
+import requests
+
+from support.targets import ON_GPU
+
+_CPU_FLAGS = ["--device", "cpu"]
+_GPU_FLAGS = ["--mem-fraction-static", "0.5", "--max-total-tokens", "16384"]
+_GPU_FLAGS += ["--cuda-graph-max-bs-decode", "16", "--chunked-prefill-size", "1024"]
+
+
+class Server:
+    def __init__(self, port, log_path):
+        self.url, self._log_path = f"http://127.0.0.1:{port}", log_path
+
+    @property
+    def log(self):
+        return self._log_path.read_text(errors="replace")
+
+    @property
+    def summary(self):
+        (line,) = [line for line in self.log.splitlines() if "] mxfp8:" in line]
+        return line
+
+    def post(self, route, **body):
+        headers = {"Authorization": "Bearer admin"}
+        return requests.post(self.url + route, json=body, headers=headers, timeout=600)
+
+    def ask(self, route, **body):
+        reply = self.post(route, **body)
+        assert reply.ok, reply.text + self.log[-3000:]
+        return reply.json()
+
+    def chat(self, question, tokens=16):
+        messages = [{"role": "user", "content": question}]
+        reply = self.ask(
+            "/v1/chat/completions", model="x", messages=messages, temperature=0, max_tokens=tokens
+        )
+        return reply["choices"][0]["message"]["content"]
+
+    def generate(self, prompts, new_tokens=1, top=0):
+        """Greedy continuations, with logprobs for every position but the first."""
+        replies = self.ask(
+            "/generate",
+            input_ids=prompts,
+            sampling_params={"temperature": 0, "max_new_tokens": new_tokens, "ignore_eos": True},
+            return_logprob=True,
+            logprob_start_len=0,
+            top_logprobs_num=top,
+        )
+        # SGLang reports a prompt's highest token id as 0, so the prompts are passed on as sent.
+        return [{**r["meta_info"], "prompt": p} for r, p in zip(replies, prompts, strict=True)]
+
+    def logprobs(self, prompt, new_tokens=4):
+        (info,) = self.generate([prompt], new_tokens)
+        return [e[0] for e in info["input_token_logprobs"][1:] + info["output_token_logprobs"]]
+
+
+def _free_port():
+    """Below the ephemeral range, and low enough for SGLang to derive its other ports from."""
+    for port in range(20000 + os.getpid() % 1000 * 10, 32000):
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise RuntimeError("no free port")
+
+
+@contextmanager
+def launch(folder, model, *flags, env=None):
+    """Start a server with `folder` as its working directory. Yields (process, Server) at once."""
+    port, log_path = _free_port(), folder / "server.log"
+    command = [sys.executable, "-m", "sglang.launch_server", "--model-path", str(model)]
+    command += ["--host", "127.0.0.1", "--port", str(port), "--admin-api-key", "admin"]
+    command += [*(_GPU_FLAGS if ON_GPU else _CPU_FLAGS), *flags]
+    environment = {
+        **{k: v for k, v in os.environ.items() if k != "PYTHONDONTWRITEBYTECODE"},
+        "HF_HUB_OFFLINE": "1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "NCCL_SOCKET_IFNAME": "lo",
+        "SGLANG_HOST_IP": "127.0.0.1",
+        "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{folder / 'rendezvous'}",
+        "OMP_NUM_THREADS": "1",
+        **(env or {}),
+    }
+    with log_path.open("w") as log:
+        process = subprocess.Popen(
+            command, cwd=folder, env=environment, stdout=log, stderr=log, start_new_session=True
+        )
+    try:
+        yield process, Server(port, log_path)
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+@contextmanager
+def serve(folder, model, *flags, env=None):
+    with launch(folder, model, *flags, env=env) as (process, server):
+        deadline = time.monotonic() + 900
+        while "ready to roll" not in server.log:
+            assert process.poll() is None and time.monotonic() < deadline, server.log[-6000:]
+            time.sleep(0.3)
+        yield server
+
+
+def refusal(folder, model, *flags, env=None):
+    """The log of a launch that must fail."""
+    with launch(folder, model, *flags, env=env) as (process, server):
+        deadline = time.monotonic() + 600
+        while process.poll() is None:
+            assert "ready to roll" not in server.log and time.monotonic() < deadline
+            time.sleep(0.3)
+        assert process.returncode != 0
+        return server.log
