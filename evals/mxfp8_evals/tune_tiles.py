@@ -41,11 +41,9 @@ def candidates(op: str, rows: int) -> Iterator[Tile]:
     most = rows if op == "dense" else 4 * rows  # a skewed router gives some experts more
     depths = (3, 4, 6, 8) if op == "dense" else (2, 3, 4, 6)
     tiles = [
-        Tile(m, n, k, warps, stages, True)
-        for m, (n, warps), k, stages in product(
-            (16, 32, 64), ((16, 2), (32, 4), (64, 4), (128, 4)), (128, 256, 512), depths
-        )
-        if m <= max(16, most) and rows <= 8 * m and (n >= 64 or (op == "dense" and rows <= 32))
+        Tile(m, n, k, 4, stages, True)
+        for m, n, k, stages in product((16, 32, 64), (64, 128), (128, 256), depths)
+        if m <= max(16, most) and rows <= 8 * m
     ]
     wide = [(64, 64, 4), (64, 128, 4), (128, 64, 4), (128, 128, 4), (128, 128, 8), (128, 256, 8)]
     tiles += [
@@ -83,10 +81,11 @@ def _skewed_routing(tokens: int) -> Routing:
 
 
 def _compile(job: tuple[str, Tile]) -> None:
-    """Fill Triton's disk cache. The kernels do not specialize on the sizes used here."""
+    """Fill Triton's disk cache. The kernels specialize on K only where it is long."""
     op, tile = job
     if op == "dense":
-        run_dense(_random(16, 512), pack(quantize(_random(256, 512))), tile)
+        for k in {k for _, k in DENSE_SHAPES}:
+            run_dense(_random(16, k), pack(quantize(_random(256, k))), tile)
     else:
         weight, routing = pack(quantize(_random(EXPERTS, 256, 512))), _skewed_routing(2)
         run_grouped(_random(2, 512), routing, weight, tile)

@@ -22,7 +22,7 @@ MIN_GROUP_AMAX = 1e-10
 
 # Hopper sums FP8 products in fewer bits than fp32, so the error grows with K. Longer sums than
 # this would leave the GEMM tolerance, and are carried into fp32 on the way.
-MAX_FAST_ACCUMULATION = 10240
+MAX_FAST_ACCUMULATION = 8192
 
 
 def decode_scales(scales: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Which tile a GEMM runs with: a shipped table's, else a heuristic's. Nothing is timed here."""
 
 import json
+import math
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from importlib import resources
@@ -32,6 +33,15 @@ class Choice(NamedTuple):
     library_is_faster: bool  # `auto` then calls cuBLASLt (dense) or CUTLASS (grouped)
 
 
+_ONE_WAVE_TILES = (
+    Tile(16, 64, 256, 4, 6, True),
+    Tile(32, 64, 256, 4, 6, True),
+    Tile(64, 64, 256, 4, 4, True),
+    Tile(64, 128, 128, 4, 6, True),
+    Tile(128, 128, 128, 8, 5, False),
+)
+
+
 @cache
 def _table(sm: int, op: str) -> dict[str, list[tuple[int, Choice]]]:
     """Maps "NxK" to (most rows, choice) in rising order. The last entry has no upper bound."""
@@ -52,16 +62,22 @@ def _block_m(rows: int, most: int) -> int:
 
 
 def _dense_heuristic(device: Device, rows: int, n: int) -> Choice:
-    if rows <= 64:
-        return Choice(Tile(_block_m(rows, 64), 64, 256, 4, 5, True), False)
-    if rows * n <= 128 * 128 * device.multiprocessors // 2:
-        return Choice(Tile(64, 64, 256, 4, 4, True), False)
-    return Choice(Tile(128, 128, 128, 8, 3, False), True)
+    """The smallest tile that needs one wave only, pipelined deeply; else several blocks per SM."""
+    for tile in _ONE_WAVE_TILES:
+        if math.ceil(rows / tile.block_m) * math.ceil(n / tile.block_n) <= device.multiprocessors:
+            return Choice(tile, library_is_faster=not tile.swap and rows > 128)
+    if rows <= 32:
+        return Choice(Tile(_block_m(rows, 32), 64, 256, 4, 3, True), False)
+    if rows <= 128:
+        return Choice(Tile(64, 64 if rows <= 64 else 128, 128, 4, 3, True), False)
+    return Choice(Tile(128, 256 if rows >= 1024 else 128, 128, 8, 3, False), True)
 
 
 def _grouped_heuristic(rows: int) -> Choice:
     if rows <= 32:
-        return Choice(Tile(_block_m(2 * rows, 64), 64, 256, 4, 3, True), False)
+        return Choice(Tile(16 if rows <= 8 else 32, 64, 256, 4, 3, True), False)
+    if rows <= 64:
+        return Choice(Tile(64, 128, 128, 4, 3, True), False)
     return Choice(Tile(128, 128, 128, 8, 3, False), False)
 
 

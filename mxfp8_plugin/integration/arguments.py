@@ -1,5 +1,6 @@
 """Checks an mxfp8 launch's flags before any worker starts, and keeps SGLang from changing them."""
 
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -24,6 +25,12 @@ _REFUSED_FLAGS = (
 def install() -> None:
     compat.get("add_moe_backends")(["triton"])
     compat.get("resolution_hook")("handle_moe_kernel_config")(_resolve_backends)
+    logging.getLogger("sglang.srt.configs.model_config").addFilter(_not_about_stock_mxfp8)
+
+
+def _not_about_stock_mxfp8(record: logging.LogRecord) -> bool:
+    """SGLang warns that its own mxfp8 kernels may be slow. They are not the ones in use."""
+    return not record.getMessage().startswith("mxfp8 quantization is not fully optimized")
 
 
 def _resolve_backends(server_args: Any, previous: Callable[[Any], None]) -> None:

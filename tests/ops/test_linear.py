@@ -55,7 +55,7 @@ def test_bias(plan, dtype, m):
     check(x, w, plan, randn(n, dtype=dtype, device=DEVICE))
 
 
-@pytest.mark.parametrize("k", [2560, 9728, 10240, 16384, 28672] if ON_GPU else [2560])
+@pytest.mark.parametrize("k", [2560, 8192, 9728, 16384, 28672] if ON_GPU else [2560])
 @pytest.mark.parametrize("m", [8, 2100] if ON_GPU else [8])
 def test_one_activation_a_thousand_times_the_rest(plan, m, k):
     x = randn(m, k, device=DEVICE)

@@ -25,8 +25,8 @@ class Launch(NamedTuple):
 
 if ON_GPU:
     LAUNCHES = {
-        "dense": Launch("dense", "folded", "", "dense auto"),
-        "moe": Launch("moe", "folded", "", "dense auto, MoE auto"),
+        "dense-auto": Launch("dense", "folded", "", "dense auto"),
+        "moe-auto": Launch("moe", "folded", "", "dense auto, MoE auto"),
         "moe-cutlass": Launch(
             "moe",
             "folded",

@@ -13,7 +13,7 @@ import requests
 from support.targets import ON_GPU
 
 _CPU_FLAGS = ["--device", "cpu"]
-_GPU_FLAGS = ["--mem-fraction-static", "0.5", "--max-total-tokens", "16384"]
+_GPU_FLAGS = ["--mem-fraction-static", "0.95", "--max-total-tokens", "16384"]
 _GPU_FLAGS += ["--cuda-graph-max-bs-decode", "16", "--chunked-prefill-size", "1024"]
 
 

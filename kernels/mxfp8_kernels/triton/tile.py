@@ -8,16 +8,20 @@ import triton.language as tl
 from torch import Tensor
 
 from mxfp8_kernels.formats import MAX_FAST_ACCUMULATION, PackedTensor
+from mxfp8_kernels.triton.launch import ceil_div
 from mxfp8_kernels.triton.numerics import decode_e4m3, scale_value
 from mxfp8_kernels.tuning import Tile
-
-# Past MAX_FAST_ACCUMULATION, the tensor core's sum moves into fp32 after this many columns.
-_SPAN = 4096
 
 
 def weight_bytes(weight: PackedTensor) -> Tensor:
     """The weight as `product` takes it: Triton refuses FP8 pointers on Ampere."""
     return weight.data if weight.compute == "folded" else weight.data.view(torch.uint8)
+
+
+def _span(k: int) -> int | None:
+    """After how many columns the tensor core's sum moves into fp32, if it has to."""
+    spans = ceil_div(k, MAX_FAST_ACCUMULATION)
+    return None if spans == 1 else ceil_div(k, spans * 512) * 512  # whole tiles of any depth
 
 
 def tile_options(tile: Tile, k: int) -> dict[str, Any]:
@@ -27,7 +31,7 @@ def tile_options(tile: Tile, k: int) -> dict[str, Any]:
         "BLOCK_K": tile.block_k,
         "SWAP": tile.swap,
         "EVEN_K": k % tile.block_k == 0,
-        "SPAN": _SPAN if k > MAX_FAST_ACCUMULATION else None,
+        "SPAN": _span(k),
         "num_warps": tile.warps,
         "num_stages": tile.stages,
     }
