@@ -79,6 +79,7 @@ def launch(folder, model, *flags, env=None):
     port, log_path = _free_port(), folder / "server.log"
     command = [sys.executable, "-m", "sglang.launch_server", "--model-path", str(model)]
     command += ["--host", "127.0.0.1", "--port", str(port), "--admin-api-key", "admin"]
+    command += ["--sleep-on-idle"]  # else an idle server spins on a core that the test needs
     command += [*(_GPU_FLAGS if ON_GPU else _CPU_FLAGS), *flags]
     environment = {
         **{k: v for k, v in os.environ.items() if k != "PYTHONDONTWRITEBYTECODE"},

@@ -1,0 +1,30 @@
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PORT ?= 30000
+# More flags for the server or for pytest.
+ARGS ?=
+
+BIN := .venv/bin
+# A server is several processes that import the same packages: without bytecode each compiles them.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: setup serve test lint
+
+setup: .venv/.ready
+
+.venv/.ready: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --editable '.[dev]' 'sglang==0.5.23' 'torch==2.14.1' 'torchvision==0.29.1'
+	touch $@
+
+serve: setup
+	$(BIN)/python -m mxfp8_evals.demo --port $(PORT) $(MODEL) $(ARGS)
+
+test: setup
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache

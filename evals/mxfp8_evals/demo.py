@@ -1,0 +1,85 @@
+"""`make serve`: serve a model in MXFP8 on loopback, on the GPU if there is one."""
+
+import argparse
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from pathlib import Path
+
+import torch
+from huggingface_hub import snapshot_download
+
+_QUESTION = {
+    "model": "default",
+    "messages": [{"role": "user", "content": "What is the capital of France?"}],
+    "max_tokens": 32,
+    "temperature": 0,
+}
+
+
+def _local_folder(model: str) -> str:
+    """Given a hub id, each of SGLang's processes would ask the hub again."""
+    if Path(model).is_dir():
+        return model
+    files = ["*.json", "*.safetensors", "*.txt", "*.jinja", "*.model"]
+    return snapshot_download(model, allow_patterns=files)
+
+
+def _is_ready(url: str) -> bool:
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    try:
+        with opener.open(f"{url}/health", timeout=30):
+            return True
+    except OSError:
+        return False
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--port", type=int, default=30000)
+    parser.add_argument("model", help="a folder or a hub id; other flags go to SGLang")
+    args, flags = parser.parse_known_args()
+    with socket.socket() as probe:
+        if probe.connect_ex(("127.0.0.1", args.port)) == 0:
+            parser.error(f"port {args.port} is in use; try make serve PORT={args.port + 1}")
+    url = f"http://127.0.0.1:{args.port}"
+    command = [sys.executable, "-m", "sglang.launch_server", "--quantization", "mxfp8"]
+    command += ["--model-path", _local_folder(args.model), "--served-model-name", args.model]
+    command += ["--host", "127.0.0.1", "--port", str(args.port)]
+    command += (
+        flags if torch.cuda.is_available() else ["--device", "cpu", "--sleep-on-idle", *flags]
+    )
+    with tempfile.TemporaryDirectory() as scratch:
+        environment = {
+            # Without these, torch's own ports listen on every interface.
+            "GLOO_SOCKET_IFNAME": "lo",
+            "NCCL_SOCKET_IFNAME": "lo",
+            "SGLANG_HOST_IP": "127.0.0.1",
+            "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{scratch}/rendezvous",
+            **os.environ,
+            # SGLang's kernel builds look for ninja on the path.
+            "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+        }
+        server = subprocess.Popen(command, env=environment)
+        for stop in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(stop, lambda *_: server.terminate())
+        while server.poll() is None and not _is_ready(url):
+            time.sleep(1)
+        if server.poll() is None:
+            print(
+                f"\nServing {args.model} in MXFP8. Try this, and stop with Ctrl-C:\n\n"
+                f"  curl {url}/v1/chat/completions -H 'Content-Type: application/json' "
+                f"-d '{json.dumps(_QUESTION)}'\n",
+                flush=True,
+            )
+        return server.wait()
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,67 @@
+import pytest
+import torch
+from sglang.srt.layers.linear import ReplicatedLinear
+
+from mxfp8_kernels import device
+from mxfp8_plugin.integration import compat
+from support.layers import on_rank, resolved_arguments
+
+
+def resolved(model, **flags):
+    return compat.get("resolving_view")(resolved_arguments(model, **flags))
+
+
+@pytest.mark.parametrize("key", compat.NAMES)
+def test_sglang_still_has(key):
+    assert compat.get(key) is not None
+
+
+@pytest.mark.parametrize("backend", ["auto", "triton", "cutlass"])
+def test_the_moe_backend_stays_as_typed(model, backend):
+    flags = resolved(model, quantization="mxfp8", moe_runner_backend=backend, tp_size=2, ep_size=2)
+    assert flags.moe_runner_backend == backend
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"moe_runner_backend": "marlin"}, "--moe-runner-backend marlin .* auto, triton, cutlass"),
+        ({"fp8_gemm_runner_backend": "aiter"}, "--fp8-gemm-backend aiter .* auto, triton, cutlass"),
+        ({"moe_a2a_backend": "deepep"}, "--moe-a2a-backend deepep"),
+        ({"enable_torch_compile": True}, "--enable-torch-compile"),
+    ],
+)
+def test_flags_that_cannot_be_honoured(model, flags, message):
+    with pytest.raises(ValueError, match=message):
+        resolved(model, quantization="mxfp8", **flags)
+
+
+def test_other_launches_keep_sglangs_rules_and_ignore_our_settings(model, monkeypatch):
+    monkeypatch.setenv("MXFP8_COMPUTE", "nonsense")
+    assert resolved(model, moe_runner_backend="marlin").moe_runner_backend == "marlin"
+    with pytest.raises(AssertionError, match="ep_size == 1"):
+        resolved(model, quantization="fp8", moe_runner_backend="cutlass", tp_size=2, ep_size=2)
+    with pytest.raises(ValueError, match="MXFP8_COMPUTE"):
+        resolved(model, quantization="mxfp8")
+
+
+@pytest.mark.parametrize(
+    ("sm", "dtype", "message"),
+    [
+        (75, torch.float16, "SM75.*SM80"),
+        (89, torch.float16, "Hopper"),
+        (90, torch.float32, "--dtype"),
+    ],
+)
+def test_the_gpu_is_checked_before_loading(model, monkeypatch, sm, dtype, message):
+    monkeypatch.setattr(device, "describe", lambda _: device.Device("cuda", "a GPU", sm))
+    with (
+        on_rank(model, moe_runner_backend="cutlass") as config,
+        pytest.raises(ValueError, match=message),
+    ):
+        config.check_device(dtype)
+
+
+def test_latent_attention_is_refused(model):
+    with on_rank(model) as config, pytest.raises(ValueError, match="latent attention"):
+        ReplicatedLinear(64, 64, quant_config=config, prefix="self_attn.kv_b_proj")
