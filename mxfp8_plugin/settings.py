@@ -2,12 +2,11 @@
 
 import logging
 import os
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from mxfp8_kernels.formats import COMPUTE_MODES
-from mxfp8_plugin.ignore import Pattern, user_pattern
+from mxfp8_plugin.patterns import Patterns, split_patterns
 
 logger = logging.getLogger(__name__)
 
@@ -17,7 +16,7 @@ _NAMES = ("MXFP8_COMPUTE", "MXFP8_IGNORE")
 @dataclass(frozen=True)
 class Settings:
     compute: str
-    ignore: tuple[Pattern, ...]
+    ignore: Patterns
 
 
 def read_settings(environ: Mapping[str, str] = os.environ) -> Settings:
@@ -29,14 +28,12 @@ def read_settings(environ: Mapping[str, str] = os.environ) -> Settings:
         raise ValueError(
             f"MXFP8_COMPUTE={compute!r} is unknown; use auto, {', '.join(COMPUTE_MODES)}"
         )
+    # SGLang's own mxfp8 honours the second, and launch scripts have it.
+    texts = ",".join(
+        environ.get(name, "") for name in ("MXFP8_IGNORE", "SGLANG_FP8_IGNORED_LAYERS")
+    )
     try:
-        ignore = parse_patterns(environ.get("MXFP8_IGNORE", ""))
+        ignore = Patterns.of_parts(split_patterns(texts))
     except ValueError as error:
         raise ValueError(f"MXFP8_IGNORE: {error}") from None
     return Settings(compute, ignore)
-
-
-def parse_patterns(text: str) -> tuple[Pattern, ...]:
-    """Split at commas, but not at one in a regular expression's {m,n}."""
-    parts = (part.strip() for part in re.split(r",(?!\d*})", text))
-    return tuple(user_pattern(part) for part in parts if part)

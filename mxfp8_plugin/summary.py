@@ -16,6 +16,7 @@ def _plugin_version() -> str:
 
 @dataclass
 class Summary:
+    source: str = "quantized at load"
     quantized: Counter[str] = field(default_factory=Counter)  # layers, by kind
     backends: dict[str, set[str]] = field(default_factory=dict)  # by kind
     left_out: dict[str, list[str]] = field(default_factory=dict)  # layer names, by reason
@@ -41,7 +42,8 @@ class Summary:
         saved = (self.sixteen_bit_bytes - self.packed_bytes) / 2**20
         ratio = self.packed_bytes / max(1, self.sixteen_bit_bytes)
         return (
-            f"mxfp8: version {_plugin_version()}; compute {compute} on {device}; "
+            f"mxfp8: version {_plugin_version()}; {self.source}; "
+            f"compute {compute} on {device}; "
             f"backends: {backends or 'none'}{note}; quantized {quantized or 'no'} layers; "
             f"left out {reasons or 'none'} (besides embeddings, head, routers and norms); "
             f"saved {saved:,.1f} MiB on this rank ({ratio:.3f} of the 16-bit bytes remain)"

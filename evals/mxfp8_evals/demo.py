@@ -13,7 +13,8 @@ import urllib.request
 from pathlib import Path
 
 import torch
-from huggingface_hub import snapshot_download
+
+from mxfp8_plugin.checkpoint.files import CheckpointError, locate
 
 _QUESTION = {
     "model": "default",
@@ -21,14 +22,6 @@ _QUESTION = {
     "max_tokens": 32,
     "temperature": 0,
 }
-
-
-def _local_folder(model: str) -> str:
-    """Given a hub id, each of SGLang's processes would ask the hub again."""
-    if Path(model).is_dir():
-        return model
-    files = ["*.json", "*.safetensors", "*.txt", "*.jinja", "*.model"]
-    return snapshot_download(model, allow_patterns=files)
 
 
 def _is_ready(url: str) -> bool:
@@ -48,9 +41,13 @@ def main() -> int:
     with socket.socket() as probe:
         if probe.connect_ex(("127.0.0.1", args.port)) == 0:
             parser.error(f"port {args.port} is in use; try make serve PORT={args.port + 1}")
+    try:
+        folder = locate(args.model)  # given a hub id, each of SGLang's processes would ask again
+    except CheckpointError as error:
+        parser.error(str(error))
     url = f"http://127.0.0.1:{args.port}"
     command = [sys.executable, "-m", "sglang.launch_server", "--quantization", "mxfp8"]
-    command += ["--model-path", _local_folder(args.model), "--served-model-name", args.model]
+    command += ["--model-path", str(folder), "--served-model-name", args.model]
     command += ["--host", "127.0.0.1", "--port", str(args.port)]
     command += (
         flags if torch.cuda.is_available() else ["--device", "cpu", "--sleep-on-idle", *flags]

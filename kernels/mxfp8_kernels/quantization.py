@@ -19,6 +19,7 @@ from mxfp8_kernels.formats import (
 from mxfp8_kernels.triton import quantize as kernels
 
 _GROUP_SIZES = (32, 64, 96, 128)
+_LARGEST_SAFE_SCALE = 246  # 448 times the next is over 2^128
 
 
 def _has_kernel(x: Tensor) -> bool:
@@ -80,12 +81,15 @@ def allocate(shape: tuple[int, ...], plan: Plan, where: torch.device) -> PackedT
 
 
 def check_finite(q: MXTensor) -> None:
-    """Raise ValueError if q holds NaN. Waits for the device."""
-    if q.scales.max() == E8M0_NAN:
+    """Raise ValueError if q holds NaN, or a value past float32. Waits for the device."""
+    largest_scale = q.scales.max().item()
+    if largest_scale == E8M0_NAN:
         raise ValueError("a scale is NaN (byte 255): the source held NaN or Inf, or is damaged")
     # NaN is the largest byte both as signed (0x7F) and as unsigned (0xFF).
     if (q.data.view(torch.int8).max() == E4M3_NAN) | (q.data.view(torch.uint8).max() == 0xFF):
         raise ValueError("an element is NaN")
+    if largest_scale > _LARGEST_SAFE_SCALE and not q.dequantize().isfinite().all():
+        raise ValueError(f"a value under scale byte {largest_scale} is too large for float32")
 
 
 def pack(q: MXTensor, compute: str = "auto", backend: str = "auto") -> PackedTensor:

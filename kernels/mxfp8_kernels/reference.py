@@ -98,12 +98,12 @@ def matmul(x: Tensor, weight: PackedTensor, expert: int | None = None) -> Tensor
         data, scales = data[expert], scales[expert]
     scales = scales.unsqueeze(-1) if weight.compute == "folded" else decode_scales(scales)
     step = max(16, _DECODE_CHUNK // data.shape[1])
-    columns = []
-    for part, part_scales in zip(data.split(step), scales.unsqueeze(-1).split(step), strict=True):
-        decoded = _decode_over_256(part)
+    out = x.new_empty(x.shape[0], data.shape[0])
+    for rows in (slice(start, start + step) for start in range(0, data.shape[0], step)):
+        decoded, part_scales = _decode_over_256(data[rows]), scales[rows].unsqueeze(-1)
         decoded.view(*part_scales.shape[:2], -1).mul_(part_scales)
-        columns.append(F.linear(x, decoded))
-    return torch.cat(columns, dim=1).mul_(256.0)
+        out[:, rows] = F.linear(x, decoded)
+    return out.mul_(256.0)
 
 
 def grouped_matmul(x: Tensor, weight: PackedTensor, ends: Tensor) -> Tensor:

@@ -10,25 +10,27 @@ import sglang
 
 KNOWN_VERSIONS = ("0.5.23", "1.0.1")
 
+# A module that starts with a dot is in sglang.srt.
 NAMES = {
-    "add_moe_backends": "arg_groups.choices:add_mxfp8_moe_runner_backend_choices",
-    "declare_resolution": "arg_groups.overrides:declare_resolution",
-    "model_config_of": "arg_groups.overrides:model_config_of",
-    "resolving_view": "arg_groups.overrides:resolving_view",
-    "resolution_hook": "arg_groups.resolution_hooks:register_resolution_hook",
-    "get_exec": "runtime_context:get_exec",
-    "get_parallel": "runtime_context:get_parallel",
-    "is_cuda": "utils:is_cuda",
-    "cpu_engine_enabled": "utils:is_cpu",
-    "build_model": "model_loader.loader:_initialize_model",
-    "fill_dummy_weights": "model_loader.loader:initialize_dummy_weights",
-    "default_weight_loader": "model_loader.weight_utils:default_weight_loader",
+    "parse_quantization": ".configs.model_config:ModelConfig._parse_quant_hf_config",
+    "read_config_file": "transformers.configuration_utils:PreTrainedConfig._dict_from_json_file",
+    "add_moe_backends": ".arg_groups.choices:add_mxfp8_moe_runner_backend_choices",
+    "declare_resolution": ".arg_groups.overrides:declare_resolution",
+    "model_config_of": ".arg_groups.overrides:model_config_of",
+    "resolving_view": ".arg_groups.overrides:resolving_view",
+    "resolution_hook": ".arg_groups.resolution_hooks:register_resolution_hook",
+    "get_exec": ".runtime_context:get_exec",
+    "get_parallel": ".runtime_context:get_parallel",
+    "is_cuda": ".utils:is_cuda",
+    "cpu_engine_enabled": ".utils:is_cpu",
+    "build_model": ".model_loader.loader:_initialize_model",
+    "fill_dummy_weights": ".model_loader.loader:initialize_dummy_weights",
     "load_weights_directly": (
-        "model_executor.model_runner_components.weight_updater:_model_load_weights_direct"
+        ".model_executor.model_runner_components.weight_updater:_model_load_weights_direct"
     ),
-    "configure_worker": "managers.scheduler:configure_scheduler_process",
-    "rotary_is_cpu": "layers.rotary_embedding.base:_is_cpu",
-    "dispatcher_device": "layers.moe.token_dispatcher.standard:get_device",
+    "configure_worker": ".managers.scheduler:configure_scheduler_process",
+    "rotary_is_cpu": ".layers.rotary_embedding.base:_is_cpu",
+    "dispatcher_device": ".layers.moe.token_dispatcher.standard:get_device",
 }
 
 
@@ -40,15 +42,19 @@ def check_sglang() -> None:
         )
 
 
+def _full_name(key: str) -> str:
+    return f"sglang.srt{NAMES[key]}" if NAMES[key].startswith(".") else NAMES[key]
+
+
 def _locate(key: str) -> tuple[Any, str]:
-    module, _, path = NAMES[key].partition(":")
+    module, _, path = _full_name(key).partition(":")
     *owners, name = path.split(".")
     try:
-        owner = pkgutil.resolve_name(f"sglang.srt.{module}:{'.'.join(owners)}")
+        owner = pkgutil.resolve_name(f"{module}:{'.'.join(owners)}")
         getattr(owner, name)
     except (ImportError, AttributeError) as error:
         raise RuntimeError(
-            f"the mxfp8 plugin needs sglang.srt.{NAMES[key]}, which SGLang "
+            f"the mxfp8 plugin needs {_full_name(key)}, which SGLang "
             f"{sglang.__version__} does not provide: {error}"
         ) from error
     return owner, name
@@ -59,14 +65,14 @@ def get(key: str) -> Any:
 
 
 def is_imported(key: str) -> bool:
-    return f"sglang.srt.{NAMES[key].partition(':')[0]}" in sys.modules
+    return _full_name(key).partition(":")[0] in sys.modules
 
 
 def replace(key: str, value: Any) -> None:
     setattr(*_locate(key), value)
 
 
-def wrap(key: str, wrapper: Callable[..., Any]) -> None:
+def wrap(key: str, wrapper: Callable[..., Any], static: bool = False) -> None:
     """Have `wrapper(original, *args, **kwargs)` called instead. SGLang's own hooks hide errors."""
     original = get(key)
 
@@ -74,7 +80,7 @@ def wrap(key: str, wrapper: Callable[..., Any]) -> None:
     def wrapped(*args: Any, **kwargs: Any) -> Any:
         return wrapper(original, *args, **kwargs)
 
-    replace(key, wrapped)
+    replace(key, staticmethod(wrapped) if static else wrapped)
 
 
 def requested_backends() -> dict[str, str]:

@@ -10,7 +10,10 @@ from torch import nn
 
 from mxfp8_kernels import device
 from mxfp8_kernels.backends.selection import GPU_BACKENDS, Plan, select
-from mxfp8_plugin import ignore
+from mxfp8_plugin import layer_names
+from mxfp8_plugin.checkpoint.manifest import Manifest
+from mxfp8_plugin.checkpoint.stream import WeightStream
+from mxfp8_plugin.coverage import Coverage
 from mxfp8_plugin.integration import compat
 from mxfp8_plugin.settings import read_settings
 from mxfp8_plugin.summary import Summary
@@ -33,16 +36,40 @@ class Mxfp8Config(Fp8Config):
         # With a block size, stock code would take our parameters for its own block-scaled ones.
         self.weight_block_size = None
         self.settings = read_settings()
+        self.compute = self.settings.compute
+        self.coverage = Coverage(self.settings.ignore)
+        self.stream = WeightStream()
         self.summary = Summary()
-        self._used_patterns: set[str] = set()
+        self._name_mapper: Any = None
         model_hooks.install()
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Mxfp8Config":
-        raise ValueError(
-            "this checkpoint is already quantized, and mxfp8 quantizes as it loads: "
-            "give it the bfloat16, float16 or float32 checkpoint"
-        )
+        """The dialect is read in `use_checkpoint`: this dict lacks ModelOpt's side file."""
+        return cls(packed_modules_mapping=config.get("packed_modules_mapping"))
+
+    def apply_weight_name_mapper(self, hf_to_sglang_mapper: Any) -> None:
+        self._name_mapper = hf_to_sglang_mapper
+
+    def use_checkpoint(self, manifest: Manifest) -> None:
+        def rename(name: str) -> str:
+            return (
+                next(iter(self._name_mapper.apply_list([name])), name)
+                if self._name_mapper
+                else name
+            )
+
+        dialect = manifest.dialect
+        self.coverage = Coverage(self.settings.ignore, dialect, manifest.matrices, rename)
+        self.stream.labels = {
+            m.name: (str(m.weight), str(m.scales)) for m in manifest.matrices if m.quantized
+        }
+        if self.coverage.serialized:
+            self.summary.source = f"checkpoint dialect {dialect.name if dialect else 'undeclared'}"
+        if dialect is not None and dialect.weight_only and self.compute == "auto":
+            self.compute = "weight-only"
+        if dialect is not None and dialect.fp8_kv_cache:
+            self.kv_cache_quant_algo = "FP8"  # what --kv-cache-dtype auto goes by
 
     @classmethod
     def get_supported_act_dtypes(cls) -> list[torch.dtype]:
@@ -55,7 +82,7 @@ class Mxfp8Config(Fp8Config):
         where, backend = _model_device(), compat.requested_backends()[kind]
         if where.kind == "cpu" and backend in GPU_BACKENDS:
             backend = "reference"  # so that one command line serves everywhere; the log says so
-        return select(where, self.settings.compute, backend, shape)
+        return select(where, self.compute, backend, shape)
 
     def check_device(self, dtype: torch.dtype) -> None:
         """Refuse a device, mode or backend that cannot serve, before anything is allocated."""
@@ -76,7 +103,9 @@ class Mxfp8Config(Fp8Config):
         if isinstance(layer, RadixAttention):
             return Fp8KVCacheMethod(self)
         if isinstance(layer, FusedMoE):
-            parts = ignore.expert_parts(prefix, layer.num_experts - layer.num_fused_shared_experts)
+            parts = layer_names.expert_parts(
+                prefix, layer.num_experts - layer.num_fused_shared_experts
+            )
             return None if self._leaves_out(prefix, parts) else Mxfp8MoEMethod(self, prefix)
         if not isinstance(layer, LinearBase):
             return None
@@ -85,18 +114,16 @@ class Mxfp8Config(Fp8Config):
                 f"{prefix}: mxfp8 does not support multi-head latent attention, whose loader "
                 "reads this weight directly. Serve this model without --quantization mxfp8"
             )
-        parts = ignore.linear_parts(prefix, self.packed_modules_mapping)
-        if ignore.is_router_or_head(prefix) or self._leaves_out(prefix, parts):
+        parts = layer_names.linear_parts(prefix, self.packed_modules_mapping)
+        if layer_names.is_router_or_head(prefix) or self._leaves_out(prefix, parts):
             return UnquantizedLinearMethod()
         return Mxfp8LinearMethod(self, prefix)
 
-    def _leaves_out(self, name: str, parts: Sequence[ignore.Part]) -> bool:
-        stock_patterns = map(ignore.user_pattern, self.ignored_layers)  # SGLANG_FP8_IGNORED_LAYERS
-        used = ignore.matching([*self.settings.ignore, *stock_patterns], name, parts)
-        if used:
-            self._used_patterns |= used
-            self.summary.leave_out(name, "ignored")
-        return bool(used)
+    def _leaves_out(self, name: str, parts: Sequence[layer_names.Part]) -> bool:
+        reason = self.coverage.why_not(name, parts)
+        if reason is not None:
+            self.summary.leave_out(name, reason)
+        return reason is not None
 
     def report(self, model: nn.Module) -> None:
         """Log what became of the model's layers, once they are all built."""
@@ -106,9 +133,9 @@ class Mxfp8Config(Fp8Config):
         named = sorted(set(compat.requested_backends().values()) - {"auto"})
         note = f" (in place of {' and '.join(named)})" if named and where.kind == "cpu" else ""
         logger.info("%s", self.summary.line(self.plan("dense", None).compute, str(where), note))
-        names = [name for name, _ in model.named_modules()]
-        for pattern in self.settings.ignore:
-            if pattern.text not in self._used_patterns and not any(map(pattern.matches, names)):
-                logger.warning(
-                    "MXFP8_IGNORE pattern %r matches no layer on this rank", pattern.text
-                )
+        unused = self.coverage.unused_patterns
+        unused.difference_update(
+            *(self.settings.ignore.matching(n) for n, _ in model.named_modules())
+        )
+        for pattern in sorted(unused):
+            logger.warning("MXFP8_IGNORE pattern %r matches no layer on this rank", pattern)

@@ -7,9 +7,10 @@ def install() -> None:
     """The name is claimed last, so that it is never ours with a part of the plugin missing."""
     compat.check_sglang()
 
-    from mxfp8_plugin.integration import arguments, cpu, registry
+    from mxfp8_plugin.integration import arguments, checkpoints, cpu, registry
     from mxfp8_plugin.integration.config import Mxfp8Config
 
     cpu.install()
     arguments.install()
+    checkpoints.install()
     registry.claim(Mxfp8Config)

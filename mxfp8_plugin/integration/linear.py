@@ -1,9 +1,15 @@
 """The method for SGLang's linear layers."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
+from sglang.srt.layers.linear import (
+    ColumnParallelLinear,
+    MergedColumnParallelLinear,
+    QKVParallelLinear,
+    ReplicatedLinear,
+    RowParallelLinear,
+)
 from sglang.srt.layers.quantization.base_config import LinearMethodBase
 from sglang.srt.layers.quantization.unquant import UnquantizedLinearMethod
 from torch import Tensor, nn
@@ -11,6 +17,24 @@ from torch import Tensor, nn
 from mxfp8_kernels import linear
 from mxfp8_kernels.formats import BLOCK
 from mxfp8_plugin.integration.method import Mxfp8Method
+from mxfp8_plugin.integration.parameters import Shard
+
+
+def _stored_shape(layer: Any, shard: object) -> tuple[int, int] | None:
+    """The shape of a checkpoint's tensor for this shard. Models' own subclasses may differ."""
+    if getattr(layer, "use_presharded_weights", False):
+        return None
+    rows: dict[object, int] = {}
+    if type(layer) is QKVParallelLinear:
+        rows["q"] = layer.total_num_heads * layer.head_size
+        rows["k"] = layer.total_num_kv_heads * layer.head_size
+        rows["v"] = layer.total_num_kv_heads * layer.v_head_size
+        rows[None] = sum(rows.values())
+    elif type(layer) is MergedColumnParallelLinear:
+        rows = {**dict(enumerate(layer.output_sizes)), None: layer.output_size}
+    elif type(layer) in (ColumnParallelLinear, RowParallelLinear, ReplicatedLinear):
+        rows[None] = layer.output_size
+    return (rows[shard], layer.input_size) if shard in rows else None
 
 
 # Not an Fp8LinearMethod: SGLang would read the weights as its own format.
@@ -33,13 +57,16 @@ class Mxfp8LinearMethod(Mxfp8Method, LinearMethodBase):
             return
         stock_loader = extra["weight_loader"]
 
-        def bind(*args: Any, **kwargs: Any) -> tuple[str, Callable[[nn.Parameter, Tensor], None]]:
-            shard = "".join(f" shard {s}" for s in (*args, *kwargs.values()) if s is not None)
-            return self.name + shard, lambda param, x: stock_loader(param, x, *args, **kwargs)
+        def shard_for(*args: Any, **kwargs: Any) -> Shard:
+            which = next(iter((*args, *kwargs.values())), None)
+            return Shard(
+                self.name if which is None else f"{self.name} shard {which}",
+                _stored_shape(layer, which),
+                lambda param, tensor: stock_loader(param, tensor, *args, **kwargs),
+            )
 
-        self._create(
-            layer, {"weight": (sum(output_partition_sizes), input_size_per_partition)}, bind
-        )
+        shape = sum(output_partition_sizes), input_size_per_partition
+        self._create(layer, {"weight": shape}, shard_for)
 
     def apply(self, layer: nn.Module, x: Tensor, bias: Tensor | None = None) -> Tensor:
         return linear(x, self.weights[0].packed(), bias)

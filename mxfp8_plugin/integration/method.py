@@ -1,15 +1,23 @@
 """What the linear and the MoE method have in common."""
 
+import logging
+from collections.abc import Callable
 from typing import Any, Protocol
 
 from torch import nn
 
 from mxfp8_kernels.backends.selection import Plan
-from mxfp8_plugin.integration.parameters import BindLoader, QuantizedWeight
+from mxfp8_plugin.checkpoint.stream import WeightStream
+from mxfp8_plugin.coverage import Coverage
+from mxfp8_plugin.integration.parameters import QuantizedWeight, Shard
 from mxfp8_plugin.summary import Summary
+
+logger = logging.getLogger(__name__)
 
 
 class Planner(Protocol):
+    coverage: Coverage
+    stream: WeightStream
     summary: Summary
 
     def plan(self, kind: str, shape: tuple[int, ...] | None) -> Plan:
@@ -25,16 +33,17 @@ class Mxfp8Method:
         self.quant_config = quant_config
         self.name = name
         self.weights: list[QuantizedWeight] = []
+        self._started = False
 
     def _create(
-        self, layer: nn.Module, shapes: dict[str, tuple[int, ...]], bind: BindLoader
+        self, layer: nn.Module, shapes: dict[str, tuple[int, ...]], shard_for: Callable[..., Shard]
     ) -> None:
         for name, shape in shapes.items():
             try:
                 plan = self.quant_config.plan(self.kind, shape)
             except ValueError as error:
                 raise ValueError(f"{self.name}: {error}") from None
-            self.weights.append(QuantizedWeight(layer, name, shape, plan, bind))
+            self.weights.append(QuantizedWeight(layer, name, shape, plan, shard_for))
         self.quant_config.summary.add(self.kind, [weight.packed() for weight in self.weights])
 
     def _leave_unquantized(self, layer: Any, method: Any, *args: Any, **kwargs: Any) -> None:
@@ -44,9 +53,20 @@ class Mxfp8Method:
         method.create_weights(layer, *args, **kwargs)
 
     def restore_weights_before_loading(self, layer: nn.Module) -> None:
-        for weight in self.weights:
-            weight.live.discard_waiting()
+        self.quant_config.stream.discard_waiting()
 
     def process_weights_after_loading(self, layer: nn.Module) -> None:
+        self.quant_config.stream.finish()
         for weight in self.weights:
             weight.live.check_complete(self.name)
+        at_start, self._started = not self._started, True
+        if (
+            at_start
+            and self.quant_config.coverage.serialized
+            and any(w.got_floats for w in self.weights)
+        ):
+            logger.warning(
+                "%s was quantized as it loaded: part of it is stored unquantized, or the model "
+                "rearranges it. MXFP8_IGNORE would keep it as stored",
+                self.name,
+            )

@@ -1,12 +1,14 @@
 """What has to see the whole model, which SGLang does not show to a quantization method."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache, partial
 from typing import Any
 
 from torch import Tensor, nn
 
-from mxfp8_plugin.integration import compat
+from mxfp8_kernels.formats import E4M3
+from mxfp8_plugin.checkpoint.stream import WeightStream
+from mxfp8_plugin.integration import checkpoints, compat
 from mxfp8_plugin.integration.method import Mxfp8Method
 
 
@@ -26,28 +28,24 @@ def _build_model(
 ) -> nn.Module:
     if quant_config is None or quant_config.get_name() != "mxfp8":
         return original(model_config, load_config, quant_config)
+    quant_config.use_checkpoint(checkpoints.read_checkpoint(model_config, load_config))
     quant_config.check_device(model_config.dtype)
     model = original(model_config, load_config, quant_config)
     quant_config.report(model)
-    for name, parameter in model.named_parameters():
-        if parameter.ndim >= 2 and parameter.itemsize > 1 and not hasattr(parameter, "is_mxfp8"):
-            loader = getattr(parameter, "weight_loader", compat.get("default_weight_loader"))
-            vars(parameter)["weight_loader"] = partial(_load_unquantized, name, loader)
+    vars(model)["load_weights"] = partial(_load_weights, quant_config.stream, model.load_weights)
     return model
 
 
-def _load_unquantized(
-    name: str,
-    loader: Callable[..., Any],
-    param: nn.Parameter,
-    loaded_weight: Tensor,
+def _load_weights(
+    stream: WeightStream,
+    original: Any,
+    weights: Iterable[tuple[str, Tensor]],
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    """The stock loader would cast FP8 to the parameter's type, and lose the scales."""
-    if loaded_weight.itemsize == 1:
-        raise ValueError(f"{name} is served unquantized, but arrived as {loaded_weight.dtype}")
-    return loader(param, loaded_weight, *args, **kwargs)
+    """Every route that SGLang has for weights, but "direct", calls the model's `load_weights`."""
+    translated = stream.translate(weights)
+    return original(list(translated) if isinstance(weights, list) else translated, *args, **kwargs)
 
 
 def _fill_dummy_weights(
@@ -64,8 +62,8 @@ def _load_weights_directly(
     original: Callable[..., None], model: nn.Module, named_tensors: list[tuple[str, Tensor]]
 ) -> None:
     parameters = dict(model.named_parameters())
-    for name, _ in named_tensors:
-        if hasattr(parameters.get(name), "is_mxfp8"):
+    for name, tensor in named_tensors:
+        if hasattr(parameters.get(name), "is_mxfp8") or tensor.dtype == E4M3:
             raise ValueError(
                 f"{name} is quantized, and load_format='direct' would write past its scales; "
                 "leave load_format unset"

@@ -1,18 +1,18 @@
 """The method for SGLang's fused MoE layers."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from sglang.srt.layers.moe.token_dispatcher import StandardCombineInput
 from sglang.srt.layers.quantization.base_config import FusedMoEMethodBase
 from sglang.srt.layers.quantization.unquant import UnquantizedFusedMoEMethod
-from torch import Tensor, nn
+from torch import nn
 
 from mxfp8_kernels import fused_moe
 from mxfp8_kernels.formats import ACTIVATIONS, BLOCK
 from mxfp8_plugin.integration import compat
 from mxfp8_plugin.integration.method import Mxfp8Method
+from mxfp8_plugin.integration.parameters import Shard
 
 # MoeRunnerConfig's fields that change the result, and the values that the kernels implement.
 _SUPPORTED: dict[str, tuple[object, ...]] = {
@@ -53,18 +53,20 @@ class Mxfp8MoEMethod(Mxfp8Method, FusedMoEMethodBase):
         if stock_loader != layer.weight_loader:
             raise self._unsupported("use_weight_loader_fused=True")
 
-        def bind(
-            weight_name: str, shard_id: str, expert_id: int
-        ) -> tuple[str, Callable[[nn.Parameter, Tensor], None]]:
-            # Scales are split as weights are, so the stock loader is always told "weight".
-            name = f"{self.name} expert {expert_id} {shard_id}"
-            return name, lambda param, x: stock_loader(param, x, "weight", shard_id, expert_id)
+        def shard_for(weight_name: str, shard_id: str, expert_id: int) -> Shard:
+            whole = intermediate * layer.moe_tp_size
+            shape = (hidden, whole) if shard_id == "w2" else (whole, hidden)
+            return Shard(
+                f"{self.name} expert {expert_id} {shard_id}",
+                None if layer.use_presharded_weights else shape,
+                lambda param, tensor: stock_loader(param, tensor, "weight", shard_id, expert_id),
+            )
 
         shapes: dict[str, tuple[int, ...]] = {
             "w13_weight": (num_experts, 2 * intermediate, hidden),
             "w2_weight": (num_experts, hidden, intermediate),
         }
-        self._create(layer, shapes, bind)
+        self._create(layer, shapes, shard_for)
 
     def create_moe_runner(self, layer: nn.Module, moe_runner_config: Any) -> None:
         """No runner is made, so routing arrives as plain top-k weights and local expert ids."""

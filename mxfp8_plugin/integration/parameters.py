@@ -1,8 +1,7 @@
-"""One quantized weight as SGLang sees it: parameters on a layer, and loaders on those."""
+"""One quantized weight as SGLang sees it: parameters on a layer, and a loader on those."""
 
 from collections.abc import Callable
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,34 +10,43 @@ from mxfp8_kernels import PackedTensor
 from mxfp8_kernels.backends.selection import Plan
 from mxfp8_kernels.formats import BLOCK
 from mxfp8_kernels.quantization import allocate
+from mxfp8_plugin.checkpoint.encoded import Encoded
+from mxfp8_plugin.integration import compat
 from mxfp8_plugin.integration.sharding import kept_pieces
 from mxfp8_plugin.weights import LiveWeight
 
-# Takes the arguments of a `weight_loader` call that follow the tensor. Returns the shard's name
-# for messages, and SGLang's loader with those arguments bound.
-BindLoader = Callable[..., tuple[str, Callable[[nn.Parameter, Tensor], None]]]
+
+class Shard(NamedTuple):
+    """What one call of a `weight_loader` is about."""
+
+    name: str
+    shape: tuple[int, int] | None  # that the tensor should have before it is split, if known
+    load: Callable[[nn.Parameter, Tensor], None]  # SGLang's loader with the call's arguments
 
 
 class QuantizedWeight:
     """Registers `<name>` and `<name>_mxfp8` as the storage, which never moves.
 
-    Checkpoints call the scales `<name>_scale` or `<name>_scale_inv`. Those are empty parameters
-    that only carry a loader, so stock code that reads them as its own scales fails at once.
+    The scales go by no name that stock code knows, so code that would read them as its own fails.
+    `shard_for` takes the arguments of a `weight_loader` call that follow the tensor.
     """
 
     def __init__(
-        self, layer: nn.Module, name: str, shape: tuple[int, ...], plan: Plan, bind: BindLoader
+        self,
+        layer: nn.Module,
+        name: str,
+        shape: tuple[int, ...],
+        plan: Plan,
+        shard_for: Callable[..., Shard],
     ) -> None:
-        self._layer, self._plan, self._bind, self._shape = layer, plan, bind, shape
+        self._layer, self._plan, self._shard_for, self._shape = layer, plan, shard_for, shape
         self._names = name, f"{name}_mxfp8"
-        self._arrived_shapes: dict[tuple[str, bool], torch.Size] = {}
+        self._arrived: dict[str, torch.Size] = {}
         self.live = LiveWeight(self.packed)
+        self.got_floats = False
         storage = allocate(shape, plan, torch.get_default_device())
-        self._register(name, storage.data, partial(self._load, False))
+        self._register(name, storage.data, self._load)
         self._register(self._names[1], storage.scales, _refuse_packed_scales)
-        for suffix in ("_scale", "_scale_inv"):
-            empty = torch.empty((*shape[:-2], 0), dtype=torch.uint8)
-            self._register(name + suffix, empty, partial(self._load, True))
 
     def packed(self) -> PackedTensor:
         parameters: Any = self._layer._parameters
@@ -49,32 +57,33 @@ class QuantizedWeight:
         vars(parameter).update(weight_loader=loader, is_mxfp8=True)
         self._layer.register_parameter(name, parameter)
 
-    def _load(
-        self, is_scale: bool, param: nn.Parameter, loaded_weight: Tensor, *args: Any, **kwargs: Any
-    ) -> None:
-        shard, load = self._bind(*args, **kwargs)
-        name = f"the scale of {shard}" if is_scale else f"the weight of {shard}"
-        tensor, shape = loaded_weight, self._shape
-        if is_scale:
-            tensor, shape = _scale_bytes(name, tensor), (*shape[:-1], shape[-1] // BLOCK)
-        # SGLang's loaders pad or crop a tensor of the wrong size without a word.
-        expected = self._arrived_shapes.get((shard, is_scale), tensor.shape)
-        if tensor.shape != expected:
-            raise ValueError(f"{name} is {list(tensor.shape)}, but was {list(expected)} before")
+    def _load(self, param: nn.Parameter, loaded_weight: Tensor, *args: Any, **kwargs: Any) -> None:
+        shard = self._shard_for(*args, **kwargs)
+        source = f" ({loaded_weight.label})" if isinstance(loaded_weight, Encoded) else ""
+        name = f"the weight of {shard.name}{source}"
+        self._check_shape(name, shard, loaded_weight.shape)
         try:
-            pieces = kept_pieces(load, shape, tensor)
+            pieces = kept_pieces(shard.load, self._shape, loaded_weight)
         except (AssertionError, IndexError, RuntimeError, ValueError) as error:
-            raise ValueError(f"{name}, {list(tensor.shape)}, does not fit: {error}") from error
-        receive = self.live.receive_scales if is_scale else self.live.receive_weight
+            raise ValueError(
+                f"{name}, {list(loaded_weight.shape)}, cannot load: {error}"
+            ) from error
         for piece in pieces:
-            receive(name, *piece)
-        self._arrived_shapes[shard, is_scale] = tensor.shape
+            self.live.receive(name, *piece)
+            self.got_floats |= not isinstance(piece.values, Encoded)
+        self._arrived[shard.name] = loaded_weight.shape
 
-
-def _scale_bytes(name: str, scales: Tensor) -> Tensor:
-    if scales.dtype not in (torch.uint8, torch.float8_e8m0fnu):
-        raise ValueError(f"{name} is {scales.dtype}, not uint8 or float8_e8m0fnu")
-    return scales.view(torch.uint8)
+    def _check_shape(self, name: str, shard: Shard, shape: torch.Size) -> None:
+        """SGLang's loaders pad or crop a tensor of the wrong size without a word."""
+        expected = self._arrived.get(shard.name, shard.shape)
+        if expected is None or shape == expected:
+            return
+        if shard.name not in self._arrived and len(shape) == 2:
+            # SGLang rounds some sizes up, so that they split evenly among the ranks.
+            step = BLOCK * compat.get("get_parallel")().tp_size
+            if all(0 <= full - size < step for size, full in zip(shape, expected, strict=True)):
+                return
+        raise ValueError(f"{name} is {list(shape)}, but the model needs {list(expected)}")
 
 
 def _refuse_packed_scales(*args: Any, **kwargs: Any) -> None:

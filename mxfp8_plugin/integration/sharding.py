@@ -19,10 +19,10 @@ class Piece(NamedTuple):
 
 
 class _CopyRecorder(TorchFunctionMode):
-    def __init__(self, width: int, like: Tensor) -> None:
+    def __init__(self, width: int) -> None:
         super().__init__()
         self.pieces: list[Piece] = []
-        self._width, self._like = width, like
+        self._width = width
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
@@ -33,7 +33,7 @@ class _CopyRecorder(TorchFunctionMode):
         row, column = divmod(target.storage_offset(), self._width)
         if target.numel() == 0 or (func is Tensor.zero_ and column > 0):
             return target  # padding to the right of a piece, which is added below
-        values = args[1] if func is Tensor.copy_ else self._like.new_zeros(target.shape)
+        values = args[1] if func is Tensor.copy_ else torch.zeros(target.shape, device="cpu")
         if values.shape != target.shape:
             raise ValueError(f"this rank needs {list(target.shape)}, but got {list(values.shape)}")
         if target.stride() != (self._width, 1) or column > 0:
@@ -50,7 +50,7 @@ def kept_pieces(
     """What `load(parameter, tensor)` would copy into a parameter of this shape."""
     stand_in = torch.nn.Parameter(torch.empty(shape, device="meta"), requires_grad=False)
     vars(stand_in).update(output_dim=0, input_dim=1)
-    carrier = tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor  # FP8 cannot be padded
-    with _CopyRecorder(shape[-1], carrier) as recorder:
-        load(stand_in, carrier)
-    return [Piece(rows, values.view(tensor.dtype)) for rows, values in recorder.pieces]
+    recorder = _CopyRecorder(shape[-1])
+    with recorder:
+        load(stand_in, tensor)
+    return recorder.pieces

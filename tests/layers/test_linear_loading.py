@@ -13,7 +13,7 @@ from sglang.srt.layers.linear import (
 from sglang.srt.layers.quantization.unquant import UnquantizedLinearMethod
 
 from mxfp8_kernels import pack, quantize
-from support.layers import finish, live, on_rank, send
+from support.layers import encoded, finish, live, on_rank, send
 from support.numerics import weights
 
 
@@ -41,20 +41,23 @@ def test_each_rank_keeps_its_heads_and_the_shared_kv_head(model, compute, rank, 
 
 
 @pytest.mark.parametrize("rank", [0, 1])
-@pytest.mark.parametrize("form", ["floats", "weight first", "scale first"])
-def test_each_rank_keeps_its_columns(model, compute, rank, form):
+@pytest.mark.parametrize("serialized", [False, True])
+def test_each_rank_keeps_its_columns(model, compute, rank, serialized):
     w = weights(64, 3072)
-    q = quantize(w)
-    halves = [("weight", q.data), ("weight_scale_inv", q.scales)]
-    tensors = {"floats": [("weight", w)], "weight first": halves, "scale first": halves[::-1]}[form]
     with on_rank(model, rank, tp_size=2) as config:
         layer = RowParallelLinear(3072, 64, bias=False, quant_config=config, prefix="down_proj")
-        for name, tensor in tensors:
-            buffer = tensor.clone()
-            send(layer, name, buffer)
-            buffer.view(torch.uint8).zero_()  # senders reuse their buffers
+        send(layer, "weight", encoded(w) if serialized else w)
         finish(layer)
     assert torch.equal(live(layer), fresh(w.chunk(2, dim=1)[rank], compute))
+    assert layer.quant_method.weights[0].got_floats != serialized
+
+
+def test_a_serialized_shard_that_splits_a_block_is_decoded_exactly(model):
+    w = weights(64, 704)
+    with on_rank(model, 1, tp_size=4) as config:
+        layer = RowParallelLinear(704, 64, bias=False, quant_config=config, prefix="down_proj")
+        send(layer, "weight", encoded(w))
+    assert torch.equal(layer.weight.float(), quantize(w).dequantize()[:, 176:352])
 
 
 def test_updates_by_shard_stay_in_place_and_equal_fresh(model, compute):
@@ -72,14 +75,12 @@ def test_updates_by_shard_stay_in_place_and_equal_fresh(model, compute):
     assert sum(p.nbytes for p in layer.parameters()) <= 0.52 * a.nbytes
 
 
-def test_fp8_changes_nothing_until_its_scale_comes_and_then_only_its_rows(model, compute):
+def test_one_shard_changes_only_its_rows(model, compute):
     old, key = weights(192, 64), weights(32, 64, seed=5)
     with on_rank(model) as config:
         layer = qkv(config)
         send(layer, "weight", old)
-        send(layer, "weight", quantize(key).data, "k")
-        assert torch.equal(live(layer), fresh(old, compute))
-        send(layer, "weight_scale", quantize(key).scales.view(torch.float8_e8m0fnu), "k")
+        send(layer, "weight", encoded(key), "k")
     assert torch.equal(live(layer), fresh(torch.cat([old[:128], key, old[160:]]), compute))
 
 
@@ -89,38 +90,44 @@ def poisoned(value):
     return w
 
 
+def with_nan_element():
+    tensor = encoded(weights(32, 64))
+    tensor.elements.view(torch.uint8)[31, 63] = 0xFF
+    return tensor
+
+
 @pytest.mark.parametrize(
-    ("tensors", "message"),
+    ("tensor", "message"),
     [
-        ([("weight", poisoned(torch.nan))], "qkv_proj shard k holds NaN"),
-        ([("weight", poisoned(-torch.inf))], "qkv_proj shard k holds NaN, Inf"),
-        ([("weight", weights(16, 64))], r"qkv_proj shard k.*\[16, 64\]"),
-        ([("weight", weights(64, 64))], r"qkv_proj shard k.*\[64, 64\]"),
-        ([("weight", weights(32, 32))], r"qkv_proj shard k.*\[32, 32\]"),
-        ([("weight", torch.ones(32, 64, dtype=torch.int8))], "torch.int8"),
-        ([("weight", quantize(weights(32, 64)).data)], "shard k came without its scales"),
-        ([("weight_scale", quantize(weights(32, 64)).scales)], "without its FP8 weight"),
-        (
-            [
-                ("weight", quantize(weights(32, 64)).data),
-                ("weight_scale", quantize(poisoned(torch.nan)).scales),
-            ],
-            "shard k: a scale is NaN",
-        ),
+        (poisoned(torch.nan), "qkv_proj shard k holds NaN"),
+        (poisoned(-torch.inf), "qkv_proj shard k holds NaN, Inf"),
+        (weights(31, 64), r"qkv_proj shard k.*\[31, 64\]"),
+        (weights(64, 64), r"qkv_proj shard k.*\[64, 64\]"),
+        (weights(32, 32), r"qkv_proj shard k.*\[32, 32\]"),
+        (torch.ones(32, 64, dtype=torch.int8), "torch.int8"),
+        (quantize(weights(32, 64)).data, "shard k is torch.float8_e4m3fn"),
+        (with_nan_element(), "a weight: an element is NaN"),
     ],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_bad_tensor_is_named_and_changes_nothing(model, compute, tensors, message):
+def test_a_bad_tensor_is_named_and_changes_nothing(model, compute, tensor, message):
     w = weights(192, 64)
     with on_rank(model) as config:
         layer = qkv(config)
         for shard, part in zip("qkv", w.split([128, 32, 32]), strict=True):
             send(layer, "weight", part, shard)
         with pytest.raises(ValueError, match=message):
-            for name, tensor in tensors:
-                send(layer, name, tensor, "k")
-            finish(layer)
+            send(layer, "weight", tensor, "k")
         finish(layer)
     assert torch.equal(live(layer), fresh(w, compute))
+
+
+@pytest.mark.parametrize("rows", [96, 160])
+def test_the_first_tensor_must_fit_the_model_too(model, rows):
+    with on_rank(model) as config:
+        layer = MergedColumnParallelLinear(64, [128, 128], bias=False, quant_config=config)
+        with pytest.raises(ValueError, match=r"the model needs \[128, 64\]"):
+            send(layer, "weight", weights(rows, 64), 1)
 
 
 def test_a_shard_that_never_came_stops_start_up(model):

@@ -7,7 +7,7 @@ from sglang.srt.layers.quantization.unquant import UnquantizedFusedMoEMethod
 
 from mxfp8_kernels import pack, quantize
 from mxfp8_plugin.integration import compat
-from support.layers import finish, live, on_rank, send
+from support.layers import encoded, finish, live, on_rank, send
 from support.numerics import activations, mixture, routes, weights
 
 GATE, UP, DOWN = weights(4, 128, 64), weights(4, 128, 64, seed=5), weights(4, 64, 128, seed=9)
@@ -20,10 +20,8 @@ def experts(config, intermediate=128, **options):
 def load(layer, serialized=False, count=4):
     for expert in range(count):
         for name, shard, w in [("w13", "w1", GATE), ("w13", "w3", UP), ("w2", "w2", DOWN)]:
-            q = quantize(w[expert])
-            pair = {f"{name}_weight_scale": q.scales, f"{name}_weight": q.data}
-            for key, tensor in (pair if serialized else {f"{name}_weight": w[expert]}).items():
-                send(layer, key, tensor, key, shard_id=shard, expert_id=expert)
+            key, tensor = f"{name}_weight", encoded(w[expert]) if serialized else w[expert]
+            send(layer, key, tensor, key, shard_id=shard, expert_id=expert)
     finish(layer)
 
 

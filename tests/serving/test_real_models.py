@@ -1,5 +1,8 @@
 """Published models through the real server."""
 
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -13,29 +16,37 @@ from support.targets import ON_GPU
 PASSAGES = Path(__file__).with_name("passages.txt").read_text().splitlines()
 
 
-def prompt_drift(server, path, compute):
+def check(tmp_path, name, flags, env, compute, layers):
+    """Serve the model as published, then converted and with no --quantization flag."""
+    path, converted = download(name), tmp_path / "converted"
     prompts = AutoTokenizer.from_pretrained(path)(PASSAGES).input_ids
-    return drift.measure(path, server.generate(prompts, top=50), compute)[0]
+    with serve(tmp_path / "online", path, "--quantization", "mxfp8", *flags, env=env) as server:
+        assert f"quantized at load; compute {compute}" in server.summary
+        assert f"quantized {layers} layers" in server.summary
+        online = server.logprobs(prompts[0])
+        assert "Paris" in server.chat("What is the capital of France?")
+        replies = server.generate(prompts, top=50)
+
+    subprocess.run(
+        [sys.executable, "-m", "mxfp8_evals.cli", "quantize", path, converted], check=True
+    )
+    with serve(tmp_path / "serialized", converted, *flags, env=env) as server:
+        assert "checkpoint dialect mxfp8" in server.summary
+        assert f"quantized {layers} layers" in server.summary
+        assert "quantized as it loaded" not in server.log
+        assert server.logprobs(prompts[0]) == online
+    shutil.rmtree(converted)
+
+    kl, _ = drift.measure(path, replies, compute)
+    assert kl.served < 0.04  # MXFP8 costs these models about 0.026
+    assert kl.served == pytest.approx(kl.plain_torch, rel=0.3)
 
 
 def test_smollm_with_no_backend_flags(tmp_path):
-    path, compute = download(SMOLLM), "folded" if ON_GPU else "exact"
-    with serve(tmp_path, path, "--quantization", "mxfp8") as server:
-        assert f"compute {compute}" in server.summary
-        assert "quantized 120 dense layers" in server.summary
-        assert "Paris" in server.chat("What is the capital of France?")
-        kl = prompt_drift(server, path, compute)
-    assert kl.served < 0.04  # MXFP8 costs this model about 0.026
-    assert kl.served == pytest.approx(kl.plain_torch, rel=0.3)
+    check(tmp_path, SMOLLM, [], {}, "folded" if ON_GPU else "exact", "120 dense")
 
 
 def test_granite_moe_on_two_ranks(tmp_path):
-    path = download(GRANITE)
-    flags = ["--quantization", "mxfp8", "--fp8-gemm-backend", "triton"]
-    flags += ["--moe-runner-backend", "cutlass", "--tp", "1" if ON_GPU else "2"]
-    with serve(tmp_path, path, *flags, env={"MXFP8_COMPUTE": "folded"}) as server:
-        assert "quantized 48 dense and 24 MoE layers" in server.summary
-        assert "Paris" in server.chat("What is the capital of France?")
-        kl = prompt_drift(server, path, "folded")
-    assert kl.served < 0.04
-    assert kl.served == pytest.approx(kl.plain_torch, rel=0.3)
+    flags = ["--fp8-gemm-backend", "triton", "--moe-runner-backend", "cutlass"]
+    flags += ["--tp", "1" if ON_GPU else "2"]
+    check(tmp_path, GRANITE, flags, {"MXFP8_COMPUTE": "folded"}, "folded", "48 dense and 24 MoE")

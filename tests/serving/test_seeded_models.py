@@ -1,6 +1,8 @@
 """Small seeded checkpoints through the real server, with CUDA graphs if there is a GPU."""
 
 import math
+import subprocess
+import sys
 from typing import NamedTuple
 
 import pytest
@@ -88,6 +90,23 @@ def test_a_reload_equals_a_fresh_start(served, tmp_path):
     server.ask("/update_weights_from_disk", model_path=str(path))
     assert kl.served == pytest.approx(kl.plain_torch, rel=0.15)
     assert server.logprobs(PROMPTS[0]) == fresh
+
+
+def test_a_converted_checkpoint_gives_the_same_bits(served, tmp_path):
+    """As an update everywhere. On a GPU from the start too: real models cover that on the CPU."""
+    server, path, launch = served
+    converted = tmp_path / "converted"
+    dialect = "modelopt" if launch.kind == "dense" else "compressed-tensors"
+    convert = [sys.executable, "-m", "mxfp8_evals.cli", "quantize", "--dialect", dialect]
+    subprocess.run([*convert, path, converted], check=True)
+    server.post("/flush_cache")
+    online = server.logprobs(PROMPTS[1])
+    server.ask("/update_weights_from_disk", model_path=str(converted))
+    assert server.logprobs(PROMPTS[1]) == online
+    if ON_GPU and not launch.flags and launch.compute == "folded":
+        with serve(tmp_path, converted, "--skip-tokenizer-init") as serialized:
+            assert f"checkpoint dialect {dialect}" in serialized.summary
+            assert serialized.logprobs(PROMPTS[1]) == online
 
 
 def test_dummy_weights_serve_until_real_ones_come(tmp_path):

@@ -1,11 +1,22 @@
 """SGLang's real layers in this process, as any one rank would build them."""
 
+import os
+import tempfile
 from contextlib import contextmanager
 
 import torch
+from sglang.srt.configs.device_config import DeviceConfig
+from sglang.srt.configs.load_config import LoadConfig
+from sglang.srt.distributed import parallel_state
+from sglang.srt.layers.dp_attention import initialize_dp_attention
+from sglang.srt.model_loader import get_model
 from sglang.srt.plugins import load_plugins
 from sglang.srt.runtime_context import SpawnRanks, publish, reset_context
 from sglang.srt.server_args import ServerArgs
+
+from mxfp8_kernels import quantize
+from mxfp8_plugin.checkpoint.encoded import encode
+from mxfp8_plugin.integration import compat
 
 
 def resolved_arguments(model, **flags):
@@ -28,6 +39,48 @@ def on_rank(model, rank=0, **flags):
     finally:
         torch.set_default_dtype(torch.float32)
         reset_context()
+
+
+@contextmanager
+def loaded_model(path, load_format="auto", **flags):
+    """A whole model, built and loaded as a worker would."""
+    arguments = resolved_arguments(path, **flags)
+    publish(arguments, role="scheduler", ranks=SpawnRanks(world_rank=0, gpu_id=0))
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    compat.replace("rotary_is_cpu", True)
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            parallel_state.init_distributed_environment(1, 0, f"file://{scratch}/meet", 0, "gloo")
+            parallel_state.initialize_model_parallel()
+            initialize_dp_attention(server_args=arguments)
+            yield get_model(
+                model_config=compat.get("model_config_of")(arguments),
+                load_config=LoadConfig(load_format=load_format),
+                device_config=DeviceConfig("cpu"),
+            )
+        finally:
+            torch.set_default_dtype(torch.float32)
+            parallel_state.destroy_model_parallel()
+            parallel_state.destroy_distributed_environment()
+            reset_context()
+
+
+def served_weights(model):
+    """Every matrix as the model computes with it, and the names of those that are quantized."""
+    values = {
+        name: p.float() for name, p in model.named_parameters() if not name.endswith("_mxfp8")
+    }
+    quantized = set()
+    for name, module in model.named_modules():
+        for weight in getattr(getattr(module, "quant_method", None), "weights", []):
+            values[f"{name}.{weight._names[0]}"] = weight.packed().dequantize()
+            quantized.add(name)
+    return values, quantized
+
+
+def encoded(w):
+    q = quantize(w)
+    return encode(q.data, "a weight", q.scales, "its scales")
 
 
 def send(layer, name, tensor, *shard, **keywords):

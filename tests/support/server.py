@@ -76,6 +76,7 @@ def _free_port():
 @contextmanager
 def launch(folder, model, *flags, env=None):
     """Start a server with `folder` as its working directory. Yields (process, Server) at once."""
+    folder.mkdir(exist_ok=True)
     port, log_path = _free_port(), folder / "server.log"
     command = [sys.executable, "-m", "sglang.launch_server", "--model-path", str(model)]
     command += ["--host", "127.0.0.1", "--port", str(port), "--admin-api-key", "admin"]

@@ -1,6 +1,7 @@
 import pytest
 
-from mxfp8_plugin import ignore
+from mxfp8_plugin import layer_names
+from mxfp8_plugin.coverage import Coverage
 from mxfp8_plugin.settings import read_settings
 
 QKV, MLP, EXPERTS = (
@@ -11,8 +12,12 @@ QKV, MLP, EXPERTS = (
 
 
 def left_out(patterns, name):
-    parts = ignore.expert_parts(name, 2) if name == EXPERTS else ignore.linear_parts(name, {})
-    return bool(ignore.matching(read_settings({"MXFP8_IGNORE": patterns}).ignore, name, parts))
+    parts = (
+        layer_names.expert_parts(name, 2) if name == EXPERTS else layer_names.linear_parts(name, {})
+    )
+    return (
+        Coverage(read_settings({"MXFP8_IGNORE": patterns}).ignore).why_not(name, parts) == "ignored"
+    )
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,54 @@
+"""The `mxfp8` command. It sits in the top package, which may import every subcommand."""
+
+import argparse
+import json
+import os
+import signal
+import sys
+
+import torch
+
+from mxfp8_plugin.commands import console, inspect, quantize
+
+# Each has add_arguments(parser), run(args) -> a dict for JSON, and render(that dict) -> text.
+_COMMANDS = {"quantize": quantize, "inspect": inspect}
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="mxfp8", description="Tools for serving MXFP8.")
+    subparsers = parser.add_subparsers(dest="command", required=True)
+    for name, command in _COMMANDS.items():
+        subparser = subparsers.add_parser(
+            name, help=command.__doc__, description=command.__doc__, allow_abbrev=False
+        )
+        command.add_arguments(subparser)
+        subparser.add_argument("--json", action="store_true", help="print the result as JSON")
+    return parser
+
+
+def main(argv: list[str] | None = None) -> int:
+    """Exits with 1 for bad input or a fault found, 2 for bad usage, and 130 if interrupted."""
+    args = _parser().parse_args(argv)
+    command = _COMMANDS[args.command]
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it cleans up
+    try:
+        result = command.run(args)
+        print(json.dumps(result, indent=2) if args.json else command.render(result), flush=True)
+    except KeyboardInterrupt:
+        print(f"mxfp8 {args.command}: interrupted", file=sys.stderr)
+        return 130
+    except BrokenPipeError:  # the reader, such as `head`, has had enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except (ValueError, OSError, torch.OutOfMemoryError) as error:
+        print(f"mxfp8 {args.command}: {console.printable(str(error))}", file=sys.stderr)
+        if args.json:
+            print(json.dumps({"error": str(error)}))
+        return 1
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    return 1 if result.get("faults") else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

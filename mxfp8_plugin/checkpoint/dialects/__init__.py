@@ -1,0 +1,67 @@
+"""One reader for each producer's `quantization_config`. A reader returns None for any other's."""
+
+from pathlib import Path
+
+from mxfp8_plugin.checkpoint.dialects import (
+    auto_round,
+    compressed_tensors,
+    fp8,
+    mlx,
+    modelopt,
+    quark,
+    torchao,
+)
+from mxfp8_plugin.checkpoint.dialects.base import Dialect, Fields
+from mxfp8_plugin.checkpoint.files import CheckpointError, read_json
+
+SIDE_FILE = "hf_quant_config.json"
+_MODELSLIM_FILE = "quant_model_description.json"
+_READERS = (
+    modelopt.read,
+    fp8.read,
+    compressed_tensors.read,
+    auto_round.read,
+    quark.read,
+    torchao.read,
+    mlx.read,
+)
+_SERVED = "mxfp8, fp8 blocks, ModelOpt, compressed-tensors, AutoRound, Quark, torchao and MLX"
+
+
+def inline_config(config: Fields) -> Fields:
+    """The quantization block of a config.json, which is empty if there is none."""
+    candidates = (
+        config.child("quantization_config"),
+        config.child("text_config").child("quantization_config"),
+        config.child("compression_config"),
+    )
+    return next((fields for fields in candidates if fields.values), candidates[0])
+
+
+def read_dialect(inline: Fields, side_file: Path | None) -> Dialect | None:
+    """None if no quantization is declared. Raises CheckpointError for one that is not served."""
+    fields = inline
+    # ModelOpt may write only its name into config.json, and the rest into its side file.
+    stub = not inline.values or (
+        inline.word("quant_method") == "modelopt" and "quant_algo" not in inline
+    )
+    if stub and side_file is not None:
+        if side_file.exists():
+            fields = Fields(read_json(side_file), str(side_file))
+        elif (description := side_file.with_name(_MODELSLIM_FILE)).exists():
+            raise _not_served(str(description), "modelslim")
+    if not fields.values:
+        return None
+    for read in _READERS:
+        if (dialect := read(fields)) is not None:
+            return dialect
+    algorithm = fields.word("quant_algo") or fields.child("quantization").word("quant_algo")
+    words = (fields.word("quant_method"), algorithm, fields.word("format"), fields.word("mode"))
+    raise _not_served(fields.file, " ".join(filter(None, words)) or "an unnamed format")
+
+
+def _not_served(file: str, name: str) -> CheckpointError:
+    return CheckpointError(
+        f"{file}: the checkpoint is quantized as {name}, which mxfp8 does not serve. "
+        f"It serves unquantized checkpoints, and MXFP8 in these dialects: {_SERVED}"
+    )

@@ -1,0 +1,104 @@
+"""What every reader takes and gives."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from mxfp8_plugin.checkpoint.files import CheckpointError
+from mxfp8_plugin.patterns import Patterns
+
+T = TypeVar("T")
+MX_BLOCK = (1, 32)
+COARSE_BLOCKS = ((32, 32), (128, 128))
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """What a config promises. The tensors' headers have the last word on what is quantized."""
+
+    name: str
+    ignored: Patterns = field(default_factory=Patterns)
+    targets: Patterns | None = None  # None is every linear layer
+    block: tuple[int, int] = MX_BLOCK
+    weight_only: bool = False
+    fp8_kv_cache: bool = False
+
+    def quantizes(self, *names: str) -> bool:
+        """Whether the config has this layer, given by all of its names, quantized."""
+        targeted = self.targets is None or any(name in self.targets for name in names)
+        return targeted and not any(name in self.ignored for name in names)
+
+
+class MixedFormatsError(CheckpointError):
+    """The checkpoint holds MXFP8, but beside another format."""
+
+
+@dataclass(frozen=True)
+class Fields:
+    """A JSON object whose getters check types and name the file and key. Null counts as absent."""
+
+    values: Mapping[str, Any]
+    file: str
+    path: str = ""
+
+    def __contains__(self, key: str) -> bool:
+        return self.values.get(key) is not None
+
+    def _get(self, key: str, kind: type[T], description: str, default: T) -> T:
+        value = self.values.get(key)
+        if value is None:
+            return default
+        if not isinstance(value, kind):
+            raise self.error(key, f"must be {description}, not {value!r:.80}")
+        return value
+
+    def error(self, key: str, problem: str) -> CheckpointError:
+        return CheckpointError(f"{self.file}: {self.path}{key} {problem}")
+
+    def word(self, key: str) -> str:
+        """An enum's value in lower case, or ""."""
+        return self._get(key, str, "a string", "").strip().lower()
+
+    def number(self, key: str, default: int = 0) -> int:
+        return self._get(key, int, "a whole number", default)
+
+    def block(self, key: str) -> tuple[int, int] | None:
+        value: list[Any] = self._get(key, list, "two whole numbers", [])
+        if value and (len(value) != 2 or not all(isinstance(size, int) for size in value)):
+            raise self.error(key, f"must be two whole numbers, not {value!r:.80}")
+        return (value[0], value[1]) if value else None
+
+    def names(self, *keys: str) -> list[str]:
+        found: list[str] = []
+        for key in keys:
+            value: list[Any] = self._get(key, list, "a list of names", [])
+            if not all(isinstance(name, str) for name in value):
+                raise self.error(key, "must hold only strings")
+            found += value
+        return found
+
+    def child(self, key: str) -> "Fields":
+        return Fields(self._get(key, dict, "an object", {}), self.file, f"{self.path}{key}.")
+
+    def children(self) -> Iterator[tuple[str, "Fields"]]:
+        return ((key, self.child(key)) for key in self.values)
+
+    def patterns(self, make: Callable[..., Patterns], texts: list[str], **how: bool) -> Patterns:
+        try:
+            return make(texts, **how)
+        except ValueError as error:
+            raise CheckpointError(f"{self.file}: {error}") from None
+
+    def fp8_kv_cache(self) -> bool:
+        if isinstance(self.values.get("kv_cache_scheme"), dict):
+            scheme = self.child("kv_cache_scheme")
+            return scheme.word("type") == "float" and scheme.number("num_bits") == 8
+        return "fp8" in (self.word("kv_cache_quant_algo"), self.word("kv_cache_scheme"))
+
+    def mixed(self, layers: str, other: str, block: tuple[int, int] = MX_BLOCK) -> CheckpointError:
+        """Coarse blocks are SGLang's to serve unless the user asks, so they are not claimed."""
+        kind = MixedFormatsError if block == MX_BLOCK else CheckpointError
+        return kind(
+            f"{self.file}: {other.upper()} is used for {layers}, and mxfp8 does not serve it "
+            "beside MXFP8. SGLANG_PLUGINS=none leaves the checkpoint to SGLang's own methods"
+        )

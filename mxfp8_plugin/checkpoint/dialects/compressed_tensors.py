@@ -1,0 +1,56 @@
+"""compressed-tensors, as llm-compressor and AutoRound write it."""
+
+from mxfp8_plugin.checkpoint.dialects.base import Dialect, Fields
+from mxfp8_plugin.patterns import Patterns
+
+
+def _is_mxfp8(arguments: Fields) -> bool:
+    sizes = arguments.number("num_bits"), arguments.number("group_size")
+    return arguments.word("type") == "float" and sizes == (8, 32)
+
+
+def _name(arguments: Fields) -> str:
+    return f"{arguments.word('type')}{arguments.number('num_bits')}"
+
+
+def read(config: Fields) -> Dialect | None:
+    if config.word("quant_method").replace("_", "-") != "compressed-tensors":
+        return None
+    groups = {name: g for name, g in config.child("config_groups").children() if "weights" in g}
+    ours = {
+        name
+        for name, group in groups.items()
+        if _is_mxfp8(group.child("weights"))
+        # Groups of 32 may have free float scales too, which are not MXFP8.
+        and (
+            "mxfp8-quantized" in (config.word("format"), group.word("format"))
+            or group.child("weights").word("scale_dtype").endswith("uint8")
+        )
+    }
+    if not ours:
+        return None
+    targets = []
+    for name, group in groups.items():
+        layers, activations = (
+            ", ".join(group.names("targets")[:3]),
+            group.child("input_activations"),
+        )
+        if name not in ours:
+            raise config.mixed(layers, _name(group.child("weights")))
+        if activations.values and not _is_mxfp8(activations):
+            raise config.mixed(f"the activations of {layers}", _name(activations))
+        targets += group.names("targets")
+    for key in ("transform_config", "sparsity_config"):
+        if config.child(key).values and config.child(key).word("format") != "dense":
+            raise config.mixed("the layers", key)
+    return Dialect(
+        "compressed-tensors",
+        config.patterns(Patterns.of_names, _with_class(config.names("ignore")), globs=False),
+        config.patterns(Patterns.of_names, _with_class(targets), globs=False),
+        weight_only=any("input_activations" not in group for group in groups.values()),
+        fp8_kv_cache=config.fp8_kv_cache(),
+    )
+
+
+def _with_class(names: list[str]) -> list[str]:
+    return ["re:" if name == "Linear" else name for name in names]

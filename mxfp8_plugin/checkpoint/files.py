@@ -1,0 +1,146 @@
+"""A checkpoint's folder, its JSON files and its safetensors headers."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import snapshot_download
+from safetensors import SafetensorError, safe_open
+
+INDEX = "model.safetensors.index.json"
+_MOST_JSON_BYTES = 256 << 20
+
+DTYPES = {
+    "BOOL": torch.bool,
+    "U8": torch.uint8,
+    "I8": torch.int8,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "U16": torch.uint16,
+    "I16": torch.int16,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "U32": torch.uint32,
+    "I32": torch.int32,
+    "F32": torch.float32,
+    "U64": torch.uint64,
+    "I64": torch.int64,
+    "F64": torch.float64,
+    "C64": torch.complex64,
+}
+
+
+class CheckpointError(ValueError):
+    """A fault in a checkpoint. The message names the file, and the tensor or key."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One tensor in a file."""
+
+    name: str
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    path: Path
+    offset: int  # of its first byte in the file
+
+    def __str__(self) -> str:
+        return f"{self.path}: {self.name}"
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * self.dtype.itemsize
+
+    def read_into(self, buffer: torch.Tensor, start: int = 0) -> None:
+        """Fill a uint8 buffer with this tensor's bytes from `start` on."""
+        with self.path.open("rb") as file:
+            file.seek(self.offset + start)
+            if file.readinto(buffer.numpy().data) != len(buffer):
+                raise CheckpointError(f"{self} is cut short")
+
+    def read(self) -> torch.Tensor:
+        if self.nbytes == 0:
+            return torch.empty(self.shape, dtype=self.dtype)
+        buffer = torch.empty(self.nbytes, dtype=torch.uint8)
+        self.read_into(buffer)
+        return buffer.view(self.dtype).view(self.shape)
+
+
+def locate(model: str, revision: str | None = None, cache_dir: str | None = None) -> Path:
+    """The folder of a local path or a hub id, which is downloaded without any pickles."""
+    path = Path(model).expanduser()
+    if path.is_dir():
+        return path
+    if path.exists():
+        raise CheckpointError(f"{model} is a file; give the checkpoint's folder")
+    if model.startswith((".", "/", "~")) or model.count("/") > 1:
+        raise CheckpointError(f"{model}: no such folder")
+    wanted = ["*.json", "*.safetensors", "*.txt", "*.jinja", "*.model", "*.py", "LICENSE*"]
+    try:
+        return Path(
+            snapshot_download(model, revision=revision, cache_dir=cache_dir, allow_patterns=wanted)
+        )
+    except Exception as error:  # the hub's client raises its HTTP library's errors too
+        reason = str(error).strip().partition("\n")[0]
+        raise CheckpointError(f"{model} is no folder, and the hub says: {reason}") from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        if path.stat().st_size > _MOST_JSON_BYTES:
+            raise ValueError("it is over 256 MiB")
+        value = json.loads(path.read_bytes())  # from bytes, json itself copes with a BOM
+    except OSError as error:
+        raise CheckpointError(f"{path}: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise CheckpointError(f"{path} must hold a JSON object")
+    return value
+
+
+def read_header(path: Path) -> list[Entry]:
+    try:
+        # The library checks that the tensors tile the file exactly, but does not tell offsets.
+        with safe_open(path, "numpy"), path.open("rb") as file:
+            size = int.from_bytes(file.read(8), "little")
+            header = json.loads(file.read(size))
+    except FileNotFoundError:
+        raise CheckpointError(f"{path} is missing") from None
+    except (SafetensorError, OSError, ValueError) as error:
+        raise CheckpointError(f"{path} is truncated or is no safetensors file: {error}") from None
+    header.pop("__metadata__", None)
+    return list(_entries(path, header, 8 + size))
+
+
+def _entries(path: Path, header: dict[str, Any], start: int) -> Iterator[Entry]:
+    for name, fields in header.items():
+        if not isinstance(fields, dict) or fields["dtype"] not in DTYPES:
+            raise CheckpointError(f"{path}: {name} has a type that is not supported: {fields}")
+        dtype, offset = DTYPES[fields["dtype"]], start + fields["data_offsets"][0]
+        yield Entry(name, dtype, tuple(fields["shape"]), path, offset)
+
+
+def read_index(folder: Path) -> dict[str, Path]:
+    """The file of each tensor, or nothing if there is no index."""
+    if not (folder / INDEX).exists():
+        return {}
+    weight_map = read_json(folder / INDEX).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
+        raise CheckpointError(f"{folder / INDEX} has no weight_map")
+    for name, file in weight_map.items():
+        if not isinstance(file, str) or Path(file).is_absolute() or ".." in Path(file).parts:
+            raise CheckpointError(f"{folder / INDEX}: {name} is in {file!r}, outside the folder")
+    paths = {file: folder / file for file in set(weight_map.values())}
+    return {name: paths[file] for name, file in weight_map.items()}
+
+
+def unindexed_files(folder: Path) -> list[Path]:
+    """Mistral ships its weights twice, and the copy called consolidated is not the one served."""
+    files = sorted(path for path in folder.glob("*.safetensors") if not path.name.startswith("."))
+    return [path for path in files if not path.name.startswith("consolidated")] or files

@@ -1,0 +1,103 @@
+"""How the dialects name and lay out a weight and its scales. Names, types and shapes tell."""
+
+import re
+from collections.abc import Sequence
+from math import ceil
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from mxfp8_kernels.formats import BLOCK, E4M3, E8M0_NAN, FLOAT_DTYPES, decode_scales
+
+_BYTE_SCALES = (torch.uint8, torch.float8_e8m0fnu)
+_BLOCKS = ((1, 32), (32, 32), (128, 128))
+
+# A scale's name, and its weight's. SGLang's loader may have appended "_inv" to any of them.
+_SCALE_NAMES = (
+    (re.compile(r"(.*\.)_(\w+?)_scale(?:_inv)?"), r"\1\2"),  # torchao
+    (re.compile(r"((?:.*\.)?weight)_scale(?:_inv)?"), r"\1"),
+    (re.compile(r"(.*\.experts\.\w+_proj)(?:_weight)?_scale(?:_inv)?"), r"\1"),
+    (re.compile(r"(.*\.w\d+_weight)_scale(?:_inv)?"), r"\1"),
+)
+# Models have float parameters of these names too, so only bytes count. DeepSeek V4 and MLX.
+_SHORT_SCALE_NAME = re.compile(r"(.*)\.scales?")
+_TORCHAO_WEIGHT = re.compile(r"(.*\.)_(\w+)_qdata")
+
+
+class Layout(NamedTuple):
+    block: tuple[int, int]  # rows and columns under one scale
+    swizzled: bool = False
+
+
+def scale_owner(name: str, dtype: torch.dtype) -> str | None:
+    """If this tensor is a weight's scales, the plain name of that weight."""
+    if "scale" not in name:
+        return None
+    for pattern, owner in _SCALE_NAMES:
+        if match := pattern.fullmatch(name):
+            return match.expand(owner)
+    match = _SHORT_SCALE_NAME.fullmatch(name)
+    return f"{match[1]}.weight" if match and dtype in _BYTE_SCALES else None
+
+
+def quantized_name(name: str, dtype: torch.dtype, shape: Sequence[int]) -> str | None:
+    """If this tensor, which is no scale, is a weight that needs scales, its plain name."""
+    if dtype == E4M3 or (dtype == torch.uint32 and name.endswith(".weight")):  # the latter is MLX
+        if len(shape) not in (2, 3) or 0 in shape:
+            raise ValueError(f"is quantized, but its shape {list(shape)} is no matrix's")
+        match = _TORCHAO_WEIGHT.fullmatch(name)
+        return match[1] + match[2] if match else name
+    packed = dtype.itemsize == 1 or not dtype.is_floating_point
+    if packed and name.endswith(("weight", "_proj", "_packed", "_qdata", "_blocks")):
+        raise ValueError(f"is {dtype}, which is another quantization format than MXFP8")
+    return None
+
+
+def element_shape(dtype: torch.dtype, shape: Sequence[int]) -> tuple[int, ...]:
+    return (*shape[:-1], shape[-1] * dtype.itemsize)
+
+
+def scale_layout(weight: Sequence[int], dtype: torch.dtype, shape: Sequence[int]) -> Layout:
+    """How scales of this type and shape cover a weight of that many elements."""
+    if dtype not in (*_BYTE_SCALES, *FLOAT_DTYPES):
+        raise ValueError(f"is {dtype}; MXFP8 scales are E8M0 bytes, or floats that are powers of 2")
+    *experts, n, k = weight
+    for rows, columns in _BLOCKS:
+        if list(shape) == [*experts, ceil(n / rows), ceil(k / columns)]:
+            return Layout((rows, columns))
+    if dtype in _BYTE_SCALES and list(shape) == [*experts, 32 * ceil(n / 128), 16 * ceil(k / 128)]:
+        return Layout((1, 32), swizzled=True)
+    raise ValueError(
+        f"has shape {list(shape)}, but a weight of {list(weight)} "
+        f"needs {[*experts, n, ceil(k / BLOCK)]}"
+    )
+
+
+def plain_scales(scales: Tensor, weight: Sequence[int]) -> Tensor:
+    """Any layout as E8M0 bytes [..., N, ceil(K / 32)], without loss. Raises ValueError."""
+    layout = scale_layout(weight, scales.dtype, scales.shape)
+    *experts, n, k = weight
+    plain = _to_bytes(scales)
+    if layout.swizzled:
+        # Tiles of 128 rows by 4 columns, each stored as [row % 32][row // 32][column].
+        tiles = plain.reshape(*experts, ceil(n / 128), ceil(k / 128), 32, 4, 4)
+        plain = tiles.transpose(-4, -2).reshape(*experts, 128 * ceil(n / 128), -1)
+    elif layout.block != (1, BLOCK):
+        plain = plain.repeat_interleave(layout.block[0], -2)
+        plain = plain.repeat_interleave(layout.block[1] // BLOCK, -1)
+    plain = plain[..., :n, : ceil(k / BLOCK)]
+    if plain.max() == E8M0_NAN:
+        raise ValueError("holds NaN (byte 255): the source held NaN or Inf, or the file is damaged")
+    return plain
+
+
+def _to_bytes(scales: Tensor) -> Tensor:
+    if scales.dtype in _BYTE_SCALES:
+        return scales.view(torch.uint8)
+    values = scales.float()
+    exponents = (values.view(torch.int32) >> 23).to(torch.uint8)
+    wrong = decode_scales(exponents) != values
+    if wrong.any():
+        raise ValueError(f"holds {values[wrong][0].item():g}, which is no power of two: not MXFP8")
+    return exponents

@@ -1,0 +1,81 @@
+"""Turns named tensors of any dialect into those of the unquantized model."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from torch import Tensor
+
+from mxfp8_plugin.checkpoint.encoded import encode
+from mxfp8_plugin.checkpoint.files import CheckpointError
+from mxfp8_plugin.checkpoint.storage import quantized_name, scale_owner
+from mxfp8_plugin.layer_names import expert_slices
+
+# SGLang marks the tensors whose memory its streaming reader is about to reuse.
+_REUSED_BUFFER = "_sglang_runai_streamer_tensor"
+
+
+class _Half(NamedTuple):
+    label: str
+    tensor: Tensor
+    owned: bool = False
+
+    def kept(self) -> "_Half":
+        return self if self.owned else _Half(self.label, self.tensor.clone(), True)
+
+
+class WeightStream:
+    """A weight and its scales may come in either order, in separate calls. The first one waits."""
+
+    def __init__(self) -> None:
+        # For errors at start-up: the labels of a weight and of its scales, by the weight's name.
+        self.labels: dict[str, tuple[str, str]] = {}
+        self._weights: dict[str, _Half] = {}
+        self._scales: dict[str, _Half] = {}
+
+    def translate(self, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+        try:
+            for name, tensor in tensors:
+                yield from self._take(name, tensor)
+        except BaseException:
+            self.discard_waiting()
+            raise
+        for waiting in (self._weights, self._scales):  # senders reuse their buffers
+            waiting.update({name: half.kept() for name, half in waiting.items()})
+
+    def discard_waiting(self) -> None:
+        self._weights.clear()
+        self._scales.clear()
+
+    def finish(self) -> None:
+        """End a load. Raises CheckpointError if a tensor still waits."""
+        faults = [f"{half.label} came without its scales" for half in self._weights.values()]
+        faults += [f"{half.label} came without an FP8 weight" for half in self._scales.values()]
+        self.discard_waiting()
+        self.labels = {}
+        if faults:
+            raise CheckpointError(faults[0])
+
+    def _take(self, name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
+        if plain := scale_owner(name, tensor.dtype):
+            waiting, which = self._scales, 1
+        else:
+            try:
+                plain = quantized_name(name, tensor.dtype, tensor.shape)
+            except ValueError as error:
+                raise CheckpointError(f"{name} {error}") from None
+            if plain is None:
+                self._weights.pop(name, None)  # newer floats replace FP8 that waits
+                yield name, tensor
+                return
+            waiting, which = self._weights, 0
+        half = _Half(self.labels.get(plain, (name, name))[which], tensor)
+        waiting[plain] = half.kept() if getattr(tensor, _REUSED_BUFFER, False) else half
+        if plain in self._weights and plain in self._scales:
+            weight, scales = self._weights.pop(plain), self._scales.pop(plain)
+            encoded = encode(weight.tensor, weight.label, scales.tensor, scales.label)
+            # Nearly every MoE model loads experts one by one, and only some load stacks too.
+            slices = expert_slices(plain, encoded.shape)
+            if slices is None or plain.endswith("put_linear.weight"):  # Granite's own stacks
+                yield plain, encoded
+            else:
+                yield from ((part.name, encoded[part.expert, part.rows]) for part in slices)

@@ -1,0 +1,1 @@
+"""The subcommands of `mxfp8` that work on checkpoints."""

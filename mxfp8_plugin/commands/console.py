@@ -1,0 +1,53 @@
+"""What the subcommands share: the device flag, progress, and tables."""
+
+import argparse
+import sys
+from collections.abc import Iterable, Sequence
+from typing import NoReturn
+
+import torch
+from tqdm import tqdm
+
+
+def add_device_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--device", default="auto", help="cpu, cuda or cuda:N (default: the GPU if there is one)"
+    )
+
+
+def chosen_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name == "cpu":
+        return torch.device("cpu")
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    if (name := "cuda:0" if name == "cuda" else name) not in gpus:
+        raise ValueError(f"--device {name} is not available; use {', '.join(['cpu', *gpus])}")
+    return torch.device(name)
+
+
+def progress(verb: str, total_bytes: int) -> "tqdm[NoReturn]":
+    return tqdm(
+        desc=verb,
+        total=total_bytes,
+        unit="B",
+        unit_scale=True,
+        file=sys.stderr,
+        mininterval=0.2 if sys.stderr.isatty() else 5,
+    )
+
+
+def printable(text: str) -> str:
+    """A checkpoint chooses its tensors' names, and must not get to steer the terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def size(nbytes: int) -> str:
+    return str(tqdm.format_sizeof(nbytes, "B"))
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    cells = [list(header), *([printable(str(cell)) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+    return "\n".join(lines)

@@ -1,0 +1,74 @@
+"""Which of a served model's layers are quantized: the checkpoint's and the user's say."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from itertools import takewhile
+
+from mxfp8_plugin.checkpoint.dialects.base import Dialect
+from mxfp8_plugin.checkpoint.manifest import Matrix
+from mxfp8_plugin.layer_names import Part, all_or_none, experts_of, module_of
+from mxfp8_plugin.patterns import Patterns
+
+
+def _key(module: str) -> tuple[str, ...]:
+    """What SGLang's name for a layer shares with the checkpoint's: ("layers", "3", "q_proj")."""
+    parts = module.split(".")
+    number = next((i for i, part in enumerate(parts) if part.isdigit()), None)
+    return (parts[-1],) if number is None else (*parts[max(0, number - 1) : number + 1], parts[-1])
+
+
+def _likeness(a: str, b: str) -> tuple[int, int]:
+    a_parts, b_parts = a.split("."), b.split(".")
+    from_the_end = map(str.__eq__, reversed(a_parts), reversed(b_parts))
+    return sum(takewhile(bool, from_the_end)), len({*a_parts} & {*b_parts})
+
+
+class Coverage:
+    """A wrong match here cannot give wrong weights: any layer can load MXFP8 and floats alike."""
+
+    def __init__(
+        self,
+        ignore: Patterns,
+        dialect: Dialect | None = None,
+        matrices: Iterable[Matrix] = (),
+        rename: Callable[[str], str] = lambda name: name,
+    ) -> None:
+        """`rename` takes a weight's name in the checkpoint towards the model's."""
+        self.unused_patterns = set(ignore.texts)
+        self._ignore, self._dialect = ignore, dialect
+        self._stored: dict[tuple[str, ...], dict[str, list[Matrix]]] = defaultdict(dict)
+        self.serialized = False
+        for matrix in matrices:
+            module = module_of(rename(matrix.name))
+            module = experts_of(module) or module
+            self._stored[_key(module)].setdefault(module, []).append(matrix)
+            self.serialized |= matrix.quantized
+
+    def why_not(self, layer: str, parts: Sequence[Part]) -> str | None:
+        """Why the layer stays unquantized. Raises ValueError if its parts disagree."""
+        hits = {part[0]: set().union(*map(self._ignore.matching, part)) for part in parts}
+        if all_or_none(layer, "ignored", {name: bool(hit) for name, hit in hits.items()}):
+            self.unused_patterns.difference_update(*hits.values())
+            return "ignored"
+        if self._dialect is None and not self.serialized:
+            return None
+        stored = self._find(layer, parts)
+        if self.serialized:
+            if not stored:
+                return "not found in the checkpoint by name"
+            quantized = all_or_none(layer, "quantized", {m.module: m.quantized for m in stored})
+            return None if quantized else "stored unquantized"
+        assert self._dialect is not None
+        names = [(matrix.module, layer) for matrix in stored] or parts
+        skipped = {part[0]: not self._dialect.quantizes(*part) for part in names}
+        return "left out by the config" if all_or_none(layer, "left out", skipped) else None
+
+    def _find(self, layer: str, parts: Sequence[Part]) -> list[Matrix]:
+        if experts := experts_of(layer):
+            return self._nearest(experts)
+        found = [self._nearest(part[0]) or self._nearest(layer) for part in parts]
+        return [matrix for matrices in found for matrix in matrices] if all(found) else []
+
+    def _nearest(self, name: str) -> list[Matrix]:
+        candidates = self._stored.get(_key(name), {})
+        return candidates[max(candidates, key=lambda c: _likeness(c, name))] if candidates else []

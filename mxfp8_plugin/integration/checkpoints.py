@@ -1,0 +1,96 @@
+"""Claims MXFP8 checkpoints of every dialect for "mxfp8", and reads them for a model being built."""
+
+import codecs
+import json
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import try_to_load_from_cache
+
+from mxfp8_plugin.checkpoint import files
+from mxfp8_plugin.checkpoint.dialects import SIDE_FILE, inline_config, read_dialect
+from mxfp8_plugin.checkpoint.dialects.base import MX_BLOCK, Fields, MixedFormatsError
+from mxfp8_plugin.checkpoint.manifest import Manifest, read_tensors
+from mxfp8_plugin.integration import compat
+
+_CONFIG_KEYS = ("quantization_config", "compression_config")
+# The formats under which SGLang reads the folder's safetensors files as they are.
+_PLAIN_LOAD_FORMATS = ("auto", "safetensors", "fastsafetensors")
+
+
+def install() -> None:
+    compat.wrap("parse_quantization", _parse_quantization)
+    compat.wrap("read_config_file", _read_config_file, static=True)
+
+
+def _read_config_file(original: Callable[[Any], Any], json_file: Any) -> Any:
+    """transformers refuses a config.json that an editor saved with a BOM."""
+    content = Path(json_file).read_bytes()
+    if not content.startswith(codecs.BOM_UTF8):
+        return original(json_file)
+    with tempfile.NamedTemporaryFile(suffix=".json") as clean:
+        clean.write(content.removeprefix(codecs.BOM_UTF8))
+        clean.flush()
+        return original(clean.name)
+
+
+def _declarations(model_config: Any) -> tuple[Fields, Path | None]:
+    """From the parsed config, not the file: launchers add to it with --json-model-override-args."""
+
+    def blocks(config: Any) -> dict[str, Any]:
+        found: dict[str, Any] = {key: getattr(config, key, None) for key in _CONFIG_KEYS}
+        return {key: v.to_dict() if hasattr(v, "to_dict") else v for key, v in found.items()}
+
+    model, hf_config = model_config.model_path, model_config.hf_config
+    config = {**blocks(hf_config), "text_config": blocks(getattr(hf_config, "text_config", None))}
+    inline = inline_config(Fields(config, f"{model}/config.json"))
+    if Path(model).exists() or "://" in model:
+        return inline, Path(model) / SIDE_FILE
+    cached = try_to_load_from_cache(model, SIDE_FILE, revision=model_config.revision)
+    return inline, Path(cached) if isinstance(cached, str) else None
+
+
+def _is_ours(model_config: Any) -> bool:
+    """A fault in a config is ours to report only if the user or the config says MXFP8."""
+    asked = model_config.quantization is not None and not model_config.is_draft_model
+    inline = None
+    try:
+        inline, side_file = _declarations(model_config)
+        dialect = read_dialect(inline, side_file)
+    except files.CheckpointError as error:
+        named = inline is not None and "mxfp8" in json.dumps(inline.values, default=str).lower()
+        if asked or named or isinstance(error, MixedFormatsError):
+            raise
+        return False
+    return dialect is not None and (asked or dialect.block == MX_BLOCK)
+
+
+def _parse_quantization(original: Callable[[Any], Any], model_config: Any) -> Any:
+    if (model_config.quantization or "mxfp8").lower() != "mxfp8":
+        return original(model_config)
+    if not _is_ours(model_config):
+        stock = original(model_config)
+        if stock is None or not _is_ours(model_config):  # it may just have fetched the side file
+            return stock
+    return {"quant_method": "mxfp8"}
+
+
+def read_checkpoint(model_config: Any, load_config: Any) -> Manifest:
+    """The dialect, and the headers if SGLang is going to read them. Raises CheckpointError."""
+    dialect = read_dialect(*_declarations(model_config))
+    manifest = Manifest(Path(model_config.model_path), dialect)
+    load_format = getattr(load_config.load_format, "value", None)
+    if dialect is None:
+        # Nothing hangs on the headers, so they are checked only where that is free.
+        wanted = load_format in _PLAIN_LOAD_FORMATS and any(manifest.folder.glob("*.safetensors"))
+    else:
+        wanted = load_format != "dummy"
+    if wanted:
+        manifest.folder = files.locate(
+            model_config.model_path, model_config.revision, load_config.download_dir
+        )
+        read_tensors(manifest)
+        manifest.raise_faults()
+    return manifest
