@@ -21,7 +21,7 @@ serve: setup
 	$(BIN)/python -m mxfp8_evals.demo --port $(PORT) $(MODEL) $(ARGS)
 
 test: setup
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

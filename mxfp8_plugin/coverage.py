@@ -9,6 +9,10 @@ from mxfp8_plugin.checkpoint.manifest import Matrix
 from mxfp8_plugin.layer_names import Part, all_or_none, experts_of, module_of
 from mxfp8_plugin.patterns import Patterns
 
+STORED_UNQUANTIZED = "stored unquantized"
+# Not a reason: the checkpoint has no tensor that this layer's name leads to.
+UNKNOWN = "unknown"
+
 
 def _key(module: str) -> tuple[str, ...]:
     """What SGLang's name for a layer shares with the checkpoint's: ("layers", "3", "q_proj")."""
@@ -45,7 +49,7 @@ class Coverage:
             self.serialized |= matrix.quantized
 
     def why_not(self, layer: str, parts: Sequence[Part]) -> str | None:
-        """Why the layer stays unquantized. Raises ValueError if its parts disagree."""
+        """Why the layer stays unquantized, or UNKNOWN. Raises ValueError if its parts disagree."""
         hits = {part[0]: set().union(*map(self._ignore.matching, part)) for part in parts}
         if all_or_none(layer, "ignored", {name: bool(hit) for name, hit in hits.items()}):
             self.unused_patterns.difference_update(*hits.values())
@@ -55,9 +59,9 @@ class Coverage:
         stored = self._find(layer, parts)
         if self.serialized:
             if not stored:
-                return "not found in the checkpoint by name"
+                return UNKNOWN
             quantized = all_or_none(layer, "quantized", {m.module: m.quantized for m in stored})
-            return None if quantized else "stored unquantized"
+            return None if quantized else STORED_UNQUANTIZED
         assert self._dialect is not None
         names = [(matrix.module, layer) for matrix in stored] or parts
         skipped = {part[0]: not self._dialect.quantizes(*part) for part in names}

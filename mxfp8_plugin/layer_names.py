@@ -49,6 +49,11 @@ def is_router_or_head(name: str) -> bool:
     return not _ROUTERS_AND_HEADS.isdisjoint(name.split("."))
 
 
+def is_separate_expert(name: str) -> bool:
+    """Models that build each expert from linear layers tend to restack their weights."""
+    return re.search(r"(^|\.)experts\.\d+\.", name) is not None
+
+
 def linear_parts(name: str, fused: Mapping[str, Sequence[str]]) -> list[Part]:
     parent, dot, leaf = name.rpartition(".")
     return [(parent + dot + part, name) for part in {**_FUSED, **fused}.get(leaf, [leaf])]

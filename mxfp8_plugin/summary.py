@@ -16,7 +16,6 @@ def _plugin_version() -> str:
 
 @dataclass
 class Summary:
-    source: str = "quantized at load"
     quantized: Counter[str] = field(default_factory=Counter)  # layers, by kind
     backends: dict[str, set[str]] = field(default_factory=dict)  # by kind
     left_out: dict[str, list[str]] = field(default_factory=dict)  # layer names, by reason
@@ -33,7 +32,7 @@ class Summary:
     def leave_out(self, name: str, reason: str) -> None:
         self.left_out.setdefault(reason, []).append(name)
 
-    def line(self, compute: str, device: str, note: str = "") -> str:
+    def line(self, source: str, compute: str, device: str, note: str = "") -> str:
         backends = ", ".join(f"{kind} {'+'.join(sorted(b))}" for kind, b in self.backends.items())
         quantized = " and ".join(f"{count} {kind}" for kind, count in self.quantized.items())
         reasons = ", ".join(
@@ -42,7 +41,7 @@ class Summary:
         saved = (self.sixteen_bit_bytes - self.packed_bytes) / 2**20
         ratio = self.packed_bytes / max(1, self.sixteen_bit_bytes)
         return (
-            f"mxfp8: version {_plugin_version()}; {self.source}; "
+            f"mxfp8: version {_plugin_version()}; {source}; "
             f"compute {compute} on {device}; "
             f"backends: {backends or 'none'}{note}; quantized {quantized or 'no'} layers; "
             f"left out {reasons or 'none'} (besides embeddings, head, routers and norms); "

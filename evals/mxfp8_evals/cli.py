@@ -12,6 +12,7 @@ from mxfp8_plugin.commands import console, inspect, quantize
 
 # Each has add_arguments(parser), run(args) -> a dict for JSON, and render(that dict) -> text.
 _COMMANDS = {"quantize": quantize, "inspect": inspect}
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -26,11 +27,18 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _interrupt_once(*_: object) -> None:
+    """A second signal would cut the cleaning up short."""
+    for stop in _STOP_SIGNALS:
+        signal.signal(stop, lambda *_: None)
+    raise KeyboardInterrupt
+
+
 def main(argv: list[str] | None = None) -> int:
     """Exits with 1 for bad input or a fault found, 2 for bad usage, and 130 if interrupted."""
     args = _parser().parse_args(argv)
     command = _COMMANDS[args.command]
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it cleans up
+    previous = {stop: signal.signal(stop, _interrupt_once) for stop in _STOP_SIGNALS}
     try:
         result = command.run(args)
         print(json.dumps(result, indent=2) if args.json else command.render(result), flush=True)
@@ -46,7 +54,8 @@ def main(argv: list[str] | None = None) -> int:
             print(json.dumps({"error": str(error)}))
         return 1
     finally:
-        signal.signal(signal.SIGTERM, previous)
+        for stop, handler in previous.items():
+            signal.signal(stop, handler)
     return 1 if result.get("faults") else 0
 
 

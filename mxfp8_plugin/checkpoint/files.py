@@ -1,6 +1,7 @@
 """A checkpoint's folder, its JSON files and its safetensors headers."""
 
 import json
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from math import prod
@@ -39,6 +40,10 @@ class CheckpointError(ValueError):
     """A fault in a checkpoint. The message names the file, and the tensor or key."""
 
 
+class MalformedJsonError(CheckpointError):
+    pass
+
+
 @dataclass(frozen=True)
 class Entry:
     """One tensor in a file."""
@@ -73,7 +78,7 @@ class Entry:
 
 def locate(model: str, revision: str | None = None, cache_dir: str | None = None) -> Path:
     """The folder of a local path or a hub id, which is downloaded without any pickles."""
-    path = Path(model).expanduser()
+    path = Path(os.path.expanduser(model))
     if path.is_dir():
         return path
     if path.exists():
@@ -98,7 +103,7 @@ def read_json(path: Path) -> dict[str, Any]:
     except OSError as error:
         raise CheckpointError(f"{path}: {error.strerror}") from None
     except (ValueError, RecursionError) as error:
-        raise CheckpointError(f"{path} is not valid JSON: {error}") from None
+        raise MalformedJsonError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(value, dict):
         raise CheckpointError(f"{path} must hold a JSON object")
     return value

@@ -72,7 +72,13 @@ def read_manifest(folder: Path) -> Manifest:
         manifest.dialect = read_dialect(inline, folder / SIDE_FILE)
     except CheckpointError as error:
         manifest.faults.append(str(error))
+    undeclared = manifest.dialect is None and not manifest.faults
     read_tensors(manifest)
+    if undeclared and any(matrix.quantized for matrix in manifest.matrices):
+        manifest.faults.append(
+            f"{folder / 'config.json'} declares no quantization, but the weights are MXFP8. "
+            "Without --quantization mxfp8, SGLang would load them and drop their scales"
+        )
     return manifest
 
 

@@ -25,7 +25,7 @@ def _check(target: Path, source: Path, overwrite: bool) -> None:
 @contextmanager
 def staged(destination: Path, source: Path, overwrite: bool, nbytes: int) -> Iterator[Path]:
     """Yields a hidden folder beside the destination, which takes its name if all goes well."""
-    target, source = destination.expanduser().resolve(), source.resolve()
+    target, source = Path(os.path.expanduser(destination)).resolve(), source.resolve()
     _check(target, source, overwrite)
     target.parent.mkdir(parents=True, exist_ok=True)
     if (free := shutil.disk_usage(target.parent).free) < nbytes:

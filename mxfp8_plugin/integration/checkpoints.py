@@ -1,7 +1,6 @@
 """Claims MXFP8 checkpoints of every dialect for "mxfp8", and reads them for a model being built."""
 
 import codecs
-import json
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -16,6 +15,7 @@ from mxfp8_plugin.checkpoint.manifest import Manifest, read_tensors
 from mxfp8_plugin.integration import compat
 
 _CONFIG_KEYS = ("quantization_config", "compression_config")
+_FORMAT_KEYS = ("quant_method", "quant_algo", "format", "mode")
 # The formats under which SGLang reads the folder's safetensors files as they are.
 _PLAIN_LOAD_FORMATS = ("auto", "safetensors", "fastsafetensors")
 
@@ -53,15 +53,15 @@ def _declarations(model_config: Any) -> tuple[Fields, Path | None]:
 
 
 def _is_ours(model_config: Any) -> bool:
-    """A fault in a config is ours to report only if the user or the config says MXFP8."""
+    """A fault in a config is ours to report if MXFP8 is named, or nobody could read it."""
     asked = model_config.quantization is not None and not model_config.is_draft_model
-    inline = None
+    inline, side_file = _declarations(model_config)
     try:
-        inline, side_file = _declarations(model_config)
         dialect = read_dialect(inline, side_file)
     except files.CheckpointError as error:
-        named = inline is not None and "mxfp8" in json.dumps(inline.values, default=str).lower()
-        if asked or named or isinstance(error, MixedFormatsError):
+        named = (str(inline.values.get(key)).lower() for key in _FORMAT_KEYS)
+        says_mxfp8 = any(name.startswith("mxfp8") for name in named)
+        if asked or says_mxfp8 or isinstance(error, MixedFormatsError | files.MalformedJsonError):
             raise
         return False
     return dialect is not None and (asked or dialect.block == MX_BLOCK)

@@ -23,6 +23,7 @@ NAMES = {
     "get_parallel": ".runtime_context:get_parallel",
     "is_cuda": ".utils:is_cuda",
     "cpu_engine_enabled": ".utils:is_cpu",
+    "model_class": ".model_loader.loader:get_model_architecture",
     "build_model": ".model_loader.loader:_initialize_model",
     "fill_dummy_weights": ".model_loader.loader:initialize_dummy_weights",
     "load_weights_directly": (

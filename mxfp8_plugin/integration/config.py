@@ -1,7 +1,7 @@
 """The quantization config: which method each layer gets, and on which backend."""
 
-import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -13,23 +13,24 @@ from mxfp8_kernels.backends.selection import GPU_BACKENDS, Plan, select
 from mxfp8_plugin import layer_names
 from mxfp8_plugin.checkpoint.manifest import Manifest
 from mxfp8_plugin.checkpoint.stream import WeightStream
-from mxfp8_plugin.coverage import Coverage
+from mxfp8_plugin.coverage import UNKNOWN, Coverage
 from mxfp8_plugin.integration import compat
 from mxfp8_plugin.settings import read_settings
-from mxfp8_plugin.summary import Summary
-
-logger = logging.getLogger(__name__)
 
 
-def _model_device() -> device.Device:
-    """While SGLang builds a model, its device is torch's default."""
-    return device.describe(torch.empty(0).device)
+def _intermediate_sizes(config: Mapping[Any, Any]) -> Iterator[int]:
+    for key, value in config.items():
+        if isinstance(value, Mapping):
+            yield from _intermediate_sizes(value)
+        elif isinstance(value, int) and "intermediate_size" in str(key):
+            yield value
 
 
 # SGLang swaps any class that is not an Fp8Config for its own.
 class Mxfp8Config(Fp8Config):
+    """Modules that need SGLang's layers are imported late: every process imports this one."""
+
     def __init__(self, **stock_arguments: Any) -> None:
-        # The launcher imports this module too, and has no use for SGLang's layers.
         from mxfp8_plugin.integration import model_hooks
 
         super().__init__(**{**stock_arguments, "use_mxfp8": True})
@@ -39,7 +40,8 @@ class Mxfp8Config(Fp8Config):
         self.compute = self.settings.compute
         self.coverage = Coverage(self.settings.ignore)
         self.stream = WeightStream()
-        self.summary = Summary()
+        self.unpadded_sizes: set[int] = set()
+        self.source, self.reported = "quantized at load", False
         self._name_mapper: Any = None
         model_hooks.install()
 
@@ -48,29 +50,6 @@ class Mxfp8Config(Fp8Config):
         """The dialect is read in `use_checkpoint`: this dict lacks ModelOpt's side file."""
         return cls(packed_modules_mapping=config.get("packed_modules_mapping"))
 
-    def apply_weight_name_mapper(self, hf_to_sglang_mapper: Any) -> None:
-        self._name_mapper = hf_to_sglang_mapper
-
-    def use_checkpoint(self, manifest: Manifest) -> None:
-        def rename(name: str) -> str:
-            return (
-                next(iter(self._name_mapper.apply_list([name])), name)
-                if self._name_mapper
-                else name
-            )
-
-        dialect = manifest.dialect
-        self.coverage = Coverage(self.settings.ignore, dialect, manifest.matrices, rename)
-        self.stream.labels = {
-            m.name: (str(m.weight), str(m.scales)) for m in manifest.matrices if m.quantized
-        }
-        if self.coverage.serialized:
-            self.summary.source = f"checkpoint dialect {dialect.name if dialect else 'undeclared'}"
-        if dialect is not None and dialect.weight_only and self.compute == "auto":
-            self.compute = "weight-only"
-        if dialect is not None and dialect.fp8_kv_cache:
-            self.kv_cache_quant_algo = "FP8"  # what --kv-cache-dtype auto goes by
-
     @classmethod
     def get_supported_act_dtypes(cls) -> list[torch.dtype]:
         return [torch.bfloat16, torch.float16, torch.float32]  # the last on the CPU only
@@ -78,18 +57,64 @@ class Mxfp8Config(Fp8Config):
     def get_min_capability(self) -> int:
         return 0  # `plan` refuses a GPU, and says which would work
 
+    def get_cache_scale(self, name: str) -> None:
+        """Some models ask any config this. KV-cache scales are loaded before they see them."""
+
+    def apply_weight_name_mapper(self, hf_to_sglang_mapper: Any) -> None:
+        self._name_mapper = hf_to_sglang_mapper
+
+    def use_checkpoint(self, manifest: Manifest, model_config: Mapping[str, Any]) -> None:
+        def rename(name: str) -> str:
+            renamed = self._name_mapper.apply_list([name]) if self._name_mapper else []
+            return next(iter(renamed), name)
+
+        dialect = manifest.dialect
+        self.coverage = Coverage(self.settings.ignore, dialect, manifest.matrices, rename)
+        self.unpadded_sizes = set(_intermediate_sizes(model_config))
+        self.stream.labels = {
+            m.name: (str(m.weight), str(m.scales)) for m in manifest.matrices if m.quantized
+        }
+        if self.coverage.serialized:
+            self.source = f"checkpoint dialect {dialect.name if dialect else 'undeclared'}"
+        if dialect is not None and dialect.weight_only and self.compute == "auto":
+            self.compute = "weight-only"
+        if dialect is not None and dialect.fp8_kv_cache:
+            self.kv_cache_quant_algo = "FP8"  # what --kv-cache-dtype auto goes by
+
+    @cached_property
+    def device(self) -> device.Device:
+        """First asked while SGLang builds the model, when its device is torch's default."""
+        return device.describe(torch.empty(0).device)
+
     def plan(self, kind: str, shape: tuple[int, ...] | None) -> Plan:
-        where, backend = _model_device(), compat.requested_backends()[kind]
-        if where.kind == "cpu" and backend in GPU_BACKENDS:
+        backend = compat.requested_backends()[kind]
+        if self.device.kind == "cpu" and backend in GPU_BACKENDS:
             backend = "reference"  # so that one command line serves everywhere; the log says so
-        return select(where, self.compute, backend, shape)
+        return select(self.device, self.compute, backend, shape)
 
     def check_device(self, dtype: torch.dtype) -> None:
         """Refuse a device, mode or backend that cannot serve, before anything is allocated."""
         for kind in compat.requested_backends():
             self.plan(kind, None)
-        if dtype == torch.float32 and _model_device().kind != "cpu":
+        if dtype == torch.float32 and self.device.kind != "cpu":
             raise ValueError("on a GPU, mxfp8 needs --dtype bfloat16 or float16, not float32")
+
+    def why_not(self, layer: Any, name: str) -> str | None:
+        """Why a linear or MoE layer of this name stays unquantized."""
+        if hasattr(layer, "num_fused_shared_experts"):
+            routed = layer.num_experts - layer.num_fused_shared_experts
+            return self.coverage.why_not(name, layer_names.expert_parts(name, routed))
+        if name.endswith("kv_b_proj"):
+            raise ValueError(
+                f"{name}: mxfp8 does not support multi-head latent attention, whose loader "
+                "reads this weight directly. Serve this model without mxfp8"
+            )
+        if layer_names.is_router_or_head(name):
+            return "as routers or heads"
+        if layer_names.is_separate_expert(name):
+            return "as experts whose weights the model reads by itself"
+        parts = layer_names.linear_parts(name, self.packed_modules_mapping)
+        return self.coverage.why_not(name, parts)
 
     def get_quant_method(self, layer: nn.Module, prefix: str) -> Any:
         from sglang.srt.layers.linear import LinearBase
@@ -98,44 +123,15 @@ class Mxfp8Config(Fp8Config):
         from sglang.srt.layers.radix_attention import RadixAttention
 
         from mxfp8_plugin.integration.linear import Mxfp8LinearMethod
+        from mxfp8_plugin.integration.method import mark_left_out
         from mxfp8_plugin.integration.moe import Mxfp8MoEMethod
 
         if isinstance(layer, RadixAttention):
             return Fp8KVCacheMethod(self)
-        if isinstance(layer, FusedMoE):
-            parts = layer_names.expert_parts(
-                prefix, layer.num_experts - layer.num_fused_shared_experts
-            )
-            return None if self._leaves_out(prefix, parts) else Mxfp8MoEMethod(self, prefix)
-        if not isinstance(layer, LinearBase):
+        if not isinstance(layer, FusedMoE | LinearBase):
             return None
-        if prefix.endswith("kv_b_proj"):
-            raise ValueError(
-                f"{prefix}: mxfp8 does not support multi-head latent attention, whose loader "
-                "reads this weight directly. Serve this model without --quantization mxfp8"
-            )
-        parts = layer_names.linear_parts(prefix, self.packed_modules_mapping)
-        if layer_names.is_router_or_head(prefix) or self._leaves_out(prefix, parts):
-            return UnquantizedLinearMethod()
-        return Mxfp8LinearMethod(self, prefix)
-
-    def _leaves_out(self, name: str, parts: Sequence[layer_names.Part]) -> bool:
-        reason = self.coverage.why_not(name, parts)
-        if reason is not None:
-            self.summary.leave_out(name, reason)
-        return reason is not None
-
-    def report(self, model: nn.Module) -> None:
-        """Log what became of the model's layers, once they are all built."""
-        if compat.get("get_parallel")().tp_rank != 0:
-            return
-        where = _model_device()
-        named = sorted(set(compat.requested_backends().values()) - {"auto"})
-        note = f" (in place of {' and '.join(named)})" if named and where.kind == "cpu" else ""
-        logger.info("%s", self.summary.line(self.plan("dense", None).compute, str(where), note))
-        unused = self.coverage.unused_patterns
-        unused.difference_update(
-            *(self.settings.ignore.matching(n) for n, _ in model.named_modules())
-        )
-        for pattern in sorted(unused):
-            logger.warning("MXFP8_IGNORE pattern %r matches no layer on this rank", pattern)
+        is_moe, reason = isinstance(layer, FusedMoE), self.why_not(layer, prefix)
+        if reason is None or reason == UNKNOWN:
+            return (Mxfp8MoEMethod if is_moe else Mxfp8LinearMethod)(self, prefix)
+        mark_left_out(layer, reason)
+        return None if is_moe else UnquantizedLinearMethod()

@@ -1,5 +1,6 @@
 """The method for SGLang's linear layers."""
 
+import threading
 from typing import Any
 
 import torch
@@ -16,7 +17,9 @@ from torch import Tensor, nn
 
 from mxfp8_kernels import linear
 from mxfp8_kernels.formats import BLOCK
-from mxfp8_plugin.integration.method import Mxfp8Method
+from mxfp8_plugin.checkpoint.encoded import Encoded
+from mxfp8_plugin.coverage import STORED_UNQUANTIZED
+from mxfp8_plugin.integration.method import Mxfp8Method, Planner, mark_left_out
 from mxfp8_plugin.integration.parameters import Shard
 
 
@@ -41,6 +44,13 @@ def _stored_shape(layer: Any, shard: object) -> tuple[int, int] | None:
 class Mxfp8LinearMethod(Mxfp8Method, LinearMethodBase):
     kind = "dense"
 
+    def __init__(self, quant_config: Planner, name: str) -> None:
+        super().__init__(quant_config, name)
+        # Set if the checkpoint's name for the layer is not known: then what arrives shows how it
+        # is stored.
+        self.follows_first_tensor = False
+        self._lock = threading.Lock()  # some models load from several threads
+
     def create_weights(
         self,
         layer: nn.Module,
@@ -57,16 +67,30 @@ class Mxfp8LinearMethod(Mxfp8Method, LinearMethodBase):
             return
         stock_loader = extra["weight_loader"]
 
-        def shard_for(*args: Any, **kwargs: Any) -> Shard:
+        def load(param: nn.Parameter, loaded_weight: Tensor, *args: Any, **kwargs: Any) -> None:
+            with self._lock:
+                if self.follows_first_tensor and not isinstance(loaded_weight, Encoded):
+                    self.hand_back(layer, STORED_UNQUANTIZED)
+                self.follows_first_tensor = False
+            if not self.weights:
+                stock_loader(param, loaded_weight, *args, **kwargs)
+                return
             which = next(iter((*args, *kwargs.values())), None)
-            return Shard(
+            shard = Shard(
                 self.name if which is None else f"{self.name} shard {which}",
                 _stored_shape(layer, which),
-                lambda param, tensor: stock_loader(param, tensor, *args, **kwargs),
+                lambda stand_in, tensor: stock_loader(stand_in, tensor, *args, **kwargs),
             )
+            self.weights[0].load(shard, loaded_weight)
 
-        shape = sum(output_partition_sizes), input_size_per_partition
-        self._create(layer, {"weight": shape}, shard_for)
+        self._create(layer, "weight", (sum(output_partition_sizes), input_size_per_partition), load)
+        vars(layer.weight).update(output_dim=0, input_dim=1)  # models' loading code looks at these
+
+    def hand_back(self, layer: Any, reason: str) -> None:
+        """Leave a layer unquantized after all, before anything is loaded into it."""
+        self.weights.pop().release(layer.params_dtype)
+        layer.quant_method = UnquantizedLinearMethod()
+        mark_left_out(layer, reason)
 
     def apply(self, layer: nn.Module, x: Tensor, bias: Tensor | None = None) -> Tensor:
         return linear(x, self.weights[0].packed(), bias)

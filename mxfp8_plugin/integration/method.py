@@ -9,8 +9,7 @@ from torch import nn
 from mxfp8_kernels.backends.selection import Plan
 from mxfp8_plugin.checkpoint.stream import WeightStream
 from mxfp8_plugin.coverage import Coverage
-from mxfp8_plugin.integration.parameters import QuantizedWeight, Shard
-from mxfp8_plugin.summary import Summary
+from mxfp8_plugin.integration.parameters import QuantizedWeight
 
 logger = logging.getLogger(__name__)
 
@@ -18,10 +17,15 @@ logger = logging.getLogger(__name__)
 class Planner(Protocol):
     coverage: Coverage
     stream: WeightStream
-    summary: Summary
+    unpadded_sizes: set[int]
 
     def plan(self, kind: str, shape: tuple[int, ...] | None) -> Plan:
         """How weights of this kind and shape are served. Raises ValueError if they cannot be."""
+
+
+def mark_left_out(layer: nn.Module, reason: str) -> None:
+    """For the log line, which is written from the finished model."""
+    vars(layer)["mxfp8_left_out"] = reason
 
 
 class Mxfp8Method:
@@ -36,19 +40,18 @@ class Mxfp8Method:
         self._started = False
 
     def _create(
-        self, layer: nn.Module, shapes: dict[str, tuple[int, ...]], shard_for: Callable[..., Shard]
+        self, layer: nn.Module, name: str, shape: tuple[int, ...], loader: Callable[..., None]
     ) -> None:
-        for name, shape in shapes.items():
-            try:
-                plan = self.quant_config.plan(self.kind, shape)
-            except ValueError as error:
-                raise ValueError(f"{self.name}: {error}") from None
-            self.weights.append(QuantizedWeight(layer, name, shape, plan, shard_for))
-        self.quant_config.summary.add(self.kind, [weight.packed() for weight in self.weights])
+        try:
+            plan = self.quant_config.plan(self.kind, shape)
+        except ValueError as error:
+            raise ValueError(f"{self.name}: {error}") from None
+        unpadded = self.quant_config.unpadded_sizes
+        self.weights.append(QuantizedWeight(layer, name, shape, plan, loader, unpadded))
 
     def _leave_unquantized(self, layer: Any, method: Any, *args: Any, **kwargs: Any) -> None:
         """Hand the layer over. Its shard's size is not known before `create_weights`."""
-        self.quant_config.summary.leave_out(self.name, "whose K per rank is no multiple of 32")
+        mark_left_out(layer, "whose K per rank is no multiple of 32")
         layer.quant_method = method
         method.create_weights(layer, *args, **kwargs)
 
@@ -60,11 +63,8 @@ class Mxfp8Method:
         for weight in self.weights:
             weight.live.check_complete(self.name)
         at_start, self._started = not self._started, True
-        if (
-            at_start
-            and self.quant_config.coverage.serialized
-            and any(w.got_floats for w in self.weights)
-        ):
+        got_floats = any(weight.got_floats for weight in self.weights)
+        if at_start and got_floats and self.quant_config.coverage.serialized:
             logger.warning(
                 "%s was quantized as it loaded: part of it is stored unquantized, or the model "
                 "rearranges it. MXFP8_IGNORE would keep it as stored",

@@ -6,7 +6,7 @@ import torch
 from sglang.srt.layers.moe.token_dispatcher import StandardCombineInput
 from sglang.srt.layers.quantization.base_config import FusedMoEMethodBase
 from sglang.srt.layers.quantization.unquant import UnquantizedFusedMoEMethod
-from torch import nn
+from torch import Tensor, nn
 
 from mxfp8_kernels import fused_moe
 from mxfp8_kernels.formats import ACTIVATIONS, BLOCK
@@ -53,20 +53,24 @@ class Mxfp8MoEMethod(Mxfp8Method, FusedMoEMethodBase):
         if stock_loader != layer.weight_loader:
             raise self._unsupported("use_weight_loader_fused=True")
 
-        def shard_for(weight_name: str, shard_id: str, expert_id: int) -> Shard:
-            whole = intermediate * layer.moe_tp_size
-            shape = (hidden, whole) if shard_id == "w2" else (whole, hidden)
-            return Shard(
+        def load(
+            param: nn.Parameter,
+            loaded_weight: Tensor,
+            weight_name: str,
+            shard_id: str,
+            expert_id: int,
+        ) -> None:
+            whole, is_down = intermediate * layer.moe_tp_size, shard_id == "w2"
+            shape = (hidden, whole) if is_down else (whole, hidden)
+            shard = Shard(
                 f"{self.name} expert {expert_id} {shard_id}",
                 None if layer.use_presharded_weights else shape,
-                lambda param, tensor: stock_loader(param, tensor, "weight", shard_id, expert_id),
+                lambda stand_in, x: stock_loader(stand_in, x, "weight", shard_id, expert_id),
             )
+            self.weights[is_down].load(shard, loaded_weight)
 
-        shapes: dict[str, tuple[int, ...]] = {
-            "w13_weight": (num_experts, 2 * intermediate, hidden),
-            "w2_weight": (num_experts, hidden, intermediate),
-        }
-        self._create(layer, shapes, shard_for)
+        self._create(layer, "w13_weight", (num_experts, 2 * intermediate, hidden), load)
+        self._create(layer, "w2_weight", (num_experts, hidden, intermediate), load)
 
     def create_moe_runner(self, layer: nn.Module, moe_runner_config: Any) -> None:
         """No runner is made, so routing arrives as plain top-k weights and local expert ids."""

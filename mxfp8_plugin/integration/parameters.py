@@ -28,7 +28,7 @@ class QuantizedWeight:
     """Registers `<name>` and `<name>_mxfp8` as the storage, which never moves.
 
     The scales go by no name that stock code knows, so code that would read them as its own fails.
-    `shard_for` takes the arguments of a `weight_loader` call that follow the tensor.
+    `unpadded_sizes` are the sizes in the model's config that SGLang may have rounded up.
     """
 
     def __init__(
@@ -37,16 +37,27 @@ class QuantizedWeight:
         name: str,
         shape: tuple[int, ...],
         plan: Plan,
-        shard_for: Callable[..., Shard],
+        loader: Callable[..., None],
+        unpadded_sizes: set[int],
     ) -> None:
-        self._layer, self._plan, self._shard_for, self._shape = layer, plan, shard_for, shape
+        self._layer, self._plan, self._shape = layer, plan, shape
+        self._loader, self._unpadded_sizes = loader, unpadded_sizes
         self._names = name, f"{name}_mxfp8"
         self._arrived: dict[str, torch.Size] = {}
         self.live = LiveWeight(self.packed)
         self.got_floats = False
         storage = allocate(shape, plan, torch.get_default_device())
-        self._register(name, storage.data, self._load)
+        self._register(name, storage.data, loader)
         self._register(self._names[1], storage.scales, _refuse_packed_scales)
+
+    def has_own_loader(self) -> bool:
+        return getattr(self.packed().data, "weight_loader", None) is self._loader
+
+    def release(self, dtype: torch.dtype) -> None:
+        """Before anything is loaded, make the parameter a plain one. The model may hold it."""
+        parameter = self.packed().data
+        parameter.data = torch.empty_like(parameter, dtype=dtype)
+        delattr(self._layer, self._names[1])
 
     def packed(self) -> PackedTensor:
         parameters: Any = self._layer._parameters
@@ -54,11 +65,10 @@ class QuantizedWeight:
 
     def _register(self, name: str, tensor: Tensor, loader: Callable[..., None]) -> None:
         parameter = nn.Parameter(tensor, requires_grad=False)
-        vars(parameter).update(weight_loader=loader, is_mxfp8=True)
+        vars(parameter)["weight_loader"] = loader
         self._layer.register_parameter(name, parameter)
 
-    def _load(self, param: nn.Parameter, loaded_weight: Tensor, *args: Any, **kwargs: Any) -> None:
-        shard = self._shard_for(*args, **kwargs)
+    def load(self, shard: Shard, loaded_weight: Tensor) -> None:
         source = f" ({loaded_weight.label})" if isinstance(loaded_weight, Encoded) else ""
         name = f"the weight of {shard.name}{source}"
         self._check_shape(name, shard, loaded_weight.shape)
@@ -79,9 +89,11 @@ class QuantizedWeight:
         if expected is None or shape == expected:
             return
         if shard.name not in self._arrived and len(shape) == 2:
-            # SGLang rounds some sizes up, so that they split evenly among the ranks.
             step = BLOCK * compat.get("get_parallel")().tp_size
-            if all(0 <= full - size < step for size, full in zip(shape, expected, strict=True)):
+            if all(
+                size == full or (size in self._unpadded_sizes and 0 < full - size < step)
+                for size, full in zip(shape, expected, strict=True)
+            ):
                 return
         raise ValueError(f"{name} is {list(shape)}, but the model needs {list(expected)}")
 

@@ -193,8 +193,7 @@ from mxfp8_plugin.checkpoint.writer import Writer
 write = Writer._write_piece
 def write_then_signal(self, *arguments):
     write(self, *arguments)
-    Writer._write_piece = write
-    os.kill(os.getpid(), int(sys.argv[1]))
+    os.kill(os.getpid(), int(sys.argv[1]))  # from every thread, as an impatient user would
 Writer._write_piece = write_then_signal
 sys.exit(main(["quantize", *sys.argv[2:], "--device", "cpu"]))
 """

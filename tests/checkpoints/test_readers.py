@@ -15,7 +15,7 @@ from mxfp8_plugin.checkpoint.dialects.base import Fields
 from mxfp8_plugin.checkpoint.encoded import Encoded, encode
 from mxfp8_plugin.checkpoint.files import CheckpointError, Entry
 from mxfp8_plugin.checkpoint.manifest import Matrix, read_manifest
-from mxfp8_plugin.coverage import Coverage
+from mxfp8_plugin.coverage import UNKNOWN, Coverage
 from mxfp8_plugin.patterns import Patterns
 from support import dialects
 from support.dialects import EXAMPLES, PRODUCED, PRODUCERS, edit_tensors
@@ -189,7 +189,7 @@ def test_layers_are_found_under_other_prefixes():
         "model.layers.0.mlp.experts": None,
         "model.layers.0.mlp.shared_expert.down_proj": "stored unquantized",
         "vision_tower.encoder.layers.0.mlp.down_proj": "stored unquantized",
-        "model.layers.1.mlp.down_proj": "not found in the checkpoint by name",
+        "model.layers.1.mlp.down_proj": UNKNOWN,
     }.items():
         assert coverage.why_not(layer, layer_names.linear_parts(layer, {})) == reason
 
@@ -254,6 +254,11 @@ def test_an_index_cannot_lead_out_of_the_folder(stored, capsys):
     index = {"weight_map": {"a": "../stored/model.safetensors"}}
     (stored / "model.safetensors.index.json").write_text(json.dumps(index))
     assert "outside the folder" in faults(stored, capsys)[0]
+
+
+def test_mxfp8_tensors_that_the_config_does_not_declare(stored, capsys):
+    dialects.edit_json(stored / "config.json", lambda config: config.pop("quantization_config"))
+    assert "declares no quantization" in faults(stored, capsys)[0]
 
 
 def test_pickles_are_not_opened(stored, capsys):

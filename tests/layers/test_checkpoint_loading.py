@@ -130,18 +130,17 @@ def test_a_config_that_splits_a_served_layer(model, pattern, message):
         load(model, json_model_override_args=modelopt(pattern))
 
 
-def test_kv_cache_scales_arrive(tmp_path):
+@pytest.mark.parametrize("name", ["{0}_proj.{0}_scale", "{0}_scale", "{0}_proj.output_scale"])
+def test_kv_cache_scales_arrive(model, tmp_path, name):
     config = {"quant_method": "modelopt", "quant_algo": "MXFP8", "kv_cache_quant_algo": "FP8"}
-    dialects.write(
-        PRODUCED / "bf16", tmp_path, EXAMPLES["modelopt-side-file"]._replace(config=config)
-    )
-    scales = {"k_proj.k_scale": torch.tensor(0.25), "v_proj.v_scale": torch.tensor(0.75)}
-    edit_tensors(
-        tmp_path,
-        lambda t: t.update({f"model.layers.0.self_attn.{n}": s for n, s in scales.items()}),
-    )
+    dialects.write(model, tmp_path, EXAMPLES["modelopt-side-file"]._replace(config=config))
+    scales = {
+        f"model.layers.1.self_attn.{name.format(kv)}": torch.tensor(s)
+        for kv, s in (("k", 0.25), ("v", 0.75))
+    }
+    edit_tensors(tmp_path, lambda tensors: tensors.update(scales))
     with loaded_model(tmp_path) as served:
-        attention = served.model.layers[0].self_attn.attn
+        attention = served.model.layers[1].self_attn.attn
         assert (attention.k_scale_float, attention.v_scale_float) == (0.25, 0.75)
         assert served.quant_config.kv_cache_quant_algo == "FP8"
 
@@ -177,12 +176,26 @@ def test_damage_stops_start_up_with_the_file_and_tensor(model, tmp_path, damage,
         load(tmp_path)
 
 
-def test_a_missing_expert_stops_start_up(model, tmp_path):
+@pytest.mark.parametrize(
+    ("missing", "message"),
+    [
+        ("1.mlp.experts.5.down", "1.mlp.experts got no weights, from local expert 5"),
+        ("1.mlp.experts", "1.mlp.experts got no weights"),
+        ("0.self_attn.k_proj", "0.self_attn.qkv_proj got no weights, from row 512"),
+        ("0.self_attn.o_proj", "0.self_attn.o_proj got no weights"),
+    ],
+)
+def test_a_missing_layer_stops_start_up(model, tmp_path, missing, message):
     dialects.write(model, tmp_path, EXAMPLES["mxfp8"])
-    edit_tensors(tmp_path, lambda t: [t.pop(n) for n in list(t) if "1.mlp.experts.5.down" in n])
-    with pytest.raises(
-        ValueError, match=r"layers\.1\.mlp\.experts got no weights, from local expert 5"
-    ):
+    edit_tensors(tmp_path, lambda t: [t.pop(name) for name in list(t) if missing in name])
+    with pytest.raises(ValueError, match=message):
+        load(tmp_path)
+
+
+def test_a_malformed_side_file_is_named(model, tmp_path):
+    shutil.copytree(model, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "hf_quant_config.json").write_text("{")
+    with pytest.raises(ValueError, match=r"hf_quant_config\.json is not valid JSON"):
         load(tmp_path)
 
 
@@ -194,6 +207,7 @@ def claimed_as(model, config, **flags):
 
 def test_other_formats_stay_sglangs_unless_the_flag_asks(model):
     assert claimed_as(model, {"quant_method": "modelopt", "quant_algo": "FP8"}) == "modelopt_fp8"
+    assert claimed_as(model, {"quant_method": "fp8", "use_mxfp8": False}) == "fp8"
     assert claimed_as(model, EXAMPLES["blocks-128"].config) == "fp8"
     assert claimed_as(model, {**EXAMPLES["blocks-32"].config, "expert_dtype": "fp4"}) == "fp8"
     assert claimed_as(model, EXAMPLES["compressed-tensors"].config, quantization="mxfp8") == "mxfp8"

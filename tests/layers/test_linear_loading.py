@@ -13,6 +13,7 @@ from sglang.srt.layers.linear import (
 from sglang.srt.layers.quantization.unquant import UnquantizedLinearMethod
 
 from mxfp8_kernels import pack, quantize
+from mxfp8_plugin.integration.review import summarize
 from support.layers import encoded, finish, live, on_rank, send
 from support.numerics import weights
 
@@ -122,12 +123,22 @@ def test_a_bad_tensor_is_named_and_changes_nothing(model, compute, tensor, messa
     assert torch.equal(live(layer), fresh(w, compute))
 
 
-@pytest.mark.parametrize("rows", [96, 160])
+@pytest.mark.parametrize("rows", [96, 120, 160])
 def test_the_first_tensor_must_fit_the_model_too(model, rows):
     with on_rank(model) as config:
         layer = MergedColumnParallelLinear(64, [128, 128], bias=False, quant_config=config)
         with pytest.raises(ValueError, match=r"the model needs \[128, 64\]"):
             send(layer, "weight", weights(rows, 64), 1)
+
+
+def test_a_size_that_sglang_rounded_up_is_padded_with_zeros(model, compute):
+    w = weights(128, 128)[:120, :120]
+    with on_rank(model) as config:
+        config.unpadded_sizes = {120}
+        layer = RowParallelLinear(128, 120, bias=False, quant_config=config)
+        send(layer, "weight", w)
+        finish(layer)
+    assert torch.equal(live(layer), fresh(torch.nn.functional.pad(w, (0, 8)), compute))
 
 
 def test_a_shard_that_never_came_stops_start_up(model):
@@ -151,7 +162,9 @@ def test_layers_that_stay_unquantized(model, monkeypatch):
     for layer in layers:
         assert type(layer.quant_method) is UnquantizedLinearMethod
         assert layer.weight.dtype == torch.bfloat16
-    assert "no multiple of 32, such as mlp.down_proj" in config.summary.line("exact", "CPU")
+    line = summarize(torch.nn.Sequential(*layers)).line("", "exact", "CPU")
+    assert "1 whose K per rank is no multiple of 32, such as 0" in line
+    assert "1 ignored, such as 3" in line
 
 
 _PEAK_MEMORY = """

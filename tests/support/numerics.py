@@ -29,8 +29,8 @@ def as_bytes(tensor):
 
 
 def decode(q):
-    scales = torch.exp2(q.scales.double() - 127).repeat_interleave(32, dim=-1)
-    return q.data.double() * scales
+    scales = torch.exp2(q.scales.double() - 127)
+    return q.data.double().unflatten(-1, (scales.shape[-1], 32)).mul_(scales[..., None]).flatten(-2)
 
 
 def operand(x, compute):

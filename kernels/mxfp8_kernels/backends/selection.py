@@ -20,7 +20,7 @@ GPU_BACKENDS = ("auto", "triton", "cutlass")
 
 # Every GPU that is served, and the mode that `auto` picks on it.
 _DEFAULT_COMPUTE = {
-    **dict.fromkeys((80, 86, 87), "weight-only"),
+    **dict.fromkeys((80, 86), "weight-only"),
     **dict.fromkeys((89, 90), "folded"),
     **dict.fromkeys((100, 103, 120, 121), "exact"),
 }

@@ -1,0 +1,74 @@
+"""A second look at a model once it is built, and the account of it once it is loaded.
+
+The prefix under which a layer asks for its method is often short, wrong or empty, and a model may
+change a layer afterwards. Only the finished model shows the true names.
+"""
+
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+from sglang.srt.layers.quantization.fp8 import Fp8KVCacheMethod
+from sglang.srt.layers.radix_attention import RadixAttention
+from torch import nn
+
+from mxfp8_plugin.coverage import UNKNOWN
+from mxfp8_plugin.integration import compat
+from mxfp8_plugin.integration.linear import Mxfp8LinearMethod
+from mxfp8_plugin.integration.method import Mxfp8Method
+from mxfp8_plugin.layer_names import is_separate_expert
+from mxfp8_plugin.summary import Summary
+
+logger = logging.getLogger(__name__)
+
+
+def quantized_layers(model: nn.Module) -> Iterator[tuple[str, nn.Module, Mxfp8Method]]:
+    for name, layer in model.named_modules():
+        if isinstance(method := vars(layer).get("quant_method"), Mxfp8Method):
+            yield name, layer, method
+
+
+def review(model: nn.Module, config: Any) -> None:
+    for name, layer, method in quantized_layers(model):
+        method.name, reason = name, config.why_not(layer, name)
+        if not isinstance(method, Mxfp8LinearMethod) or is_separate_expert(name):
+            if reason not in (None, UNKNOWN):
+                raise ValueError(
+                    f"{name} must stay unquantized ({reason}), but the model builds it under "
+                    "another name. Serve this model without mxfp8"
+                )
+        elif not method.weights[0].has_own_loader():
+            method.hand_back(layer, "that the model loads by itself")
+        elif reason == UNKNOWN:
+            method.follows_first_tensor = True
+        elif reason is not None:
+            method.hand_back(layer, reason)
+    if config.kv_cache_quant_algo is not None:
+        for layer in model.modules():  # some models build attention without the config
+            if isinstance(layer, RadixAttention) and layer.quant_method is None:
+                layer.quant_method = Fp8KVCacheMethod(config)
+                layer.quant_method.create_weights(layer)
+
+
+def summarize(model: nn.Module) -> Summary:
+    summary = Summary()
+    for _, _, method in quantized_layers(model):
+        summary.add(method.kind, [weight.packed() for weight in method.weights])
+    for name, layer in model.named_modules():
+        if reason := vars(layer).get("mxfp8_left_out"):
+            summary.leave_out(name, reason)
+    return summary
+
+
+def report(model: nn.Module, config: Any) -> None:
+    """Log what became of the model's layers, the first time that it is loaded."""
+    if config.reported or compat.get("get_parallel")().tp_rank != 0:
+        return
+    config.reported = True
+    named = sorted(set(compat.requested_backends().values()) - {"auto"})
+    note = f" (in place of {' and '.join(named)})" if named and config.device.kind == "cpu" else ""
+    compute = config.plan("dense", None).compute
+    logger.info("%s", summarize(model).line(config.source, compute, str(config.device), note))
+    used = (config.settings.ignore.matching(name) for name, _ in model.named_modules())
+    for pattern in sorted(config.coverage.unused_patterns.difference(*used)):
+        logger.warning("MXFP8_IGNORE pattern %r matches no layer on this rank", pattern)

@@ -1,0 +1,109 @@
+"""Model classes whose naming or loading is unusual, against what stock SGLang loads for them."""
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from mxfp8_evals.cli import main
+from mxfp8_kernels import quantize
+from support.layers import loaded_model, served_weights
+
+SIZES = {
+    "vocab_size": 256,
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+# Each one's own sizes, and how many of its layers are quantized.
+ARCHITECTURES = {
+    "phi3": ({}, 8),  # fused on disk
+    "gemma2": ({"head_dim": 32, "hidden_act": "gelu_pytorch_tanh"}, 8),  # unnumbered prefixes
+    "persimmon": ({}, 8),  # no prefixes, and reorders heads if the parameter has an output_dim
+    "opt": ({"ffn_dim": 256, "word_embed_proj_dim": 128}, 8),  # a prefix that is not the name
+    "gptj": ({"rotary_dim": 16}, 8),  # asks the config about KV-cache scales
+    "mixtral": ({"num_local_experts": 4}, 6),  # SGLang has a second class without a fused MoE
+}
+
+
+def checkpoint(folder, kind, sizes):
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **SIZES, **sizes))
+    model.bfloat16().save_pretrained(folder)
+    return folder
+
+
+def load(path, **flags):
+    with loaded_model(path, **flags) as model:
+        return served_weights(model)
+
+
+def convert(source, target, *flags):
+    assert main(["quantize", str(source), str(target), "--device", "cpu", *flags]) == 0
+    return target
+
+
+def check(served, stock):
+    values, quantized = served
+    for name, want in stock.items():
+        if name.rpartition(".")[0] in quantized and name.endswith("weight"):
+            want = quantize(want).dequantize()
+        assert torch.equal(values[name], want), name
+    return quantized
+
+
+@pytest.mark.parametrize("kind", ARCHITECTURES)
+def test_online_and_converted_hold_the_stock_weights_quantized(tmp_path, kind):
+    sizes, count = ARCHITECTURES[kind]
+    path = checkpoint(tmp_path / "bf16", kind, sizes)
+    stock, _ = load(path)
+    online = check(load(path, quantization="mxfp8"), stock)
+    assert len(online) == count
+    assert check(load(convert(path, tmp_path / "mxfp8")), stock) == online
+
+
+@pytest.mark.parametrize("kind", ["gemma2", "persimmon"])
+def test_layers_are_left_out_by_their_true_names(tmp_path, monkeypatch, kind):
+    path = checkpoint(tmp_path / "bf16", kind, ARCHITECTURES[kind][0])
+    stock, _ = load(path)
+    converted = check(load(convert(path, tmp_path / "mxfp8", "--keep-first", "1")), stock)
+    monkeypatch.setenv("MXFP8_IGNORE", "layers.0")
+    assert check(load(path, quantization="mxfp8"), stock) == converted
+    assert sorted(name.split(".")[2] for name in converted) == ["1"] * 4
+
+
+def test_a_layer_whose_stored_name_is_unknown_follows_what_arrives(tmp_path, monkeypatch):
+    path = checkpoint(tmp_path / "bf16", "phi3", {})
+    monkeypatch.setattr("mxfp8_plugin.coverage.Coverage._find", lambda *_: [])
+    quantized = check(load(convert(path, tmp_path / "mxfp8", "--ignore", "mlp")), load(path)[0])
+    assert {name.rpartition(".")[2] for name in quantized} == {"qkv_proj", "o_proj"}
+
+
+def test_experts_that_the_model_restacks_stay_unquantized(tmp_path):
+    sizes = {
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 64,
+        "head_dim": 32,
+    }
+    path = checkpoint(tmp_path, "afmoe", sizes)
+    with loaded_model(path, quantization="mxfp8") as model:
+        assert model.model.layers[1].mlp.w1.dtype == torch.bfloat16
+        assert "model.layers.1.self_attn.o_proj" in served_weights(model)[1]
+
+
+def test_a_layer_whose_loader_the_model_replaces_stays_unquantized(tmp_path, monkeypatch):
+    from sglang.srt.models.llama import LlamaMLP
+
+    def build(self, *args, build=LlamaMLP.__init__, **kwargs):
+        build(self, *args, **kwargs)
+        self.down_proj.weight.weight_loader = lambda param, tensor: param.data.copy_(tensor)
+
+    monkeypatch.setattr(LlamaMLP, "__init__", build)
+    path = checkpoint(tmp_path, "llama", {})
+    assert len(check(load(path, quantization="mxfp8"), load(path)[0])) == 6
