@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import try_to_load_from_cache
+from huggingface_hub.errors import HFValidationError
 
 from mxfp8_plugin.checkpoint import files
 from mxfp8_plugin.checkpoint.dialects import SIDE_FILE, inline_config, read_dialect
@@ -46,9 +47,12 @@ def _declarations(model_config: Any) -> tuple[Fields, Path | None]:
     model, hf_config = model_config.model_path, model_config.hf_config
     config = {**blocks(hf_config), "text_config": blocks(getattr(hf_config, "text_config", None))}
     inline = inline_config(Fields(config, f"{model}/config.json"))
-    if Path(model).exists() or "://" in model:
+    if Path(model).exists():
         return inline, Path(model) / SIDE_FILE
-    cached = try_to_load_from_cache(model, SIDE_FILE, revision=model_config.revision)
+    try:
+        cached = try_to_load_from_cache(model, SIDE_FILE, revision=model_config.revision)
+    except HFValidationError:  # a URL, or another of SGLang's remote sources
+        return inline, None
     return inline, Path(cached) if isinstance(cached, str) else None
 
 

@@ -41,7 +41,7 @@ class Mxfp8Config(Fp8Config):
         self.coverage = Coverage(self.settings.ignore)
         self.stream = WeightStream()
         self.unpadded_sizes: set[int] = set()
-        self.source, self.reported = "quantized at load", False
+        self.source, self.loaded = "quantized at load", False
         self._name_mapper: Any = None
         model_hooks.install()
 

@@ -62,7 +62,7 @@ def _load_weights(
     result = original(
         list(translated) if isinstance(weights, list) else translated, *args, **kwargs
     )
-    review.report(model, model.mxfp8_config)
+    review.after_loading(model, model.mxfp8_config)
     return result
 
 
@@ -88,7 +88,7 @@ def _fill_dummy_weights(
         for weight in method.weights:
             weight.live.fill_randomly()
     if hasattr(model, "mxfp8_config"):
-        review.report(model, model.mxfp8_config)
+        review.after_loading(model, model.mxfp8_config)
 
 
 def _load_weights_directly(

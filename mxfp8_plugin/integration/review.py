@@ -8,6 +8,8 @@ import logging
 from collections.abc import Iterator
 from typing import Any
 
+import torch
+from sglang.srt.layers.moe.fused_moe_triton import FusedMoE
 from sglang.srt.layers.quantization.fp8 import Fp8KVCacheMethod
 from sglang.srt.layers.radix_attention import RadixAttention
 from torch import nn
@@ -28,6 +30,13 @@ def quantized_layers(model: nn.Module) -> Iterator[tuple[str, nn.Module, Mxfp8Me
             yield name, layer, method
 
 
+def _decoded_experts(model: nn.Module, config: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    """Experts that we leave unquantized get tensors that we renamed, which a model may skip."""
+    for name, layer in model.named_modules() if config.coverage.serialized else ():
+        if isinstance(layer, FusedMoE) and "mxfp8_left_out" in vars(layer):
+            yield from ((name, layer.w13_weight), (name, layer.w2_weight))
+
+
 def review(model: nn.Module, config: Any) -> None:
     for name, layer, method in quantized_layers(model):
         method.name, reason = name, config.why_not(layer, name)
@@ -43,6 +52,8 @@ def review(model: nn.Module, config: Any) -> None:
             method.follows_first_tensor = True
         elif reason is not None:
             method.hand_back(layer, reason)
+    for _, weight in _decoded_experts(model, config):
+        weight.data[:, 0, 0] = torch.nan  # until the expert is loaded
     if config.kv_cache_quant_algo is not None:
         for layer in model.modules():  # some models build attention without the config
             if isinstance(layer, RadixAttention) and layer.quant_method is None:
@@ -60,11 +71,22 @@ def summarize(model: nn.Module) -> Summary:
     return summary
 
 
-def report(model: nn.Module, config: Any) -> None:
-    """Log what became of the model's layers, the first time that it is loaded."""
-    if config.reported or compat.get("get_parallel")().tp_rank != 0:
+def after_loading(model: nn.Module, config: Any) -> None:
+    """The first time, check what no method of ours watches, and log what became of the layers."""
+    if config.loaded:
         return
-    config.reported = True
+    config.loaded = True
+    for name, weight in _decoded_experts(model, config):
+        if weight[:, 0, 0].isnan().any():
+            raise ValueError(
+                f"{name} got no weights for an expert: the checkpoint lacks them, or the model "
+                "does not know their names"
+            )
+    if compat.get("get_parallel")().tp_rank == 0:
+        _report(model, config)
+
+
+def _report(model: nn.Module, config: Any) -> None:
     named = sorted(set(compat.requested_backends().values()) - {"auto"})
     note = f" (in place of {' and '.join(named)})" if named and config.device.kind == "cpu" else ""
     compute = config.plan("dense", None).compute

@@ -60,6 +60,19 @@ def test_the_producers_own_checkpoints_serve_what_they_decode(name, tmp_path):
     assert_same(got, load_unquantized(PRODUCED / "bf16", values, tmp_path / "plain"))
 
 
+@pytest.mark.parametrize("name", ["mxfp8", "modelopt-side-file"])
+def test_a_hub_id_serves_like_its_folder(model, tmp_path, monkeypatch, name):
+    repository, commit = tmp_path / "models--someone--tiny", "0" * 40
+    dialects.write(model, repository / "snapshots" / commit, EXAMPLES[name])
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(commit)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    (got, quantized), (want, _) = load("someone/tiny"), load(repository / "snapshots" / commit)
+    assert quantized == ATTENTION | EXPERTS
+    assert_same(got, want)
+
+
 def test_mlx_experts_serve_but_an_affine_router_is_refused(tmp_path):
     with pytest.raises(ValueError, match=r"AFFINE is used for model\.layers\.0\.mlp\.gate"):
         load(PRODUCED / "mlx-moe")
@@ -189,6 +202,14 @@ def test_a_missing_layer_stops_start_up(model, tmp_path, missing, message):
     dialects.write(model, tmp_path, EXAMPLES["mxfp8"])
     edit_tensors(tmp_path, lambda t: [t.pop(name) for name in list(t) if missing in name])
     with pytest.raises(ValueError, match=message):
+        load(tmp_path)
+
+
+def test_an_ignored_expert_that_never_came_stops_start_up(model, tmp_path, monkeypatch):
+    dialects.write(model, tmp_path, EXAMPLES["mxfp8"])
+    edit_tensors(tmp_path, lambda t: [t.pop(n) for n in list(t) if "1.mlp.experts.5.down" in n])
+    monkeypatch.setenv("MXFP8_IGNORE", "experts")
+    with pytest.raises(ValueError, match=r"1\.mlp\.experts got no weights for an expert"):
         load(tmp_path)
 
 
