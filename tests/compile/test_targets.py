@@ -11,6 +11,7 @@ from triton.runtime.jit import JITFunction
 
 from mxfp8_kernels import device, fold, fused_moe, linear, per_token_group_quant, quantize, tuning
 from mxfp8_kernels.backends.selection import select
+from mxfp8_kernels.formats import COMPUTE_MODES
 from mxfp8_kernels.quantization import allocate
 
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 103: 227, 120: 99, 121: 99}
@@ -58,29 +59,28 @@ def matrix_instructions(kernels):
     return [" ".join(set(re.findall(pattern, k.asm["ptx"]))) for k in gemms]
 
 
+MATRIX_INSTRUCTION = {90: "wgmma", 100: "tcgen05", 103: "tcgen05"}
+
+
+def intended(sm, compute):
+    operands = "e4m3" if compute == "folded" else "bf16"
+    if sm in (100, 103):  # these name a family of types
+        operands = "f8f6f4" if compute == "folded" else "f16"
+    return MATRIX_INSTRUCTION.get(sm, r"mma\.sync") + ".*" + operands
+
+
 @pytest.mark.parametrize(
-    ("sm", "compute", "instruction"),
-    [
-        (80, "weight-only", r"mma\.sync.*bf16"),
-        (86, "weight-only", r"mma\.sync.*bf16"),
-        (86, "exact", r"mma\.sync.*bf16"),
-        (89, "folded", r"mma\.sync.*e4m3"),
-        (90, "folded", r"wgmma.*e4m3"),
-        (90, "exact", r"wgmma.*bf16"),
-        (100, "exact", r"tcgen05.*f16"),
-        (103, "exact", r"tcgen05.*f16"),
-        (120, "exact", r"mma\.sync.*bf16"),
-        (121, "exact", r"mma\.sync.*bf16"),
-    ],
+    ("sm", "compute"),
+    [(sm, mode) for sm in SHARED_KIB for mode in COMPUTE_MODES if sm >= 89 or mode != "folded"],
 )
-def test_layers_use_the_intended_tensor_cores(compiled, compute, instruction):
+def test_layers_use_the_intended_tensor_cores(compiled, sm, compute):
     for rows in (3, 2000):
         linear(tokens(rows, 1024), packed(compute, 3072, 1024), tokens(3072))
         choices = tokens(rows, 2, dtype=torch.float32), tokens(rows, 2, dtype=torch.int32)
         experts = packed(compute, 8, 512, 1024), packed(compute, 8, 1024, 256)
         fused_moe(tokens(rows, 1024), *experts, *choices)
     for found in matrix_instructions(compiled):
-        assert re.search(instruction, found)
+        assert re.search(intended(sm, compute), found)
 
 
 @pytest.mark.parametrize("sm", [80, 89, 90, 100, 120])
