@@ -1,6 +1,6 @@
 """The one way in for weights. Start-up, disk reloads and pushed tensors all end here."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -15,6 +15,11 @@ from mxfp8_plugin.checkpoint.encoded import Encoded
 _CHUNK = {"cpu": 1 << 19, "cuda": 1 << 24}
 # From here on a value rounds up to 2^128, which no float32 holds.
 _TOO_LARGE = 1.9375 * 2.0**127
+
+
+def row_chunks(rows: int, k: int, device: torch.device) -> Iterator[slice]:
+    step = max(1, _CHUNK[device.type] // k)
+    return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
 
 
 class LiveWeight:
@@ -77,10 +82,8 @@ class LiveWeight:
         """`source` gives a slice of the new rows, counted from the first of them."""
         live = self._storage()
         data, scales = (t.detach().flatten(0, live.data.ndim - 2) for t in (live.data, live.scales))
-        step = max(1, _CHUNK[data.device.type] // data.shape[1])
-        for start in range(0, len(rows), step):
-            stop = min(start + step, len(rows))
-            new = lay_out(source(slice(start, stop)), Plan(live.compute, live.backend))
-            data[rows.start + start : rows.start + stop] = new.data
-            scales[rows.start + start : rows.start + stop] = new.scales
+        for part in row_chunks(len(rows), data.shape[1], data.device):
+            new = lay_out(source(part), Plan(live.compute, live.backend))
+            place = slice(rows.start + part.start, rows.start + part.stop)
+            data[place], scales[place] = new.data, new.scales
         self._loaded.add(rows)

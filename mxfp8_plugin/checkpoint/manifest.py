@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mxfp8_plugin.checkpoint import files, storage
 from mxfp8_plugin.checkpoint.dialects import SIDE_FILE, inline_config, read_dialect
-from mxfp8_plugin.checkpoint.dialects.base import MX_BLOCK, Dialect, Fields
+from mxfp8_plugin.checkpoint.dialects.base import Dialect, Fields
 from mxfp8_plugin.checkpoint.encoded import encode
 from mxfp8_plugin.checkpoint.files import CheckpointError, Entry
 from mxfp8_plugin.layer_names import all_or_none, module_of, served_as
@@ -159,8 +159,8 @@ def _misfit(matrix: Matrix, dialect: Dialect | None) -> str | None:
         return str(error)
     declared = dialect.block if dialect else layout.block
     # One scale for the whole weight fits any coarse block, and per-row scales are always right.
-    either = matrix.scales.shape[-2:] == (1, 1) and declared != MX_BLOCK
-    if layout.block not in (declared, MX_BLOCK) and not either:
+    either = matrix.scales.shape[-2:] == (1, 1) and declared != storage.MX_BLOCK
+    if layout.block not in (declared, storage.MX_BLOCK) and not either:
         return (
             f"has shape {list(matrix.scales.shape)}, as for blocks of {list(layout.block)}, "
             f"but the config says {list(declared)}"

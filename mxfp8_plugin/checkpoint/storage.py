@@ -10,8 +10,9 @@ from torch import Tensor
 
 from mxfp8_kernels.formats import BLOCK, E4M3, E8M0_NAN, FLOAT_DTYPES, decode_scales
 
+MX_BLOCK = (1, BLOCK)
+COARSE_BLOCKS = ((32, 32), (128, 128))
 _BYTE_SCALES = (torch.uint8, torch.float8_e8m0fnu)
-_BLOCKS = ((1, 32), (32, 32), (128, 128))
 
 # A scale's name, and its weight's. SGLang's loader may have appended "_inv" to any of them.
 _SCALE_NAMES = (
@@ -63,11 +64,11 @@ def scale_layout(weight: Sequence[int], dtype: torch.dtype, shape: Sequence[int]
     if dtype not in (*_BYTE_SCALES, *FLOAT_DTYPES):
         raise ValueError(f"is {dtype}; MXFP8 scales are E8M0 bytes, or floats that are powers of 2")
     *experts, n, k = weight
-    for rows, columns in _BLOCKS:
+    for rows, columns in (MX_BLOCK, *COARSE_BLOCKS):
         if list(shape) == [*experts, ceil(n / rows), ceil(k / columns)]:
             return Layout((rows, columns))
     if dtype in _BYTE_SCALES and list(shape) == [*experts, 32 * ceil(n / 128), 16 * ceil(k / 128)]:
-        return Layout((1, 32), swizzled=True)
+        return Layout(MX_BLOCK, swizzled=True)
     raise ValueError(
         f"has shape {list(shape)}, but a weight of {list(weight)} "
         f"needs {[*experts, n, ceil(k / BLOCK)]}"
@@ -83,7 +84,7 @@ def plain_scales(scales: Tensor, weight: Sequence[int]) -> Tensor:
         # Tiles of 128 rows by 4 columns, each stored as [row % 32][row // 32][column].
         tiles = plain.reshape(*experts, ceil(n / 128), ceil(k / 128), 32, 4, 4)
         plain = tiles.transpose(-4, -2).reshape(*experts, 128 * ceil(n / 128), -1)
-    elif layout.block != (1, BLOCK):
+    elif layout.block != MX_BLOCK:
         plain = plain.repeat_interleave(layout.block[0], -2)
         plain = plain.repeat_interleave(layout.block[1] // BLOCK, -1)
     plain = plain[..., :n, : ceil(k / BLOCK)]

@@ -22,8 +22,7 @@ from mxfp8_plugin.checkpoint.manifest import Manifest, Matrix, read_manifest
 from mxfp8_plugin.checkpoint.selection import reasons_to_keep
 from mxfp8_plugin.commands import console
 from mxfp8_plugin.layer_names import expert_slices
-
-_CHUNK = {"cpu": 1 << 19, "cuda": 1 << 24}
+from mxfp8_plugin.weights import row_chunks
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -90,14 +89,13 @@ def _measure(
     """The error that folding would add, and the error against the original."""
     folding, against, stored = _Error(), _Error(), matrix.read()
     k = matrix.shape[-1]
-    step = max(1, _CHUNK[device.type] // k)
     for name, at in _pieces(matrix):
         piece = stored[at]
         assert isinstance(piece, Encoded)
         q = piece.checked(device)
         original = originals.get(name, piece.shape).flatten(0, -2) if originals else None
         data, scales = q.data.flatten(0, -2), q.scales.flatten(0, -2)
-        for rows in (slice(start, start + step) for start in range(0, len(data), step)):
+        for rows in row_chunks(len(data), k, device):
             values = MXTensor(data[rows], scales[rows]).dequantize()[:, :k]
             folding.add(reference.quantize_rows(values).dequantize(), values)
             if original is not None:

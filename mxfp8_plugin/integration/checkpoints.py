@@ -11,8 +11,9 @@ from huggingface_hub.errors import HFValidationError
 
 from mxfp8_plugin.checkpoint import files
 from mxfp8_plugin.checkpoint.dialects import SIDE_FILE, inline_config, read_dialect
-from mxfp8_plugin.checkpoint.dialects.base import MX_BLOCK, Fields, MixedFormatsError
+from mxfp8_plugin.checkpoint.dialects.base import Fields, MixedFormatsError
 from mxfp8_plugin.checkpoint.manifest import Manifest, read_tensors
+from mxfp8_plugin.checkpoint.storage import MX_BLOCK
 from mxfp8_plugin.integration import compat
 
 _CONFIG_KEYS = ("quantization_config", "compression_config")

@@ -50,7 +50,7 @@ class QuantizedWeight:
         self._register(name, storage.data, loader)
         self._register(self._names[1], storage.scales, _refuse_packed_scales)
 
-    def has_own_loader(self) -> bool:
+    def loader_is_ours(self) -> bool:
         return getattr(self.packed().data, "weight_loader", None) is self._loader
 
     def release(self, dtype: torch.dtype) -> None:

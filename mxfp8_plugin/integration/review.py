@@ -46,7 +46,7 @@ def review(model: nn.Module, config: Any) -> None:
                     f"{name} must stay unquantized ({reason}), but the model builds it under "
                     "another name. Serve this model without mxfp8"
                 )
-        elif not method.weights[0].has_own_loader():
+        elif not method.weights[0].loader_is_ours():
             method.hand_back(layer, "that the model loads by itself")
         elif reason == UNKNOWN:
             method.follows_first_tensor = True

@@ -6,7 +6,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from mxfp8_evals.cli import main
 from mxfp8_kernels import quantize
-from support.layers import loaded_model, served_weights
+from support.layers import load, loaded_model, served_weights
 
 SIZES = {
     "vocab_size": 256,
@@ -36,11 +36,6 @@ def checkpoint(folder, kind, sizes):
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **SIZES, **sizes))
     model.bfloat16().save_pretrained(folder)
     return folder
-
-
-def load(path, **flags):
-    with loaded_model(path, **flags) as model:
-        return served_weights(model)
 
 
 def convert(source, target, *flags):

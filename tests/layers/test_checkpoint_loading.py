@@ -12,16 +12,11 @@ from mxfp8_kernels import quantize
 from mxfp8_plugin.integration import compat
 from support import dialects
 from support.dialects import EXAMPLES, PRODUCED, PRODUCERS, edit_json, edit_tensors
-from support.layers import loaded_model, resolved_arguments, served_weights
+from support.layers import load, loaded_model, resolved_arguments, served_weights
 
 ATTENTION = {f"model.layers.{i}.self_attn.{p}" for i in (0, 1) for p in ("qkv_proj", "o_proj")}
 EXPERTS = {f"model.layers.{i}.mlp.experts" for i in (0, 1)}
 Q_PROJ = "model.layers.0.self_attn.q_proj"
-
-
-def load(path, **flags):
-    with loaded_model(path, **flags) as model:
-        return served_weights(model)
 
 
 def load_unquantized(source, values, folder):

@@ -78,6 +78,11 @@ def served_weights(model):
     return values, quantized
 
 
+def load(path, **flags):
+    with loaded_model(path, **flags) as model:
+        return served_weights(model)
+
+
 def encoded(w):
     q = quantize(w)
     return encode(q.data, "a weight", q.scales, "its scales")

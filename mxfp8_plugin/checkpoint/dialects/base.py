@@ -5,11 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from mxfp8_plugin.checkpoint.files import CheckpointError
+from mxfp8_plugin.checkpoint.storage import MX_BLOCK
 from mxfp8_plugin.patterns import Patterns
 
 T = TypeVar("T")
-MX_BLOCK = (1, 32)
-COARSE_BLOCKS = ((32, 32), (128, 128))
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """AMD Quark."""
 
-from mxfp8_plugin.checkpoint.dialects.base import COARSE_BLOCKS, MX_BLOCK, Dialect, Fields
+from mxfp8_plugin.checkpoint.dialects.base import Dialect, Fields
+from mxfp8_plugin.checkpoint.storage import COARSE_BLOCKS, MX_BLOCK
 from mxfp8_plugin.patterns import Patterns
 
 
