@@ -1,6 +1,6 @@
 """The one way in for weights. Start-up, disk reloads and pushed tensors all end here."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import Tensor
@@ -10,16 +10,44 @@ from mxfp8_kernels.backends.selection import Plan
 from mxfp8_kernels.formats import FLOAT_DTYPES
 from mxfp8_kernels.quantization import lay_out
 from mxfp8_plugin.checkpoint.encoded import Encoded
+from mxfp8_plugin.transfer import row_chunks, upload
 
-# Elements quantized at a time. This bounds the work space, whatever the size of the tensor.
-_CHUNK = {"cpu": 1 << 19, "cuda": 1 << 24}
 # From here on a value rounds up to 2^128, which no float32 holds.
 _TOO_LARGE = 1.9375 * 2.0**127
 
+# Gives a slice of some new rows, counted from the first of them.
+_Source = Callable[[slice], MXTensor]
 
-def row_chunks(rows: int, k: int, device: torch.device) -> Iterator[slice]:
-    step = max(1, _CHUNK[device.type] // k)
-    return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
+
+def largest_magnitude(tensor: Tensor) -> float:
+    """NaN if there is one. Waits for the device."""
+    if tensor.numel() == 0:
+        return 0.0
+    low, high = tensor.aminmax()
+    return float(torch.maximum(-low, high))
+
+
+def check_quantizable(name: str, weight: Tensor) -> None:
+    """Raise ValueError unless this float or MXFP8 tensor is fit to serve, without moving it."""
+    if isinstance(weight, Encoded):
+        weight.checked(weight.device)
+    elif weight.dtype not in FLOAT_DTYPES:
+        raise ValueError(
+            f"{name} is {weight.dtype}; weights must be bfloat16, float16, float32, "
+            "or MXFP8 with its scales"
+        )
+    elif not largest_magnitude(weight) < _TOO_LARGE:
+        raise ValueError(f"{name} holds NaN, Inf or a value too large for MXFP8")
+
+
+def first_gap(ranges: Iterable[range]) -> int:
+    """The first number from 0 up that none of the ranges holds."""
+    reached = 0
+    for rows in sorted(ranges, key=lambda rows: rows.start):
+        if rows.start > reached:
+            break
+        reached = max(reached, rows.stop)
+    return reached
 
 
 class LiveWeight:
@@ -29,30 +57,23 @@ class LiveWeight:
     """
 
     def __init__(self, storage: Callable[[], PackedTensor]) -> None:
-        self._storage = storage
+        self.storage = storage
         self._loaded: set[range] = set()
 
     def receive(self, name: str, rows: range, weight: Tensor) -> None:
         """Check all of a float or MXFP8 tensor, then write it. Threads may write different rows."""
-        device = self._storage().data.device
-        if isinstance(weight, Encoded):
-            q = weight.checked(device)
-            self._write(rows, lambda part: MXTensor(q.data[part], q.scales[part]))
-            return
-        if weight.dtype not in FLOAT_DTYPES:
-            raise ValueError(
-                f"{name} is {weight.dtype}; weights must be bfloat16, float16, float32, "
-                "or MXFP8 with its scales"
-            )
-        weight = weight.detach().to(device)
-        low, high = weight.aminmax()
-        if not torch.maximum(-low, high).item() < _TOO_LARGE:
-            raise ValueError(f"{name} holds NaN, Inf or a value too large for MXFP8")
-        self._write(rows, lambda part: quantize(weight[part]))
+        self._write(rows, self._checked(name, weight))
+
+    def holds(self, name: str, rows: range, weight: Tensor) -> bool:
+        """Whether `receive` would change nothing."""
+        pairs = self._live_and_new(rows, self._checked(name, weight))
+        return all(
+            torch.equal(live.view(torch.uint8), new.view(torch.uint8)) for live, new in pairs
+        )
 
     def fill_randomly(self) -> None:
         """For dummy loading: small values, as SGLang gives unquantized weights."""
-        data = self._storage().data
+        data = self.storage().data
         generator = torch.Generator(data.device).manual_seed(0)
 
         def random_rows(part: slice) -> MXTensor:
@@ -65,11 +86,7 @@ class LiveWeight:
 
     def check_complete(self, layer_name: str) -> None:
         """Raise ValueError if a row was never written."""
-        shape, reached = self._storage().shape, 0
-        for rows in sorted(self._loaded, key=lambda rows: rows.start):
-            if rows.start > reached:
-                break
-            reached = max(reached, rows.stop)
+        shape, reached = self.storage().shape, first_gap(self._loaded)
         if reached < shape[:-1].numel():
             expert, row = divmod(reached, shape[-2])
             place = f"local expert {expert}, row {row}" if len(shape) == 3 else f"row {row}"
@@ -78,12 +95,24 @@ class LiveWeight:
                 "this model or --load-format writes past the layer's weight loader"
             )
 
-    def _write(self, rows: range, source: Callable[[slice], MXTensor]) -> None:
-        """`source` gives a slice of the new rows, counted from the first of them."""
-        live = self._storage()
+    def _checked(self, name: str, weight: Tensor) -> _Source:
+        device = self.storage().data.device
+        if isinstance(weight, Encoded):
+            q = weight.checked(device)
+            return lambda part: MXTensor(q.data[part], q.scales[part])
+        floats = upload(weight.detach(), device)
+        check_quantizable(name, floats)
+        return lambda part: quantize(floats[part])
+
+    def _live_and_new(self, rows: range, source: _Source) -> Iterator[tuple[Tensor, Tensor]]:
+        live = self.storage()
         data, scales = (t.detach().flatten(0, live.data.ndim - 2) for t in (live.data, live.scales))
         for part in row_chunks(len(rows), data.shape[1], data.device):
             new = lay_out(source(part), Plan(live.compute, live.backend))
             place = slice(rows.start + part.start, rows.start + part.stop)
-            data[place], scales[place] = new.data, new.scales
+            yield from ((data[place], new.data), (scales[place], new.scales))
+
+    def _write(self, rows: range, source: _Source) -> None:
+        for live, new in self._live_and_new(rows, source):
+            live.copy_(new)
         self._loaded.add(rows)

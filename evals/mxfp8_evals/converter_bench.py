@@ -4,7 +4,6 @@ python -m mxfp8_evals.converter_bench SCRATCH_DIR --layers 8 80
 """
 
 import argparse
-import json
 import os
 import shutil
 import subprocess
@@ -13,39 +12,14 @@ import tempfile
 import time
 from pathlib import Path
 
-import torch
-from safetensors.torch import save_file
+from mxfp8_evals.models import write_layers
 
-# One layer of Qwen3-4B: 202 MB in bfloat16.
-_LAYER = {
-    "self_attn.q_proj": (4096, 2560),
-    "self_attn.k_proj": (1024, 2560),
-    "self_attn.v_proj": (1024, 2560),
-    "self_attn.o_proj": (2560, 4096),
-    "mlp.gate_proj": (9728, 2560),
-    "mlp.up_proj": (9728, 2560),
-    "mlp.down_proj": (2560, 9728),
-}
-_LAYERS_PER_SHARD = 8
 # A forked child starts from its parent's peak, so the command is started by a small process.
 _REPORT_PEAK = (
     "import resource, subprocess, sys;"
     "subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL);"
     "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
 )
-
-
-def _write_checkpoint(folder: Path, layers: int) -> None:
-    folder.mkdir()
-    (folder / "config.json").write_text(json.dumps({"num_hidden_layers": layers}))
-    layer = {name: torch.randn(shape).mul_(0.02).bfloat16() for name, shape in _LAYER.items()}
-    for first in range(0, layers, _LAYERS_PER_SHARD):
-        shard = {
-            f"model.layers.{number}.{name}.weight": weight.clone()
-            for number in range(first, min(first + _LAYERS_PER_SHARD, layers))
-            for name, weight in layer.items()
-        }
-        save_file(shard, folder / f"model-{first:05}.safetensors")
 
 
 def _measure(command: list[str], output: Path) -> tuple[float, int]:
@@ -67,7 +41,7 @@ def main() -> None:
     for layers in args.layers:
         with tempfile.TemporaryDirectory(dir=args.scratch) as scratch:
             source, output = Path(scratch, "source"), Path(scratch, "output")
-            _write_checkpoint(source, layers)
+            write_layers(source, layers)
             gigabytes = sum(file.stat().st_size for file in source.iterdir()) / 1e9
             convert = [sys.executable, "-m", "mxfp8_evals.cli", "quantize", str(source)]
             commands = {"cp": ["cp", "-r", "--reflink=never", str(source)]}

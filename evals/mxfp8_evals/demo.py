@@ -2,18 +2,15 @@
 
 import argparse
 import json
-import os
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
 import time
-import urllib.request
-from pathlib import Path
 
 import torch
 
+from mxfp8_evals import servers
 from mxfp8_plugin.checkpoint.files import CheckpointError, locate
 
 _QUESTION = {
@@ -25,9 +22,8 @@ _QUESTION = {
 
 
 def _is_ready(url: str) -> bool:
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     try:
-        with opener.open(f"{url}/health", timeout=30):
+        with servers.opener.open(f"{url}/health", timeout=30):
             return True
     except OSError:
         return False
@@ -38,32 +34,20 @@ def main() -> int:
     parser.add_argument("--port", type=int, default=30000)
     parser.add_argument("model", help="a folder or a hub id; other flags go to SGLang")
     args, flags = parser.parse_known_args()
-    with socket.socket() as probe:
-        if probe.connect_ex(("127.0.0.1", args.port)) == 0:
-            parser.error(f"port {args.port} is in use; try make serve PORT={args.port + 1}")
+    if servers.is_in_use(args.port):
+        parser.error(f"port {args.port} is in use; try make serve PORT={args.port + 1}")
     try:
         folder = locate(args.model)  # given a hub id, each of SGLang's processes would ask again
     except CheckpointError as error:
         parser.error(str(error))
     url = f"http://127.0.0.1:{args.port}"
-    command = [sys.executable, "-m", "sglang.launch_server", "--quantization", "mxfp8"]
-    command += ["--model-path", str(folder), "--served-model-name", args.model]
-    command += ["--host", "127.0.0.1", "--port", str(args.port)]
+    command = servers.command(folder, args.port)
+    command += ["--quantization", "mxfp8", "--served-model-name", args.model]
     command += (
         flags if torch.cuda.is_available() else ["--device", "cpu", "--sleep-on-idle", *flags]
     )
     with tempfile.TemporaryDirectory() as scratch:
-        environment = {
-            # Without these, torch's own ports listen on every interface.
-            "GLOO_SOCKET_IFNAME": "lo",
-            "NCCL_SOCKET_IFNAME": "lo",
-            "SGLANG_HOST_IP": "127.0.0.1",
-            "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{scratch}/rendezvous",
-            **os.environ,
-            # SGLang's kernel builds look for ninja on the path.
-            "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
-        }
-        server = subprocess.Popen(command, env=environment)
+        server = subprocess.Popen(command, env=servers.environment(scratch))
         for stop in (signal.SIGINT, signal.SIGTERM):
             signal.signal(stop, lambda *_: server.terminate())
         while server.poll() is None and not _is_ready(url):

@@ -96,7 +96,8 @@ def pack(q: MXTensor, compute: str = "auto", backend: str = "auto") -> PackedTen
     """Prepare weights [N, K] or [experts, N, K] for the kernels of the device that they are on.
 
     compute: "exact", "folded", "weight-only", or "auto" for the device's default.
-    backend: "triton", "cutlass", "reference" (plain torch), or "auto" for the fastest per shape.
+    backend: "triton", "cutlass", "reference" (plain torch), "auto" for the fastest per shape, or
+    "batch-invariant", where a row's result does not depend on the rest of the batch.
     Raises ValueError if the choice cannot run there, or if a weight is NaN.
     """
     if not isinstance(q, MXTensor):

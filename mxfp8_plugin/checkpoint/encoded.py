@@ -19,6 +19,7 @@ from mxfp8_kernels.formats import BLOCK, E4M3
 from mxfp8_kernels.quantization import check_finite
 from mxfp8_plugin.checkpoint.files import CheckpointError
 from mxfp8_plugin.checkpoint.storage import element_shape, plain_scales
+from mxfp8_plugin.transfer import row_chunks, upload
 
 _aten = torch.ops.aten
 # Operations that cut a tensor along one dimension, and which argument that dimension is.
@@ -51,7 +52,7 @@ class Encoded(Tensor):
 
     def checked(self, device: torch.device) -> MXTensor:
         """On `device`, known to be finite, and with K padded to whole blocks."""
-        data = self.elements.to(device)
+        data = upload(self.elements, device)
         if padding := -data.shape[-1] % BLOCK:
             data = F.pad(data.view(torch.uint8), (0, padding)).view(E4M3)
         q = MXTensor(data, self.scales.to(device))
@@ -82,6 +83,10 @@ class Encoded(Tensor):
             if not kwargs and (result := first._still_encoded(func, args[1:])) is not None:
                 return result
         target = first.device if func is _aten.copy_.default else None
+        if target is not None and first.ndim > 1 and first.shape == args[1].shape:
+            for rows in row_chunks(len(first), first[:1].numel(), target):  # it may be an embedding
+                first[rows].copy_(args[1][rows].decoded(target))
+            return first
         args, kwargs = tree_map_only(
             Encoded, lambda tensor: tensor.decoded(target or tensor.device), (args, kwargs or {})
         )

@@ -57,6 +57,10 @@ class Manifest:
     matrices: list[Matrix] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)
 
+    def labels(self) -> dict[str, tuple[str, str]]:
+        """Where each quantized weight and its scales are stored, for errors."""
+        return {m.name: (str(m.weight), str(m.scales)) for m in self.matrices if m.quantized}
+
     def raise_faults(self) -> None:
         if self.faults:
             more = len(self.faults) - 1
@@ -82,15 +86,19 @@ def read_manifest(folder: Path) -> Manifest:
     return manifest
 
 
-def read_tensors(manifest: Manifest) -> None:
-    """Fill in the entries and matrices, and check them against each other and the dialect."""
+def read_tensors(manifest: Manifest, as_update: bool = False) -> None:
+    """Fill in the entries and matrices, and check them against each other and the dialect.
+
+    An update may mix floats and MXFP8 in one layer, because it does not decide how that is served.
+    """
     try:
         whole = _read_headers(manifest)
     except CheckpointError as error:
         manifest.faults.append(str(error))
         return
     _pair(manifest, whole)
-    manifest.faults += split_layers(manifest.folder, manifest.matrices)
+    if not as_update:
+        manifest.faults += split_layers(manifest.folder, manifest.matrices)
 
 
 def _read_headers(manifest: Manifest) -> bool:

@@ -1,12 +1,12 @@
 """Which of an unquantized checkpoint's matrices can be quantized, judged by name and shape."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mxfp8_kernels.formats import BLOCK, FLOAT_DTYPES
 from mxfp8_plugin.checkpoint.dialects.base import Fields
 from mxfp8_plugin.checkpoint.manifest import Manifest, Matrix, by_served_layer
-from mxfp8_plugin.layer_names import expert_slices, is_router_or_head
+from mxfp8_plugin.layer_names import expert_slices, is_router_or_head, module_of
 
 _TOWERS = ("vis", "audio", "speech", "image")
 # These store their linear layers as [K, N].
@@ -35,24 +35,35 @@ def reasons_to_keep(manifest: Manifest) -> dict[str, str]:
     return reasons
 
 
+def in_tower(name: str) -> bool:
+    return any(part.startswith(_TOWERS) for part in name.split("."))
+
+
 def _reason(matrix: Matrix) -> str | None:
-    module, parts = matrix.module, matrix.module.split(".")
+    reason = reason_to_keep(matrix.name, matrix.shape)
+    if reason is None and not matrix.quantized and matrix.weight.dtype not in FLOAT_DTYPES:
+        return f"stored as {matrix.weight.dtype}"
+    return reason
+
+
+def reason_to_keep(name: str, shape: Sequence[int]) -> str | None:
+    """What one matrix shows by itself."""
+    module = module_of(name)
+    parts = module.split(".")
     if "embed" in parts[-1] or parts[-1] in ("wte", "wpe"):
         return "embedding"
     if is_router_or_head(module) or parts[-1] == "head":
         return "output head" if parts[-1].endswith("head") else "router"
     if "norm" in parts[-1]:
         return "norm"
-    if any(part.startswith(_TOWERS) for part in parts):
+    if in_tower(module):
         return "vision or audio tower"
     if layer_number(module) is None:
         return "outside the transformer's layers"
-    if len(matrix.shape) == 3 and expert_slices(matrix.name, matrix.shape) is None:
+    if len(shape) == 3 and expert_slices(name, shape) is None:
         return "neither a linear layer nor a known stack of experts"
-    if matrix.shape[-1] % BLOCK or 0 in matrix.shape:
+    if shape[-1] % BLOCK or 0 in shape:
         return "K is no multiple of 32"
-    if not matrix.quantized and matrix.weight.dtype not in FLOAT_DTYPES:
-        return f"stored as {matrix.weight.dtype}"
     return None
 
 

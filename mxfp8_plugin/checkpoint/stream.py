@@ -20,14 +20,34 @@ class _Half(NamedTuple):
     owned: bool = False
 
     def kept(self) -> "_Half":
-        return self if self.owned else _Half(self.label, self.tensor.clone(), True)
+        """On the host: a sender may send all of its weights before any scales."""
+        return self if self.owned else _Half(self.label, self.tensor.to("cpu", copy=True), True)
+
+
+def split_stack(name: str, tensor: Tensor) -> list[tuple[str, Tensor]]:
+    """A stack of experts as one weight per expert and projection. Anything else as it is."""
+    slices = expert_slices(name, tensor.shape)
+    if slices is None:
+        return [(name, tensor)]
+    return [(part.name, tensor[part.expert, part.rows]) for part in slices]
+
+
+def _role(name: str, tensor: Tensor) -> tuple[str, int | None]:
+    """The weight's plain name, and whether this is its FP8 half (0), its scales (1) or neither."""
+    if plain := scale_owner(name, tensor.dtype):
+        return plain, 1
+    try:
+        plain = quantized_name(name, tensor.dtype, tensor.shape)
+    except ValueError as error:
+        raise CheckpointError(f"{name} {error}") from None
+    return (name, None) if plain is None else (plain, 0)
 
 
 class WeightStream:
     """A weight and its scales may come in either order, in separate calls. The first one waits."""
 
     def __init__(self) -> None:
-        # For errors at start-up: the labels of a weight and of its scales, by the weight's name.
+        # For errors: the labels of a weight and of its scales, by the weight's name.
         self.labels: dict[str, tuple[str, str]] = {}
         self._weights: dict[str, _Half] = {}
         self._scales: dict[str, _Half] = {}
@@ -41,6 +61,19 @@ class WeightStream:
             raise
         for waiting in (self._weights, self._scales):  # senders reuse their buffers
             waiting.update({name: half.kept() for name, half in waiting.items()})
+
+    def translate_all(self, tensors: Iterable[tuple[str, Tensor]]) -> list[tuple[str, Tensor]]:
+        """Here a half that is sent again replaces the one that waits, before anything pairs."""
+        given = [(n, t.clone() if getattr(t, _REUSED_BUFFER, False) else t) for n, t in tensors]
+        for plain, which in (_role(*item) for item in given):
+            (self._scales if which == 1 else self._weights).pop(plain, None)
+        return list(self.translate(given))
+
+    def fork(self) -> "WeightStream":
+        """A copy to try a call on, which a refusal can throw away."""
+        other = WeightStream()
+        other._weights, other._scales = dict(self._weights), dict(self._scales)
+        return other
 
     def discard_waiting(self) -> None:
         self._weights.clear()
@@ -56,26 +89,19 @@ class WeightStream:
             raise CheckpointError(faults[0])
 
     def _take(self, name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
-        if plain := scale_owner(name, tensor.dtype):
-            waiting, which = self._scales, 1
-        else:
-            try:
-                plain = quantized_name(name, tensor.dtype, tensor.shape)
-            except ValueError as error:
-                raise CheckpointError(f"{name} {error}") from None
-            if plain is None:
-                self._weights.pop(name, None)  # newer floats replace FP8 that waits
-                yield name, tensor
-                return
-            waiting, which = self._weights, 0
+        plain, which = _role(name, tensor)
+        if which is None:
+            self._weights.pop(name, None)  # newer floats replace FP8 that waits
+            yield name, tensor
+            return
+        waiting = (self._weights, self._scales)[which]
         half = _Half(self.labels.get(plain, (name, name))[which], tensor)
         waiting[plain] = half.kept() if getattr(tensor, _REUSED_BUFFER, False) else half
         if plain in self._weights and plain in self._scales:
             weight, scales = self._weights.pop(plain), self._scales.pop(plain)
             encoded = encode(weight.tensor, weight.label, scales.tensor, scales.label)
             # Nearly every MoE model loads experts one by one, and only some load stacks too.
-            slices = expert_slices(plain, encoded.shape)
-            if slices is None or plain.endswith("put_linear.weight"):  # Granite's own stacks
+            if plain.endswith("put_linear.weight"):  # Granite's own stacks
                 yield plain, encoded
             else:
-                yield from ((part.name, encoded[part.expert, part.rows]) for part in slices)
+                yield from split_stack(plain, encoded)

@@ -22,7 +22,7 @@ from mxfp8_plugin.checkpoint.manifest import Manifest, Matrix, read_manifest
 from mxfp8_plugin.checkpoint.selection import reasons_to_keep
 from mxfp8_plugin.commands import console
 from mxfp8_plugin.layer_names import expert_slices
-from mxfp8_plugin.weights import row_chunks
+from mxfp8_plugin.transfer import row_chunks
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

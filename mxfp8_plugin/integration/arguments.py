@@ -13,12 +13,12 @@ _BACKEND_FLAGS = {
     "moe_runner_backend": "--moe-runner-backend",
 }
 
-# Features that would read packed weights, or count on kernel properties, that we do not provide.
+# Features that would read or write packed weights by themselves, or that our kernels lack.
 _REFUSED_FLAGS = (
     "enable_torch_compile",
-    "enable_deterministic_inference",
     "enable_paged_experts",
     "kt_weight_path",
+    "remote_instance_weight_loader_start_seed_via_transfer_engine",
 )
 
 
@@ -38,7 +38,9 @@ def _resolve_backends(server_args: Any, previous: Callable[[Any], None]) -> None
         previous(server_args)
         return
     read_settings()
-    _refuse_unsupported(compat.get("resolving_view")(server_args))
+    flags = compat.get("resolving_view")(server_args)
+    _refuse_unsupported(flags)
+    deterministic = flags.enable_deterministic_inference or flags.rl_on_policy_target is not None
     # The record holds what the user typed. SGLang's own defaults name kernels that are not ours.
     typed = {field: getattr(server_args, field) for field in _BACKEND_FLAGS}
     for field, backend in typed.items():
@@ -46,6 +48,11 @@ def _resolve_backends(server_args: Any, previous: Callable[[Any], None]) -> None
             raise ValueError(
                 f"{_BACKEND_FLAGS[field]} {backend} cannot serve mxfp8; "
                 f"use {', '.join(GPU_BACKENDS)}"
+            )
+        if backend == "cutlass" and deterministic:
+            raise ValueError(
+                f"{_BACKEND_FLAGS[field]} cutlass picks its kernel by the batch's size, so it "
+                "cannot honour --enable-deterministic-inference; use auto or triton"
             )
     # The stock step turns "auto" into a FlashInfer backend and refuses "cutlass" with expert
     # parallelism, both for the sake of its own kernels. It leaves "triton" alone.

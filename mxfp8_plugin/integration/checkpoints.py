@@ -48,13 +48,23 @@ def _declarations(model_config: Any) -> tuple[Fields, Path | None]:
     model, hf_config = model_config.model_path, model_config.hf_config
     config = {**blocks(hf_config), "text_config": blocks(getattr(hf_config, "text_config", None))}
     inline = inline_config(Fields(config, f"{model}/config.json"))
+    return inline, _local_file(model_config, SIDE_FILE)
+
+
+def _local_file(model_config: Any, name: str) -> Path | None:
+    model = model_config.model_path
     if Path(model).exists():
-        return inline, Path(model) / SIDE_FILE
+        return Path(model) / name
     try:
-        cached = try_to_load_from_cache(model, SIDE_FILE, revision=model_config.revision)
+        cached = try_to_load_from_cache(model, name, revision=model_config.revision)
     except HFValidationError:  # a URL, or another of SGLang's remote sources
-        return inline, None
-    return inline, Path(cached) if isinstance(cached, str) else None
+        return None
+    return Path(cached) if isinstance(cached, str) else None
+
+
+def local_folder(model_config: Any) -> Path | None:
+    config_file = _local_file(model_config, "config.json")
+    return config_file and config_file.parent
 
 
 def _is_ours(model_config: Any) -> bool:

@@ -10,6 +10,9 @@ import sglang
 
 KNOWN_VERSIONS = ("0.5.23", "1.0.1")
 
+_UPDATER = ".model_executor.model_runner_components.weight_updater"
+_UPDATES = ".managers.scheduler_components.weight_updater:SchedulerWeightUpdaterManager"
+
 # A module that starts with a dot is in sglang.srt.
 NAMES = {
     "parse_quantization": ".configs.model_config:ModelConfig._parse_quant_hf_config",
@@ -26,9 +29,22 @@ NAMES = {
     "model_class": ".model_loader.loader:get_model_architecture",
     "build_model": ".model_loader.loader:_initialize_model",
     "fill_dummy_weights": ".model_loader.loader:initialize_dummy_weights",
-    "load_weights_directly": (
-        ".model_executor.model_runner_components.weight_updater:_model_load_weights_direct"
+    "load_weights_directly": f"{_UPDATER}:_model_load_weights_direct",
+    "receive_weights": f"{_UPDATER}:WeightUpdater.receive_weights_from_distributed",
+    "from_disk": f"{_UPDATES}.update_weights_from_disk",
+    "from_tensor": f"{_UPDATES}.update_weights_from_tensor",
+    "from_distributed": f"{_UPDATES}.update_weights_from_distributed",
+    "from_ipc": f"{_UPDATES}.update_weights_from_ipc",
+    "end_update": f"{_UPDATES}.end_weight_update",
+    "resume_memory": f"{_UPDATES}.resume_memory_occupation",
+    "check_weights": f"{_UPDATES}.check_weights",
+    "updated_runners": f"{_UPDATES}._select_runners",
+    "scheduler": ".managers.scheduler:Scheduler",
+    "deterministic_attention": ".arg_groups.choices:DETERMINISTIC_ATTENTION_BACKEND_CHOICES",
+    "make_batch_invariant": (
+        ".model_executor.model_runner:ModelRunner.maybe_enable_batch_invariant_mode"
     ),
+    "sample_with_seed": ".layers.sampler:multinomial_with_seed",
     "configure_worker": ".managers.scheduler:configure_scheduler_process",
     "rotary_is_cpu": ".layers.rotary_embedding.base:_is_cpu",
     "dispatcher_device": ".layers.moe.token_dispatcher.standard:get_device",

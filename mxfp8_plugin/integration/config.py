@@ -16,6 +16,7 @@ from mxfp8_plugin.checkpoint.stream import WeightStream
 from mxfp8_plugin.coverage import UNKNOWN, Coverage
 from mxfp8_plugin.integration import compat
 from mxfp8_plugin.settings import read_settings
+from mxfp8_plugin.update.architecture import Architecture
 
 
 def _intermediate_sizes(config: Mapping[Any, Any]) -> Iterator[int]:
@@ -40,6 +41,7 @@ class Mxfp8Config(Fp8Config):
         self.compute = self.settings.compute
         self.coverage = Coverage(self.settings.ignore)
         self.stream = WeightStream()
+        self.architecture = Architecture()
         self.unpadded_sizes: set[int] = set()
         self.source, self.loaded = "quantized at load", False
         self._name_mapper: Any = None
@@ -71,9 +73,7 @@ class Mxfp8Config(Fp8Config):
         dialect = manifest.dialect
         self.coverage = Coverage(self.settings.ignore, dialect, manifest.matrices, rename)
         self.unpadded_sizes = set(_intermediate_sizes(model_config))
-        self.stream.labels = {
-            m.name: (str(m.weight), str(m.scales)) for m in manifest.matrices if m.quantized
-        }
+        self.stream.labels = manifest.labels()
         if self.coverage.serialized:
             self.source = f"checkpoint dialect {dialect.name if dialect else 'undeclared'}"
         if dialect is not None and dialect.weight_only and self.compute == "auto":
@@ -90,6 +90,8 @@ class Mxfp8Config(Fp8Config):
         backend = compat.requested_backends()[kind]
         if self.device.kind == "cpu" and backend in GPU_BACKENDS:
             backend = "reference"  # so that one command line serves everywhere; the log says so
+        elif compat.get("get_exec")().deterministic.enable_deterministic_inference:
+            backend = "batch-invariant"
         return select(self.device, self.compute, backend, shape)
 
     def check_device(self, dtype: torch.dtype) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from mxfp8_plugin import cpu_invariance
 from mxfp8_plugin.integration import compat
 
 # Left to itself, every rank would take most of the machine's memory for its KV cache.
@@ -30,6 +31,9 @@ def _flags_if_plain_cpu(server_args: Any) -> Any:
 def _choose_defaults(server_args: Any, previous: Callable[[Any], None]) -> None:
     if (flags := _flags_if_plain_cpu(server_args)) is not None:
         defaults = {"attention_backend": "torch_native", "max_total_tokens": _KV_TOKENS}
+        # It attends to each request by itself.
+        if "torch_native" not in (choices := compat.get("deterministic_attention")):
+            choices.append("torch_native")
         unset = {name: value for name, value in defaults.items() if getattr(flags, name) is None}
         compat.get("declare_resolution")(server_args, "mxfp8 plugin on the CPU", **unset)
     previous(server_args)
@@ -39,6 +43,9 @@ def _configure_worker(
     original: Callable[..., Any], server_args: Any, *args: Any, **kwargs: Any
 ) -> Any:
     if (flags := _flags_if_plain_cpu(server_args)) is not None:
+        if flags.enable_deterministic_inference:
+            compat.replace("make_batch_invariant", lambda _: cpu_invariance.enable())
+            compat.replace("sample_with_seed", cpu_invariance.sample_with_seed)
         _patch_worker(flags.dp_size * flags.tp_size * flags.pp_size)
     return original(server_args, *args, **kwargs)
 

@@ -4,13 +4,6 @@ import threading
 from typing import Any
 
 import torch
-from sglang.srt.layers.linear import (
-    ColumnParallelLinear,
-    MergedColumnParallelLinear,
-    QKVParallelLinear,
-    ReplicatedLinear,
-    RowParallelLinear,
-)
 from sglang.srt.layers.quantization.base_config import LinearMethodBase
 from sglang.srt.layers.quantization.unquant import UnquantizedLinearMethod
 from torch import Tensor, nn
@@ -21,23 +14,8 @@ from mxfp8_plugin.checkpoint.encoded import Encoded
 from mxfp8_plugin.coverage import STORED_UNQUANTIZED
 from mxfp8_plugin.integration.method import Mxfp8Method, Planner, mark_left_out
 from mxfp8_plugin.integration.parameters import Shard
-
-
-def _stored_shape(layer: Any, shard: object) -> tuple[int, int] | None:
-    """The shape of a checkpoint's tensor for this shard. Models' own subclasses may differ."""
-    if getattr(layer, "use_presharded_weights", False):
-        return None
-    rows: dict[object, int] = {}
-    if type(layer) is QKVParallelLinear:
-        rows["q"] = layer.total_num_heads * layer.head_size
-        rows["k"] = layer.total_num_kv_heads * layer.head_size
-        rows["v"] = layer.total_num_kv_heads * layer.v_head_size
-        rows[None] = sum(rows.values())
-    elif type(layer) is MergedColumnParallelLinear:
-        rows = {**dict(enumerate(layer.output_sizes)), None: layer.output_size}
-    elif type(layer) in (ColumnParallelLinear, RowParallelLinear, ReplicatedLinear):
-        rows[None] = layer.output_size
-    return (rows[shard], layer.input_size) if shard in rows else None
+from mxfp8_plugin.integration.shapes import check_shape, linear_shape, shard_of
+from mxfp8_plugin.update.rehearsal import current_rehearsal
 
 
 # Not an Fp8LinearMethod: SGLang would read the weights as its own format.
@@ -72,13 +50,17 @@ class Mxfp8LinearMethod(Mxfp8Method, LinearMethodBase):
                 if self.follows_first_tensor and not isinstance(loaded_weight, Encoded):
                     self.hand_back(layer, STORED_UNQUANTIZED)
                 self.follows_first_tensor = False
+            which = shard_of(args, kwargs)
+            expected = linear_shape(layer, which)
             if not self.weights:
+                if current_rehearsal.get():
+                    unpadded = self.quant_config.unpadded_sizes
+                    check_shape(self.name, loaded_weight.shape, expected, unpadded)
                 stock_loader(param, loaded_weight, *args, **kwargs)
                 return
-            which = next(iter((*args, *kwargs.values())), None)
             shard = Shard(
                 self.name if which is None else f"{self.name} shard {which}",
-                _stored_shape(layer, which),
+                expected,
                 lambda stand_in, tensor: stock_loader(stand_in, tensor, *args, **kwargs),
             )
             self.weights[0].load(shard, loaded_weight)

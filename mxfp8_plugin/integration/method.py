@@ -10,6 +10,7 @@ from mxfp8_kernels.backends.selection import Plan
 from mxfp8_plugin.checkpoint.stream import WeightStream
 from mxfp8_plugin.coverage import Coverage
 from mxfp8_plugin.integration.parameters import QuantizedWeight
+from mxfp8_plugin.integration.transaction import current_transaction
 
 logger = logging.getLogger(__name__)
 
@@ -59,7 +60,8 @@ class Mxfp8Method:
         self.quant_config.stream.discard_waiting()
 
     def process_weights_after_loading(self, layer: nn.Module) -> None:
-        self.quant_config.stream.finish()
+        if current_transaction.get() is None:  # else the route does it, and reports the fault
+            self.quant_config.stream.finish()
         for weight in self.weights:
             weight.live.check_complete(self.name)
         at_start, self._started = not self._started, True

@@ -1,19 +1,18 @@
 """What has to see the whole model, which SGLang does not show to a quantization method."""
 
-import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from functools import cache, partial
 from typing import Any
 
 from torch import Tensor, nn
 
-from mxfp8_kernels.formats import E4M3
-from mxfp8_plugin.integration import checkpoints, compat, review
+from mxfp8_plugin.integration import checkpoints, compat, kv_scales, review, update_routes
+from mxfp8_plugin.integration.transaction import current_transaction
+from mxfp8_plugin.layer_names import served_as
+from mxfp8_plugin.update.architecture import Architecture
+from mxfp8_plugin.update.rehearsal import PackedGuard
 
 NamedTensors = Iterable[tuple[str, Tensor]]
-
-# As ModelOpt, Quark and compressed-tensors name a KV-cache scale.
-_KV_SCALE = re.compile(r"(.*?)\.(?:([kv])_proj\.(?:[kv]|output)|([kv]))_scale")
 
 
 @cache
@@ -23,6 +22,7 @@ def install() -> None:
     compat.wrap("build_model", _build_model)
     compat.wrap("fill_dummy_weights", _fill_dummy_weights)
     compat.wrap("load_weights_directly", _load_weights_directly)
+    update_routes.install()
 
 
 def _model_class(original: Callable[[Any], Any], model_config: Any) -> Any:
@@ -45,39 +45,44 @@ def _build_model(
     if quant_config is None or quant_config.get_name() != "mxfp8":
         return original(model_config, load_config, quant_config)
     manifest = checkpoints.read_checkpoint(model_config, load_config)
-    quant_config.use_checkpoint(manifest, model_config.hf_config.to_dict())
+    hf_config = model_config.hf_config.to_dict()
+    quant_config.use_checkpoint(manifest, hf_config)
+    quant_config.architecture = Architecture.read(hf_config, checkpoints.local_folder(model_config))
     quant_config.check_device(model_config.dtype)
     model = original(model_config, load_config, quant_config)
     review.review(model, quant_config)
-    vars(model)["mxfp8_config"] = quant_config
-    vars(model)["load_weights"] = partial(_load_weights, model, model.load_weights)
+    vars(model).update(
+        mxfp8_config=quant_config,
+        mxfp8_load_plain=partial(_load_plain, model, model.load_weights),
+        load_weights=partial(_load_weights, model),
+    )
+    if hasattr(model, "get_weights_by_name"):
+        vars(model)["get_weights_by_name"] = partial(_read_weight, model, model.get_weights_by_name)
     return model
 
 
-def _load_weights(
-    model: Any, original: Any, weights: NamedTensors, *args: Any, **kwargs: Any
-) -> Any:
+def _load_weights(model: Any, weights: NamedTensors, *args: Any, **kwargs: Any) -> Any:
     """Every route that SGLang has for weights, but "direct", calls the model's `load_weights`."""
-    translated = _without_kv_scales(model, model.mxfp8_config.stream.translate(weights))
-    result = original(
-        list(translated) if isinstance(weights, list) else translated, *args, **kwargs
-    )
+
+    def load(tensors: NamedTensors) -> Any:
+        return model.mxfp8_load_plain(tensors, *args, **kwargs)
+
+    if transaction := current_transaction.get():
+        return transaction.load(model, weights, load)
+    result = load(model.mxfp8_config.stream.translate(weights))
     review.after_loading(model, model.mxfp8_config)
     return result
 
 
-def _without_kv_scales(model: nn.Module, weights: NamedTensors) -> Iterator[tuple[str, Tensor]]:
-    """Load those here: many models' own code does not know their names, and drops them."""
-    for name, tensor in weights:
-        if tensor.numel() == 1 and (match := _KV_SCALE.fullmatch(name)):
-            try:
-                scale = model.get_parameter(f"{match[1]}.attn.{match[2] or match[3]}_scale")
-            except AttributeError:
-                pass  # the model names it otherwise, or this pipeline rank does not hold it
-            else:
-                scale.data.fill_(tensor.item())
-                continue
-        yield name, tensor
+def _load_plain(model: Any, original: Any, weights: NamedTensors, *args: Any, **kwargs: Any) -> Any:
+    return original(kv_scales.take(model, weights), *args, **kwargs)
+
+
+def _read_weight(model: Any, original: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+    quantized = {layer for layer, _, _ in review.quantized_layers(model)}
+    if not name.endswith("bias") and served_as(name.rpartition(".")[0]) in quantized:
+        raise ValueError(f"{name} is packed; /weights_checker can compare it with a checkpoint")
+    return original(name, *args, **kwargs)
 
 
 def _fill_dummy_weights(
@@ -94,12 +99,10 @@ def _fill_dummy_weights(
 def _load_weights_directly(
     original: Callable[..., None], model: nn.Module, named_tensors: list[tuple[str, Tensor]]
 ) -> None:
-    quantized = {name for name, _, _ in review.quantized_layers(model)}
-    for name, tensor in named_tensors if quantized else ():
-        in_quantized_layer = name.rpartition(".")[0] in quantized and not name.endswith("bias")
-        if in_quantized_layer or tensor.dtype == E4M3:
-            raise ValueError(
-                f"{name} is quantized, and load_format='direct' would write past its scales; "
-                "leave load_format unset"
-            )
-    original(model, named_tensors)
+    if not hasattr(model, "mxfp8_config"):
+        original(model, named_tensors)
+    elif transaction := current_transaction.get():
+        transaction.load(model, named_tensors, partial(original, model))
+    else:
+        with PackedGuard(model):
+            original(model, named_tensors)

@@ -13,6 +13,7 @@ from mxfp8_kernels.formats import ACTIVATIONS, BLOCK
 from mxfp8_plugin.integration import compat
 from mxfp8_plugin.integration.method import Mxfp8Method
 from mxfp8_plugin.integration.parameters import Shard
+from mxfp8_plugin.integration.shapes import expert_shape
 
 # MoeRunnerConfig's fields that change the result, and the values that the kernels implement.
 _SUPPORTED: dict[str, tuple[object, ...]] = {
@@ -60,14 +61,12 @@ class Mxfp8MoEMethod(Mxfp8Method, FusedMoEMethodBase):
             shard_id: str,
             expert_id: int,
         ) -> None:
-            whole, is_down = intermediate * layer.moe_tp_size, shard_id == "w2"
-            shape = (hidden, whole) if is_down else (whole, hidden)
             shard = Shard(
                 f"{self.name} expert {expert_id} {shard_id}",
-                None if layer.use_presharded_weights else shape,
+                expert_shape(layer, shard_id),
                 lambda stand_in, x: stock_loader(stand_in, x, "weight", shard_id, expert_id),
             )
-            self.weights[is_down].load(shard, loaded_weight)
+            self.weights[shard_id == "w2"].load(shard, loaded_weight)
 
         self._create(layer, "w13_weight", (num_experts, 2 * intermediate, hidden), load)
         self._create(layer, "w2_weight", (num_experts, hidden, intermediate), load)

@@ -8,11 +8,11 @@ from torch import Tensor, nn
 
 from mxfp8_kernels import PackedTensor
 from mxfp8_kernels.backends.selection import Plan
-from mxfp8_kernels.formats import BLOCK
 from mxfp8_kernels.quantization import allocate
 from mxfp8_plugin.checkpoint.encoded import Encoded
-from mxfp8_plugin.integration import compat
+from mxfp8_plugin.integration.shapes import Shape, check_shape
 from mxfp8_plugin.integration.sharding import kept_pieces
+from mxfp8_plugin.update.rehearsal import current_rehearsal
 from mxfp8_plugin.weights import LiveWeight
 
 
@@ -20,7 +20,7 @@ class Shard(NamedTuple):
     """What one call of a `weight_loader` is about."""
 
     name: str
-    shape: tuple[int, int] | None  # that the tensor should have before it is split, if known
+    shape: Shape | None  # that the tensor should have before it is split, if known
     load: Callable[[nn.Parameter, Tensor], None]  # SGLang's loader with the call's arguments
 
 
@@ -47,8 +47,8 @@ class QuantizedWeight:
         self.live = LiveWeight(self.packed)
         self.got_floats = False
         storage = allocate(shape, plan, torch.get_default_device())
-        self._register(name, storage.data, loader)
-        self._register(self._names[1], storage.scales, _refuse_packed_scales)
+        self._register(name, storage.data, loader, "elements")
+        self._register(self._names[1], storage.scales, _refuse_packed_scales, "scales")
 
     def loader_is_ours(self) -> bool:
         return getattr(self.packed().data, "weight_loader", None) is self._loader
@@ -57,45 +57,39 @@ class QuantizedWeight:
         """Before anything is loaded, make the parameter a plain one. The model may hold it."""
         parameter = self.packed().data
         parameter.data = torch.empty_like(parameter, dtype=dtype)
+        del vars(parameter)["mxfp8_packed"]
         delattr(self._layer, self._names[1])
 
     def packed(self) -> PackedTensor:
         parameters: Any = self._layer._parameters
         return PackedTensor(parameters[self._names[0]], parameters[self._names[1]], *self._plan)
 
-    def _register(self, name: str, tensor: Tensor, loader: Callable[..., None]) -> None:
+    def _register(self, name: str, tensor: Tensor, loader: Callable[..., None], part: str) -> None:
         parameter = nn.Parameter(tensor, requires_grad=False)
-        vars(parameter)["weight_loader"] = loader
+        vars(parameter).update(weight_loader=loader, mxfp8_packed=part)
         self._layer.register_parameter(name, parameter)
 
     def load(self, shard: Shard, loaded_weight: Tensor) -> None:
         source = f" ({loaded_weight.label})" if isinstance(loaded_weight, Encoded) else ""
         name = f"the weight of {shard.name}{source}"
-        self._check_shape(name, shard, loaded_weight.shape)
+        if shard.name in self._arrived:
+            check_shape(name, loaded_weight.shape, self._arrived[shard.name], set())
+        else:
+            check_shape(name, loaded_weight.shape, shard.shape, self._unpadded_sizes)
         try:
             pieces = kept_pieces(shard.load, self._shape, loaded_weight)
         except (AssertionError, IndexError, RuntimeError, ValueError) as error:
             raise ValueError(
                 f"{name}, {list(loaded_weight.shape)}, cannot load: {error}"
             ) from error
+        if rehearsal := current_rehearsal.get():
+            for piece in pieces:
+                rehearsal.packed_write(self.live, name, *piece)
+            return
         for piece in pieces:
             self.live.receive(name, *piece)
             self.got_floats |= not isinstance(piece.values, Encoded)
         self._arrived[shard.name] = loaded_weight.shape
-
-    def _check_shape(self, name: str, shard: Shard, shape: torch.Size) -> None:
-        """SGLang's loaders pad or crop a tensor of the wrong size without a word."""
-        expected = self._arrived.get(shard.name, shard.shape)
-        if expected is None or shape == expected:
-            return
-        if shard.name not in self._arrived and len(shape) == 2:
-            step = BLOCK * compat.get("get_parallel")().tp_size
-            if all(
-                size == full or (size in self._unpadded_sizes and 0 < full - size < step)
-                for size, full in zip(shape, expected, strict=True)
-            ):
-                return
-        raise ValueError(f"{name} is {list(shape)}, but the model needs {list(expected)}")
 
 
 def _refuse_packed_scales(*args: Any, **kwargs: Any) -> None:

@@ -104,3 +104,29 @@ def test_offsets_past_two_billion_elements(plan):
     y = grouped_gemm(x, pack(quantize(w), *plan), counts)
     want = operand(x, plan[0]) @ decode(quantize(one))[0].T
     assert worst_row_error(y, want) <= tolerance(4096)
+
+
+@pytest.mark.parametrize("compute", ["folded", "exact", "weight-only"])
+@pytest.mark.parametrize(("n", "k"), [(6144, 2560), (2560, 9728), (130, 96), (1024, 28672)])
+def test_a_batch_invariant_row_ignores_the_batch(compute, n, k):
+    packed = pack(quantize(weights(n, k, device=DEVICE)), compute, "batch-invariant")
+    x = activations(4100, k, torch.bfloat16, device=DEVICE)
+    whole = linear(x, packed)
+    for rows in (1, 9, 17, 33, 65, 129, 257, 513, 1025):
+        assert torch.equal(linear(x[-rows:], packed), whole[-rows:]), rows
+
+
+@pytest.mark.parametrize("compute", ["folded", "exact", "weight-only"])
+def test_batch_invariant_experts_ignore_the_batch(compute):
+    shapes = [(32, 1536, 2048), (32, 2048, 768)]
+    packed = [
+        pack(quantize(weights(*s, device=DEVICE)), compute, "batch-invariant") for s in shapes
+    ]
+    x, choices = (
+        activations(2100, 2048, torch.bfloat16, device=DEVICE),
+        routes(2100, 32, 8, 0, device=DEVICE),
+    )
+    whole = fused_moe(x, *packed, *choices)
+    for rows in (1, 9, 33, 65, 129, 257, 513):
+        part = fused_moe(x[-rows:], *packed, *(c[-rows:] for c in choices))
+        assert torch.equal(part, whole[-rows:]), rows

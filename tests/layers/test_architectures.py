@@ -2,40 +2,11 @@
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
 
 from mxfp8_evals.cli import main
 from mxfp8_kernels import quantize
 from support.layers import load, loaded_model, served_weights
-
-SIZES = {
-    "vocab_size": 256,
-    "hidden_size": 128,
-    "intermediate_size": 256,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "max_position_embeddings": 512,
-    "pad_token_id": 0,
-    "bos_token_id": 1,
-    "eos_token_id": 2,
-}
-# Each one's own sizes, and how many of its layers are quantized.
-ARCHITECTURES = {
-    "phi3": ({}, 8),  # fused on disk
-    "gemma2": ({"head_dim": 32, "hidden_act": "gelu_pytorch_tanh"}, 8),  # unnumbered prefixes
-    "persimmon": ({}, 8),  # no prefixes, and reorders heads if the parameter has an output_dim
-    "opt": ({"ffn_dim": 256, "word_embed_proj_dim": 128}, 8),  # a prefix that is not the name
-    "gptj": ({"rotary_dim": 16}, 8),  # asks the config about KV-cache scales
-    "mixtral": ({"num_local_experts": 4}, 6),  # SGLang has a second class without a fused MoE
-}
-
-
-def checkpoint(folder, kind, sizes):
-    torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **SIZES, **sizes))
-    model.bfloat16().save_pretrained(folder)
-    return folder
+from support.models import ARCHITECTURES, architecture_checkpoint
 
 
 def convert(source, target, *flags):
@@ -55,7 +26,7 @@ def check(served, stock):
 @pytest.mark.parametrize("kind", ARCHITECTURES)
 def test_online_and_converted_hold_the_stock_weights_quantized(tmp_path, kind):
     sizes, count = ARCHITECTURES[kind]
-    path = checkpoint(tmp_path / "bf16", kind, sizes)
+    path = architecture_checkpoint(tmp_path / "bf16", kind, sizes)
     stock, _ = load(path)
     online = check(load(path, quantization="mxfp8"), stock)
     assert len(online) == count
@@ -64,7 +35,7 @@ def test_online_and_converted_hold_the_stock_weights_quantized(tmp_path, kind):
 
 @pytest.mark.parametrize("kind", ["gemma2", "persimmon"])
 def test_layers_are_left_out_by_their_true_names(tmp_path, monkeypatch, kind):
-    path = checkpoint(tmp_path / "bf16", kind, ARCHITECTURES[kind][0])
+    path = architecture_checkpoint(tmp_path / "bf16", kind, ARCHITECTURES[kind][0])
     stock, _ = load(path)
     converted = check(load(convert(path, tmp_path / "mxfp8", "--keep-first", "1")), stock)
     monkeypatch.setenv("MXFP8_IGNORE", "layers.0")
@@ -73,7 +44,7 @@ def test_layers_are_left_out_by_their_true_names(tmp_path, monkeypatch, kind):
 
 
 def test_a_layer_whose_stored_name_is_unknown_follows_what_arrives(tmp_path, monkeypatch):
-    path = checkpoint(tmp_path / "bf16", "phi3", {})
+    path = architecture_checkpoint(tmp_path / "bf16", "phi3", {})
     monkeypatch.setattr("mxfp8_plugin.coverage.Coverage._find", lambda *_: [])
     quantized = check(load(convert(path, tmp_path / "mxfp8", "--ignore", "mlp")), load(path)[0])
     assert {name.rpartition(".")[2] for name in quantized} == {"qkv_proj", "o_proj"}
@@ -86,7 +57,7 @@ def test_experts_that_the_model_restacks_stay_unquantized(tmp_path):
         "moe_intermediate_size": 64,
         "head_dim": 32,
     }
-    path = checkpoint(tmp_path, "afmoe", sizes)
+    path = architecture_checkpoint(tmp_path, "afmoe", sizes)
     with loaded_model(path, quantization="mxfp8") as model:
         assert model.model.layers[1].mlp.w1.dtype == torch.bfloat16
         assert "model.layers.1.self_attn.o_proj" in served_weights(model)[1]
@@ -100,5 +71,5 @@ def test_a_layer_whose_loader_the_model_replaces_stays_unquantized(tmp_path, mon
         self.down_proj.weight.weight_loader = lambda param, tensor: param.data.copy_(tensor)
 
     monkeypatch.setattr(LlamaMLP, "__init__", build)
-    path = checkpoint(tmp_path, "llama", {})
+    path = architecture_checkpoint(tmp_path, "llama", {})
     assert len(check(load(path, quantization="mxfp8"), load(path)[0])) == 6

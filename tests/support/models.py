@@ -49,3 +49,35 @@ def seeded_checkpoint(folder, kind, seed=0, dtype=torch.bfloat16):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     model.to(dtype).save_pretrained(folder)
     return folder
+
+
+SIZES = {
+    "vocab_size": 256,
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+# Each one's own sizes, and how many of its layers are quantized.
+ARCHITECTURES = {
+    "phi3": ({}, 8),  # fused on disk
+    "gemma2": ({"head_dim": 32, "hidden_act": "gelu_pytorch_tanh"}, 8),  # unnumbered prefixes
+    "persimmon": ({}, 8),  # no prefixes, and reorders heads if the parameter has an output_dim
+    "opt": ({"ffn_dim": 256, "word_embed_proj_dim": 128}, 8),  # a prefix that is not the name
+    "gptj": ({"rotary_dim": 16}, 8),  # asks the config about KV-cache scales
+    "mixtral": ({"num_local_experts": 4}, 6),  # SGLang has a second class without a fused MoE
+}
+
+
+def architecture_checkpoint(folder, kind, sizes, seed=0):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    torch.manual_seed(seed)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **SIZES, **sizes))
+    model.bfloat16().save_pretrained(folder)
+    return folder

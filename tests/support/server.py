@@ -1,5 +1,6 @@
 """The real SGLang server in a process group of its own, on loopback."""
 
+import json
 import os
 import signal
 import socket
@@ -34,10 +35,13 @@ class Server:
         headers = {"Authorization": "Bearer admin"}
         return requests.post(self.url + route, json=body, headers=headers, timeout=600)
 
-    def ask(self, route, **body):
+    def ask_text(self, route, **body):
         reply = self.post(route, **body)
         assert reply.ok, reply.text + self.log[-3000:]
-        return reply.json()
+        return reply.text
+
+    def ask(self, route, **body):
+        return json.loads(self.ask_text(route, **body))
 
     def chat(self, question, tokens=16):
         messages = [{"role": "user", "content": question}]
@@ -46,12 +50,17 @@ class Server:
         )
         return reply["choices"][0]["message"]["content"]
 
-    def generate(self, prompts, new_tokens=1, top=0):
+    def generate(self, prompts, new_tokens=1, top=0, **sampling):
         """Greedy continuations, with logprobs for every position but the first."""
         replies = self.ask(
             "/generate",
             input_ids=prompts,
-            sampling_params={"temperature": 0, "max_new_tokens": new_tokens, "ignore_eos": True},
+            sampling_params={
+                "temperature": 0,
+                "max_new_tokens": new_tokens,
+                "ignore_eos": True,
+                **sampling,
+            },
             return_logprob=True,
             logprob_start_len=0,
             top_logprobs_num=top,
@@ -73,6 +82,19 @@ def _free_port():
     raise RuntimeError("no free port")
 
 
+def environment(folder):
+    """Keeps every port on loopback."""
+    return {
+        **{k: v for k, v in os.environ.items() if k != "PYTHONDONTWRITEBYTECODE"},
+        "HF_HUB_OFFLINE": "1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "NCCL_SOCKET_IFNAME": "lo",
+        "SGLANG_HOST_IP": "127.0.0.1",
+        "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{folder / 'rendezvous'}",
+        "OMP_NUM_THREADS": "1",
+    }
+
+
 @contextmanager
 def launch(folder, model, *flags, env=None):
     """Start a server with `folder` as its working directory. Yields (process, Server) at once."""
@@ -82,19 +104,10 @@ def launch(folder, model, *flags, env=None):
     command += ["--host", "127.0.0.1", "--port", str(port), "--admin-api-key", "admin"]
     command += ["--sleep-on-idle"]  # else an idle server spins on a core that the test needs
     command += [*(_GPU_FLAGS if ON_GPU else _CPU_FLAGS), *flags]
-    environment = {
-        **{k: v for k, v in os.environ.items() if k != "PYTHONDONTWRITEBYTECODE"},
-        "HF_HUB_OFFLINE": "1",
-        "GLOO_SOCKET_IFNAME": "lo",
-        "NCCL_SOCKET_IFNAME": "lo",
-        "SGLANG_HOST_IP": "127.0.0.1",
-        "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{folder / 'rendezvous'}",
-        "OMP_NUM_THREADS": "1",
-        **(env or {}),
-    }
+    variables = {**environment(folder), **(env or {})}
     with log_path.open("w") as log:
         process = subprocess.Popen(
-            command, cwd=folder, env=environment, stdout=log, stderr=log, start_new_session=True
+            command, cwd=folder, env=variables, stdout=log, stderr=log, start_new_session=True
         )
     try:
         yield process, Server(port, log_path)

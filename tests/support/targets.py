@@ -22,6 +22,6 @@ else:
         for compute in COMPUTE_MODES
         for name, backend in BACKENDS.items()
         if backend.why_not(device.describe(DEVICE), compute, None) is None
-        and (name != "reference" or not ON_GPU)
+        and name not in (("reference", "batch-invariant") if ON_GPU else ())
     ]
     DTYPES = [torch.bfloat16, torch.float16]

@@ -6,7 +6,7 @@ from mxfp8_kernels.backends.base import Backend
 from mxfp8_kernels.backends.cutlass import CutlassBackend
 from mxfp8_kernels.backends.fastest import FastestBackend
 from mxfp8_kernels.backends.reference import ReferenceBackend
-from mxfp8_kernels.backends.triton import TritonBackend
+from mxfp8_kernels.backends.triton import BatchInvariantBackend, TritonBackend
 from mxfp8_kernels.device import Device
 from mxfp8_kernels.formats import COMPUTE_MODES
 
@@ -14,6 +14,7 @@ BACKENDS: dict[str, Backend] = {
     "auto": FastestBackend(),
     "triton": TritonBackend(),
     "cutlass": CutlassBackend(),
+    "batch-invariant": BatchInvariantBackend(),
     "reference": ReferenceBackend(),
 }
 GPU_BACKENDS = ("auto", "triton", "cutlass")

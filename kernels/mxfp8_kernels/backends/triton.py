@@ -27,8 +27,11 @@ class TritonBackend:
             return "folded compute needs FP8 tensor cores, which came with SM89"
         return None
 
+    def _tile(self, x: Tensor, weight: PackedTensor, gather: Tensor | None) -> tuning.Tile:
+        return choice_for(x, weight, gather).tile
+
     def linear(self, x: Tensor, weight: PackedTensor, bias: Tensor | None) -> Tensor:
-        tile = choice_for(x, weight).tile
+        tile = self._tile(x, weight, None)
         return dense_gemm(prepare(x, weight.compute), weight, bias, x.dtype, tile)
 
     def route(self, topk_ids: Tensor, experts: int) -> Routing:
@@ -44,10 +47,21 @@ class TritonBackend:
     ) -> Tensor:
         # Each token is quantized once, and the GEMM gathers.
         operand = prepare(x, weight.compute, activation=activation)
-        tile = choice_for(x, weight, gather).tile
+        tile = self._tile(x, weight, gather)
         return grouped_gemm(operand, weight, ends, gather, x.dtype, tile)
 
     def combine(
         self, y: Tensor, rows: Tensor, weights: Tensor, scale: float, dtype: torch.dtype
     ) -> Tensor:
         return routing.combine(y, rows, weights, scale, dtype)
+
+
+class BatchInvariantBackend(TritonBackend):
+    """A row's result does not depend on the other rows, nor on how many there are."""
+
+    def _tile(self, x: Tensor, weight: PackedTensor, gather: Tensor | None) -> tuning.Tile:
+        gpu = device.describe(x.device)
+        if gpu.sm == 90:  # where every tile is known to sum in the same order
+            return super()._tile(x, weight, gather)
+        *experts, n, k = weight.data.shape
+        return tuning.choose(gpu, "grouped" if experts else "dense", weight.compute, 64, n, k).tile

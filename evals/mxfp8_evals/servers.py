@@ -1,0 +1,93 @@
+"""Starts SGLang servers that listen on loopback only."""
+
+import json
+import os
+import secrets
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.error
+import urllib.request
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+_START_SECONDS = 1800
+
+opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def command(model: Path, port: int) -> list[str]:
+    place = ["--model-path", str(model), "--host", "127.0.0.1", "--port", str(port)]
+    return [sys.executable, "-m", "sglang.launch_server", *place]
+
+
+def environment(scratch: str) -> dict[str, str]:
+    return {
+        # Without these, torch's own ports listen on every interface.
+        "GLOO_SOCKET_IFNAME": "lo",
+        "NCCL_SOCKET_IFNAME": "lo",
+        "SGLANG_HOST_IP": "127.0.0.1",
+        "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{scratch}/rendezvous",
+        **os.environ,
+        # SGLang's kernel builds look for ninja on the path.
+        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+    }
+
+
+def is_in_use(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+@dataclass
+class Server:
+    url: str
+    key: str
+    log: Path
+    start_seconds: float = 0.0
+
+    def post(self, route: str, **body: Any) -> tuple[bytes, float]:
+        """The reply, and the seconds that it took. Raises ValueError for a refusal."""
+        headers = {"Content-Type": "application/json", "Authorization": f"Bearer {self.key}"}
+        request = urllib.request.Request(self.url + route, json.dumps(body).encode(), headers)
+        began = time.perf_counter()
+        try:
+            with opener.open(request, timeout=1800) as reply:
+                return reply.read(), time.perf_counter() - began
+        except urllib.error.HTTPError as error:
+            raise ValueError(f"{route}: {error.read().decode(errors='replace')}") from None
+
+
+@contextmanager
+def running(model: Path, flags: Sequence[str]) -> Iterator[Server]:
+    """A server of our own for a benchmark. Raises ValueError with its log if it does not start."""
+    # Low, because SGLang derives other ports from it.
+    port = next(p for p in range(20000 + os.getpid() % 1000 * 10, 40000, 10) if not is_in_use(p))
+    with tempfile.TemporaryDirectory() as scratch:
+        server = Server(f"http://127.0.0.1:{port}", secrets.token_hex(), Path(scratch, "log"))
+        began = time.monotonic()
+        with server.log.open("w") as log:
+            process = subprocess.Popen(
+                [*command(model, port), "--admin-api-key", server.key, *flags],
+                env=environment(scratch),
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+        try:
+            while "ready to roll" not in (text := server.log.read_text(errors="replace")):
+                if process.poll() is not None or time.monotonic() - began > _START_SECONDS:
+                    raise ValueError(f"the server did not start. Its log ends:\n{text[-3000:]}")
+                time.sleep(0.2)
+            server.start_seconds = time.monotonic() - began
+            yield server
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()

@@ -1,0 +1,194 @@
+"""One update as all or nothing: every rank checks it, they vote, and only then do they write."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from mxfp8_plugin.checkpoint.mapped import MappedCheckpoint
+from mxfp8_plugin.checkpoint.stream import WeightStream, split_stack
+from mxfp8_plugin.integration import kv_scales
+from mxfp8_plugin.integration.shapes import plain_layers_checked
+from mxfp8_plugin.transfer import WORK_SPACE_BYTES, host_threads
+from mxfp8_plugin.update.rehearsal import NamedTensors, PackedGuard, Rehearsal, check_fits
+
+Load = Callable[[NamedTensors], Any]
+R = TypeVar("R", bound=Rehearsal)
+
+
+# Neither is an Exception, because SGLang would answer one by reloading, or by serving on.
+class Refused(BaseException):
+    """Every rank has agreed not to write."""
+
+
+class Torn(BaseException):
+    """This rank's weights may now match no checkpoint, or not those of the other ranks."""
+
+
+class Vote(NamedTuple):
+    fault: str | None
+    unread: frozenset[str] = frozenset()
+
+
+@dataclass
+class Transaction:
+    """What one request to the server has to say about the loads that it causes."""
+
+    target: Any  # the model that answers; any other is a draft
+    group: Any = None  # the ranks that run the request in step with this one
+    whole_model: bool = True  # whether those ranks hold all of the model between them
+    # Somebody else's code decides how often to load, so ranks cannot wait for each other.
+    streamed: bool = False
+    self_contained: bool = False  # no weight may be left waiting for its scales
+    sharded: bool = False  # the tensors are this rank's parameters, not a checkpoint's
+    kv_scales_are_fixed: bool = False
+    checkpoint: MappedCheckpoint | None = None  # read in place of what SGLang would
+    guard: PackedGuard | None = None
+    written: bool = False
+    ignored: list[str] = field(default_factory=list)
+    _given: set[str] = field(default_factory=set)
+    _unread: set[str] = field(default_factory=set)
+
+    @property
+    def ranks(self) -> int:
+        return 1 if self.group is None else torch.distributed.get_world_size(self.group)
+
+    def vote(self, own: Vote) -> Vote:
+        """The first fault of any rank, and the names that no rank read."""
+        votes = [own] * self.ranks
+        if self.ranks > 1:
+            torch.distributed.all_gather_object(votes, own, group=self.group)
+        faults = [(rank, vote.fault) for rank, vote in enumerate(votes) if vote.fault]
+        if not faults:
+            return Vote(None, frozenset.intersection(*(vote.unread for vote in votes)))
+        rank, fault = faults[0]
+        return Vote(fault if len(faults) == len(votes) else f"rank {rank}: {fault}")
+
+    def close(self, fault: str | None) -> str | None:
+        """The last vote. Returns the fault, if any rank has one."""
+        return self._decide(fault, self.target if self.streamed else None)
+
+    def load(self, model: Any, weights: Iterable[tuple[str, Tensor]], load: Load) -> Any:
+        """`load` is the model's own code. It is given the tensors of the unquantized model."""
+        config = model.mxfp8_config
+        stream = config.stream.fork()
+        with self.loading(model):
+            if self.streamed:
+                tensors = self._check(model, stream, weights, load)
+            else:
+                tensors, fault = [], None
+                try:
+                    tensors = self._check(model, stream, weights, load)
+                except Exception as error:
+                    fault = describe(error)
+                if fault := self._decide(fault, model):
+                    raise Refused(fault)
+            result = self._write(model, tensors, load)
+        config.stream = stream
+        return result
+
+    def plain_tensors(
+        self, stream: WeightStream, weights: Iterable[tuple[str, Tensor]]
+    ) -> NamedTensors:
+        if self.checkpoint is not None:
+            weights, stream.labels = self.checkpoint.tensors(), self.checkpoint.manifest.labels()
+        return stream.translate_all(weights)
+
+    @contextmanager
+    def loading(self, model: Any) -> Iterator[None]:
+        on_gpu = model.mxfp8_config.device.kind == "cuda"
+        with (
+            host_threads(self.ranks) if on_gpu else nullcontext(),
+            self.guard.pause() if self.guard else nullcontext(),
+            torch.no_grad(),
+        ):
+            yield
+
+    def _check(
+        self, model: Any, stream: WeightStream, weights: Iterable[tuple[str, Tensor]], load: Load
+    ) -> NamedTensors:
+        tensors = self.plain_tensors(stream, weights)
+        if self.self_contained:
+            stream.finish()
+        if not self.sharded:
+            model.mxfp8_config.architecture.check_shapes(tensors)
+        if self.kv_scales_are_fixed:
+            kv_scales.check_unchanged(model, tensors)
+        if self.streamed or not self.whole_model:  # a fault in another rank's share counts too
+            for name, tensor in tensors:
+                check_fits(name, tensor, torch.float64)
+        try:
+            tensors, rehearsal = rehearse(Rehearsal, model, tensors, load)
+            # Run out of memory now, if at all: the allocator keeps this for the real load.
+            if model.mxfp8_config.device.kind == "cuda" and rehearsal.largest_piece:
+                needed = rehearsal.largest_piece + WORK_SPACE_BYTES
+                torch.empty(needed, dtype=torch.uint8, device="cuda")
+        except Exception as error:
+            if not self.whole_model:
+                raise Torn(f"{error}, and the other ranks cannot be told") from error
+            raise
+        if self.checkpoint is not None:
+            self.checkpoint.check_unchanged()
+        if model is self.target:
+            self._given.update(name for name, _ in tensors)
+            self._unread.update(rehearsal.unread)
+        return tensors
+
+    def _decide(self, fault: str | None, model: Any) -> str | None:
+        """Only the target's ranks, all together, know that nobody read a tensor."""
+        fault, unread = self.vote(Vote(fault, frozenset(self._unread)))
+        if fault is None and self.whole_model and model is self.target:
+            try:
+                architecture = model.mxfp8_config.architecture
+                self.ignored = architecture.check_unread(unread, self._given != unread)
+            except ValueError as error:
+                return str(error)
+        return fault
+
+    def _write(self, model: Any, tensors: NamedTensors, load: Load) -> Any:
+        on_gpu = model.mxfp8_config.device.kind == "cuda"
+        self.written = True
+        try:
+            if on_gpu:
+                torch.cuda.synchronize()  # a forward pass may still run on another stream
+            result = load(tensors)
+            if on_gpu:
+                torch.cuda.synchronize()  # the sender reuses its memory once it has the reply
+            if self.checkpoint is not None:
+                self.checkpoint.check_unchanged()
+        except Exception as error:
+            raise Torn(describe(error)) from error
+        return result
+
+
+current_transaction: ContextVar[Transaction | None] = ContextVar("transaction", default=None)
+
+
+def describe(error: BaseException) -> str:
+    plain = isinstance(error, ValueError | Refused)
+    return str(error) if plain and str(error) else f"{type(error).__name__}: {error}"
+
+
+def rehearse(
+    kind: type[R], model: Any, tensors: NamedTensors, load: Load
+) -> tuple[NamedTensors, R]:
+    """Also returns the tensors, in the form in which the model takes them."""
+    with plain_layers_checked(model, model.mxfp8_config.unpadded_sizes):
+        rehearsal = kind(model, tensors)
+        rehearsal.run(load)
+        # transformers holds experts in stacks, which most of SGLang's models skip.
+        split = [
+            part
+            for name, tensor in tensors
+            for part in (
+                split_stack(name, tensor) if name in rehearsal.unread else [(name, tensor)]
+            )
+        ]
+        if [name for name, _ in split] != [name for name, _ in tensors]:
+            tensors, rehearsal = split, kind(model, split)
+            rehearsal.run(load)
+    return tensors, rehearsal

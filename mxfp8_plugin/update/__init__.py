@@ -1,0 +1,1 @@
+"""Finding out, before anything is written, whether an update suits the live model."""

@@ -1,0 +1,257 @@
+"""Runs a model's own loading code with every write to the model checked and then left out.
+
+That code is the only place that knows where a tensor goes, and it stops half way on a bad one.
+"""
+
+import math
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from mxfp8_kernels.formats import E4M3
+from mxfp8_plugin.checkpoint.encoded import Encoded
+from mxfp8_plugin.transfer import row_chunks
+from mxfp8_plugin.weights import LiveWeight, check_quantizable, largest_magnitude
+
+NamedTensors = list[tuple[str, Tensor]]
+
+current_rehearsal: ContextVar["Rehearsal | None"] = ContextVar("rehearsal", default=None)
+
+
+def _bytes_of(tensor: Tensor) -> Tensor:
+    return tensor.elements if isinstance(tensor, Encoded) else tensor
+
+
+def memory_of(tensor: Tensor) -> int:
+    """The same number for all views of one allocation; 0 if there is none."""
+    return _bytes_of(tensor).untyped_storage().data_ptr()
+
+
+def _tensors_in(values: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
+
+
+def _written_by(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+    if not func._schema.is_mutable:
+        return []
+    parameters = func._schema.arguments
+    given = {**{p.name: arg for p, arg in zip(parameters, args, strict=False)}, **kwargs}
+    return _tensors_in([given.get(p.name) for p in parameters if p.is_write])
+
+
+def check_fits(name: str, values: Tensor, dtype: torch.dtype) -> None:
+    """Raise ValueError unless the values are finite, and stay so as `dtype`."""
+    if isinstance(values, Encoded):
+        check_quantizable(name, values)
+        if dtype == torch.float16:
+            for rows in row_chunks(len(values), values[0].numel(), values.device):
+                check_fits(name, values[rows].float(), dtype)
+    elif values.is_floating_point() and values.itemsize > 1:
+        largest = largest_magnitude(values)
+        if not math.isfinite(largest):
+            raise ValueError(f"{name} holds NaN or Inf")
+        if dtype.is_floating_point and largest > torch.finfo(dtype).max:
+            raise ValueError(f"{name} holds {largest:g}, which is too large for {dtype}")
+
+
+class PackedGuard(TorchDispatchMode):
+    """Refuses code that would treat packed weights as plain ones, or FP8 as needing no scales."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._paused = False
+        self._names = {memory_of(t): name for name, t in _tensors_of(model) if memory_of(t)}
+        self._packed = {memory_of(p) for p in model.parameters() if "mxfp8_packed" in vars(p)}
+
+    @contextmanager
+    def pause(self) -> Iterator[None]:
+        before, self._paused = self._paused, True
+        try:
+            yield
+        finally:
+            self._paused = before
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        if not self._paused:
+            for target in _written_by(func, args, kwargs or {}):
+                self._check_plain(target, args)
+        return func(*args, **(kwargs or {}))
+
+    def _check_plain(self, target: Tensor, args: Sequence[Any]) -> None:
+        name = self._names.get(memory_of(target))
+        if memory_of(target) in self._packed:
+            raise ValueError(
+                f"{name} is quantized, and cannot be written past its weight loader, as "
+                "load_format='direct' does; leave load_format unset"
+            )
+        if name and target.dtype != E4M3 and any(t.dtype == E4M3 for t in _tensors_in(args)):
+            raise ValueError(f"{name} would get FP8 values without their scales")
+
+
+def _tensors_of(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    for prefix, module in model.named_modules():  # attributes too: models cache derived weights
+        for name, value in (*vars(module).items(), *module._buffers.items()):
+            if type(value) in (Tensor, nn.Parameter):
+                yield f"{prefix}.{name}", value
+    yield from model.named_parameters()
+
+
+class _Watched(NamedTensors):
+    """Knows which of its tensors was handed out last."""
+
+    last: tuple[str, Tensor] | None = None
+
+    def __iter__(self) -> Iterator[tuple[str, Tensor]]:
+        for item in super().__iter__():
+            self.last = item
+            yield item
+        self.last = None
+
+
+class Rehearsal(PackedGuard):
+    def __init__(self, model: nn.Module, tensors: NamedTensors) -> None:
+        super().__init__(model)
+        self.unread = {name for name, _ in tensors}
+        self.largest_piece = 0  # bytes that the real load will move to the device at once
+        self._model, self._tensors = model, _Watched(tensors)
+        self._sources: dict[int, NamedTensors] = defaultdict(list)
+        for name, tensor in tensors:
+            if memory_of(tensor):
+                self._sources[memory_of(tensor)].append((name, tensor))
+
+    def run(self, load: Callable[[NamedTensors], object]) -> None:
+        """Raises ValueError, with the tensor's name, for whatever the real load would trip on."""
+        token = current_rehearsal.set(self)
+        try:
+            with _attributes_restored(self._model, self._rebound), _no_threads(), self:
+                load(self._tensors)
+        except Exception as error:
+            last = self._tensors.last
+            if isinstance(error, ValueError) and (last is None or last[0] in str(error)):
+                raise
+            what = f"{last[0]}, {list(last[1].shape)}," if last else "the update"
+            kind = "" if isinstance(error, ValueError) else f"{type(error).__name__} "
+            raise ValueError(f"{what} cannot load: {kind}{error}") from error
+        finally:
+            current_rehearsal.reset(token)
+
+    def packed_write(self, live: LiveWeight, name: str, rows: range, values: Tensor) -> None:
+        """What a quantized layer's loader calls in place of `live.receive`."""
+        check_quantizable(name, values)
+        self.largest_piece = max(self.largest_piece, values.numel() * values.itemsize)
+
+    def _plain_write(self, name: str, target: Tensor, values: Tensor) -> None:
+        check_fits(name, values, target.dtype)
+
+    def _rebound(self, parameter: Tensor, values: Tensor) -> None:
+        self._plain_write(self._note_read([values]) or "a weight", parameter, values)
+
+    def _keeps(self, memory: int) -> bool:
+        """The update's own tensors are kept too, because the real load reads them again."""
+        return memory in self._names or memory in self._sources
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        targets = _written_by(func, args, kwargs)
+        if any(self._keeps(memory_of(target)) for target in targets):
+            self._check_write(func, targets[0], [*args, *kwargs.values()])
+            return targets[0] if func._schema.returns else None
+        result = func(*args, **kwargs)
+        only_a_view = func.is_view and all(
+            memory_of(view) == memory_of(args[0]) for view in _tensors_in(result)[:1]
+        )
+        if not only_a_view:
+            self._note_read(_tensors_in(args))
+        return result
+
+    def _check_write(self, func: Any, target: Tensor, args: list[Any]) -> None:
+        if memory_of(target) not in self._names:
+            return
+        self._check_plain(target, args)
+        inputs = [tensor for tensor in _tensors_in(args) if tensor is not target]
+        name = self._note_read(inputs) or self._names[memory_of(target)]
+        if func is torch.ops.aten.copy_.default and inputs:
+            if inputs[0].squeeze().shape != target.squeeze().shape:  # copy_ would broadcast
+                raise ValueError(
+                    f"{name} gives {list(inputs[0].shape)} where {list(target.shape)} is needed"
+                )
+            self._plain_write(name, target, inputs[0])
+            return
+        numbers = [torch.tensor(arg, dtype=torch.float64) for arg in args if isinstance(arg, float)]
+        for values in (*inputs, *numbers):
+            check_fits(name, values, target.dtype)
+
+    def _note_read(self, views: list[Tensor]) -> str | None:
+        """Strike the tensors that these are views of off `unread`, and name one."""
+        names: list[str] = []
+        last = self._tensors.last
+        for view in views:
+            if last is not None and _is_part(view, last[1]):
+                names.append(last[0])
+            else:  # the model gathers tensors before it loads them
+                sources = self._sources.get(memory_of(view), ())
+                names += [name for name, source in sources if _is_part(view, source)]
+        self.unread.difference_update(names)
+        return next(iter(names), None)
+
+
+def _is_part(view: Tensor, whole: Tensor) -> bool:
+    """By address, since the tensors of a flattened bucket share one allocation."""
+    view, whole = _bytes_of(view), _bytes_of(whole)
+    last = sum((size - 1) * step for size, step in zip(whole.shape, whole.stride(), strict=True))
+    return 0 <= view.data_ptr() - whole.data_ptr() <= last * whole.itemsize
+
+
+@contextmanager
+def _attributes_restored(
+    model: nn.Module, rebound: Callable[[Tensor, Tensor], None]
+) -> Iterator[None]:
+    """Loading code may also rebind attributes and parameters, or keep tensors for a later call."""
+    tables = [vars(module) for module in model.modules()]
+    tables += [value for table in tables for value in table.values() if type(value) is dict]
+    saved = [(table, dict(table)) for table in tables]
+    data = [(parameter, parameter.data) for parameter in model.parameters()]
+    try:
+        yield
+    finally:
+        for table, content in saved:
+            for key in table.keys() - content.keys():
+                del table[key]
+            table.update(content)
+        moved = [(p, old, p.data) for p, old in data if p.data_ptr() != old.data_ptr()]
+        for parameter, old, _ in moved:
+            parameter.data = old
+    for parameter, _, new in moved:
+        rebound(parameter, new)
+
+
+@contextmanager
+def _no_threads() -> Iterator[None]:
+    """A dispatch mode sees its own thread only, and some models load through a pool."""
+    submit, rehearsing = ThreadPoolExecutor.submit, threading.get_ident()
+
+    def run_here(pool: Any, work: Any, /, *args: Any, **kwargs: Any) -> Future[Any]:
+        if threading.get_ident() != rehearsing:
+            return submit(pool, work, *args, **kwargs)
+        done: Future[Any] = Future()
+        done.set_result(work(*args, **kwargs))
+        return done
+
+    setattr(ThreadPoolExecutor, "submit", run_here)  # noqa: B010
+    try:
+        yield
+    finally:
+        setattr(ThreadPoolExecutor, "submit", submit)  # noqa: B010

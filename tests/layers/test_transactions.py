@@ -1,0 +1,268 @@
+"""Updates of whole models in this process, against what a fresh start on the same weights holds."""
+
+import os
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from mxfp8_kernels import quantize
+from mxfp8_plugin.checkpoint.mapped import MappedCheckpoint
+from mxfp8_plugin.integration import kv_scales
+from mxfp8_plugin.integration.transaction import Refused, Torn, Transaction, current_transaction
+from mxfp8_plugin.trainer import quantize_weights
+from support import dialects
+from support.layers import load, loaded_model, served_weights
+from support.models import ARCHITECTURES, architecture_checkpoint, seeded_checkpoint
+from support.updates import (
+    DAMAGE,
+    MATRIX_DAMAGE,
+    is_projection,
+    random_update,
+    save,
+    spoil,
+    tensors_of,
+)
+
+ATTENTION = "model.layers.0.self_attn"
+K_PROJ, O_PROJ = f"{ATTENTION}.k_proj.weight", f"{ATTENTION}.o_proj.weight"
+NORM = "model.norm.weight"
+
+
+def update(model, tensors, **options):
+    transaction = Transaction(model, **options)
+    token = current_transaction.set(transaction)
+    try:
+        model.load_weights(list(dict(tensors).items()))
+    finally:
+        current_transaction.reset(token)
+    return transaction
+
+
+def state(model):
+    return {name: value.clone() for name, value in served_weights(model)[0].items()}
+
+
+def check_same(got, want):
+    assert got.keys() == want.keys()
+    assert [name for name in want if not torch.equal(got[name], want[name])] == []
+
+
+def check_refused(model, tensors, cause, **options):
+    before = state(model)
+    with pytest.raises(Refused, match=cause):
+        update(model, tensors, **options)
+    check_same(state(model), before)
+
+
+def expected_state(tensors, ignored):
+    """Qwen3-MoE's parameters, written out without SGLang's loaders."""
+    values = {
+        name: (
+            quantize(t).dequantize() if is_projection(name) and ignored not in name else t.float()
+        )
+        for name, t in tensors.items()
+    }
+    for layer in ("model.layers.0", "model.layers.1"):
+        qkv = [values.pop(f"{layer}.self_attn.{p}_proj.weight") for p in "qkv"]
+        values[f"{layer}.self_attn.qkv_proj.weight"] = torch.cat(qkv)
+        gate, up, down = (
+            torch.stack([values.pop(f"{layer}.mlp.experts.{e}.{p}_proj.weight") for e in range(8)])
+            for p in ("gate", "up", "down")
+        )
+        values[f"{layer}.mlp.experts.w13_weight"] = torch.cat([gate, up], 1)
+        values[f"{layer}.mlp.experts.w2_weight"] = down
+    return values
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_random_good_partial_and_bad_updates(model, tmp_path, monkeypatch, seed):
+    monkeypatch.setenv("MXFP8_IGNORE", "layers.1")
+    rng, live = random.Random(seed), tensors_of(model)
+    with loaded_model(model, quantization="mxfp8") as served:
+        addresses = [p.data_ptr() for p in served.parameters()]
+        for step in range(40):
+            (sent, values), cause, options = random_update(rng, live), None, {}
+            if rng.random() < 0.5:
+                sent, cause = spoil(rng, sent, live)
+            items = list(sent.items())
+            rng.shuffle(items)
+            if cause:
+                with pytest.raises(Refused, match=cause):
+                    update(served, items)
+            else:
+                if rng.random() < 0.3:
+                    options["checkpoint"] = MappedCheckpoint(save(tmp_path / str(step), sent))
+                cut = len(items) if options else rng.randint(0, len(items))
+                update(served, items[:cut], **options)
+                update(served, items[cut:])
+                live.update(values)
+            served.mxfp8_config.stream.finish()
+            got = {n: v for n, v in state(served).items() if not n.endswith("_scale")}
+            check_same(got, expected_state(live, "layers.1"))
+        assert [p.data_ptr() for p in served.parameters()] == addresses
+
+
+@pytest.mark.parametrize("ignore", ["", "layers.0"])
+def test_every_damage_is_refused_with_no_checkpoint_to_go_by(model, tmp_path, monkeypatch, ignore):
+    monkeypatch.setenv("MXFP8_IGNORE", ignore)
+    good = tensors_of(model)
+    (tmp_path / "config.json").write_bytes((model / "config.json").read_bytes())
+    expert = "model.layers.0.mlp.experts.7"
+    matrices = [K_PROJ, O_PROJ, f"{expert}.up_proj.weight", f"{expert}.down_proj.weight"]
+    others = [NORM, "lm_head.weight", "model.layers.1.mlp.gate.weight"]
+    with loaded_model(tmp_path, "dummy", quantization="mxfp8") as served:
+        for name in matrices + others:
+            for damage in {**DAMAGE, **(MATRIX_DAMAGE if name in matrices else {})}.values():
+                first = {"model.embed_tokens.weight": good["model.embed_tokens.weight"]}
+                check_refused(served, {**first, **damage(name, good[name])}, name)
+        check_refused(served, {"lm_head.weight": good["lm_head.weight"][:, :1]}, "lm_head")
+        update(served, good)
+        got = state(served)
+    check_same(got, load(model, quantization="mxfp8")[0])
+
+
+@pytest.mark.parametrize("kind", ARCHITECTURES)
+@pytest.mark.parametrize("quantized", [False, True], ids=["bf16", "mxfp8"])
+def test_models_with_loading_code_of_their_own(tmp_path, kind, quantized):
+    sizes, _ = ARCHITECTURES[kind]
+    a, b = (architecture_checkpoint(tmp_path / str(seed), kind, sizes, seed) for seed in (0, 1))
+    new = dict(quantize_weights(tensors_of(b))) if quantized else tensors_of(b)
+    last = max(name for name in new if new[name].dtype == torch.bfloat16)
+    with loaded_model(a, quantization="mxfp8") as served:
+        check_refused(served, {**new, last: new[last] + torch.nan}, "NaN")
+        update(served, new)
+        got = state(served)
+    check_same(got, load(b, quantization="mxfp8")[0])
+
+
+@pytest.mark.parametrize("name", dialects.EXAMPLES)
+def test_any_dialect_updates_a_server_that_started_from_another(model, tmp_path, compute, name):
+    dialects.write(model, tmp_path / "start", dialects.EXAMPLES["compressed-tensors"])
+    b = seeded_checkpoint(tmp_path / "bf16", "moe", seed=1)
+    dialects.write(b, tmp_path / "b", dialects.EXAMPLES[name])
+    with loaded_model(tmp_path / "start") as served:
+        update(served, {}, checkpoint=MappedCheckpoint(tmp_path / "b"))
+        got = state(served)
+        update(served, tensors_of(model))
+        back = state(served)
+    check_same(got, load(tmp_path / "b", quantization="mxfp8")[0])
+    check_same(back, load(model, quantization="mxfp8")[0])
+
+
+@pytest.mark.parametrize("quantized", [False, True], ids=["bf16", "mxfp8"])
+def test_experts_as_transformers_holds_them(model, tmp_path, quantized):
+    from transformers import AutoModelForCausalLM
+
+    b = seeded_checkpoint(tmp_path, "moe", seed=1)
+    named = dict(AutoModelForCausalLM.from_pretrained(b).named_parameters())
+    assert named["model.layers.0.mlp.experts.gate_up_proj"].ndim == 3
+    with loaded_model(model, quantization="mxfp8") as served:
+        update(served, quantize_weights(named) if quantized else named)
+        got = state(served)
+    check_same(got, load(b, quantization="mxfp8")[0])
+
+
+def test_names_that_the_model_would_skip(model):
+    good = tensors_of(model)
+    with loaded_model(model, quantization="mxfp8") as served:
+        check_refused(served, {f"module.{NORM}": good[NORM]}, "module.model.norm.weight is no")
+        check_refused(served, {**good, f"{ATTENTION}.q_proj.bias": good[NORM]}, "q_proj.bias is no")
+        check_refused(served, {**good, "model.layers.2.input_layernorm.weight": good[NORM]}, "s.2")
+        extras = {"v_head.weight": good[NORM], f"{ATTENTION}.rotary_emb.inv_freq": good[NORM] / 0}
+        assert update(served, {**good, **extras}).ignored == ["v_head.weight"]
+
+
+def test_a_value_past_float16_is_refused(model):
+    with loaded_model(model, quantization="mxfp8", dtype="float16") as served:
+        check_refused(served, {NORM: 1e5 * tensors_of(model)[NORM]}, "too large for torch.float16")
+
+
+def test_halves_of_different_versions_never_pair(model):
+    old = tensors_of(model)[O_PROJ]
+    (weight_1, scales_1), (weight_2, scales_2) = (
+        quantize_weights({O_PROJ: w}) for w in (3 * old, old.flip(1))
+    )
+    with loaded_model(model, quantization="mxfp8") as served:
+        update(served, [weight_1])
+        check_refused(served, [scales_1, (NORM, torch.zeros(3))], NORM)
+        update(served, [scales_2, weight_2])
+        served.mxfp8_config.stream.finish()
+        assert torch.equal(state(served)[O_PROJ], quantize(old.flip(1)).dequantize())
+
+
+def test_loading_code_that_threads_rebinds_and_changes_its_input(model):
+    with loaded_model(model, quantization="mxfp8") as served:
+        calls, head = [], served.lm_head.weight
+
+        def unruly(weights):
+            tensors = dict(weights)
+            served.count = getattr(served, "count", 0) + 1
+            head.data = tensors["lm_head.weight"].clone()
+            with ThreadPoolExecutor(1) as pool:
+                pool.submit(served.model.norm.weight.data.copy_, tensors[NORM].add_(1)).result()
+            calls.append(tensors["check"])
+
+        served.mxfp8_load_plain, good = unruly, tensors_of(model)
+        new = {"lm_head.weight": 2 * good["lm_head.weight"], NORM: good[NORM].clone()}
+        check_refused(served, new, "KeyError")
+        bad_head = {"lm_head.weight": good["lm_head.weight"] / 0, "check": good[NORM]}
+        check_refused(served, {**new, **bad_head}, "NaN")
+        update(served, {**new, "check": good[NORM]})
+        assert served.count == 1
+        assert torch.equal(served.model.norm.weight, good[NORM] + 1)
+
+
+def test_a_folder_that_changes_during_an_update(model, tmp_path):
+    doubled = {name: 2 * tensor for name, tensor in tensors_of(model).items()}
+    file = tmp_path / "model.safetensors"
+    with loaded_model(model, quantization="mxfp8") as served:
+        checkpoint = MappedCheckpoint(save(tmp_path, doubled))
+        os.utime(file, ns=(1, 1))
+        check_refused(served, {}, "written to while it was being read", checkpoint=checkpoint)
+
+        checkpoint = MappedCheckpoint(tmp_path)
+        file.unlink()
+        update(served, {}, checkpoint=checkpoint)
+        assert torch.equal(served.model.norm.weight, doubled[NORM])
+
+        load_plain, passes = (
+            served.mxfp8_load_plain,
+            iter([lambda: None, lambda: os.utime(file, ns=(2, 2))]),
+        )
+        served.mxfp8_load_plain = lambda weights: (next(passes)(), load_plain(weights))
+        with pytest.raises(Torn, match="written to"):
+            update(served, {}, checkpoint=MappedCheckpoint(save(tmp_path, doubled)))
+
+
+def test_a_pipeline_stage_refuses_what_another_stage_will(model):
+    other_stages = "model.layers.9.input_layernorm.weight"
+    norm = tensors_of(model)[NORM]
+    with loaded_model(model, quantization="mxfp8") as served:
+        check_refused(served, {NORM: 2 * norm, other_stages: norm / 0}, "Inf", whole_model=False)
+        update(served, {other_stages: norm}, whole_model=False)
+
+
+def test_kv_cache_scales_are_checked_and_outlive_released_memory(tmp_path):
+    model = architecture_checkpoint(tmp_path, "llama", {})
+    scales = {f"{ATTENTION}.{kv}_scale": torch.tensor(0.5) for kv in "kv"}
+    with loaded_model(model, quantization="mxfp8") as served:
+        attention = served.model.layers[0].self_attn.attn
+        for bad in (0.0, torch.nan):
+            check_refused(served, {f"{ATTENTION}.k_scale": torch.tensor(bad)}, "must be positive")
+        check_refused(served, scales, "recapture_cuda_graph", kv_scales_are_fixed=True)
+        update(served, scales)
+        attention.quant_method.process_weights_after_loading(attention)
+        update(served, scales, kv_scales_are_fixed=True)
+        attention.k_scale.fill_(torch.nan)
+        kv_scales.restore(served)
+        assert (attention.k_scale.item(), attention.v_scale.item()) == (0.5, 0.5)
+
+
+def test_packed_bytes_are_not_handed_out_as_weights(tmp_path):
+    path = architecture_checkpoint(tmp_path, "llama", {})
+    with loaded_model(path, quantization="mxfp8") as served:
+        assert served.get_weights_by_name(NORM, 2) == [1.0, 1.0]
+        with pytest.raises(ValueError, match=r"k_proj\.weight is packed"):
+            served.get_weights_by_name(K_PROJ, 2)

@@ -1,0 +1,39 @@
+"""Custom weight loaders, which run inside the server under test."""
+
+import json
+import os
+from pathlib import Path
+
+import psutil
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+NAMES = [f"support.loaders.{name}" for name in ("polite", "raw", "probe", "poison")]
+
+
+def polite(model, tensors):
+    for item in tensors:
+        model.load_weights([item])
+
+
+def raw(model, tensors):
+    for name, tensor in tensors:
+        model.get_parameter(name).data.zero_().copy_(tensor)
+
+
+def probe(model, _):
+    process = psutil.Process()
+    state = {
+        "addresses": [p.data_ptr() for p in model.parameters()],
+        "gpu": torch.cuda.memory_reserved(),
+        "host": process.memory_info().rss,
+        "files": process.num_fds(),
+    }
+    Path(f"probe-{os.getpid()}.json").write_text(json.dumps(state))
+
+
+def poison(model, _):
+    """What released memory may hold when it comes back."""
+    with _disable_current_modes():
+        for parameter in model.parameters():
+            parameter.data.view(-1).view(torch.uint8).fill_(0xFF)
