@@ -39,7 +39,6 @@ NAMES = {
     "resume_memory": f"{_UPDATES}.resume_memory_occupation",
     "check_weights": f"{_UPDATES}.check_weights",
     "updated_runners": f"{_UPDATES}._select_runners",
-    "scheduler": ".managers.scheduler:Scheduler",
     "deterministic_attention": ".arg_groups.choices:DETERMINISTIC_ATTENTION_BACKEND_CHOICES",
     "make_batch_invariant": (
         ".model_executor.model_runner:ModelRunner.maybe_enable_batch_invariant_mode"

@@ -52,8 +52,6 @@ def install() -> None:
     for name, route in routes.items():
         compat.wrap(name, partial(_if_ours, route))
     compat.wrap("receive_weights", _receive_weights)
-    if compat.is_imported("scheduler"):
-        compat.get("scheduler").mxfp8_compare = _compare_for_engine
 
 
 def _model(manager: Any) -> Any:
@@ -271,8 +269,3 @@ def _check_weights(original: Handler, manager: Any, request: Any) -> Any:
     fault = _differences(manager, path)
     message = fault or f"The live weights are those of {path}."
     return io_struct.CheckWeightsReqOutput(success=fault is None, message=message)
-
-
-def _compare_for_engine(scheduler: Any, model_path: str) -> None:
-    if fault := _differences(scheduler.weight_updater, model_path):
-        raise ValueError(fault)

@@ -17,12 +17,8 @@ PAGE = (Path(__file__).parents[2] / "docs" / "updates.md").read_text()
 OTHER_ROUTES = """\
     ok, message, _ = engine.update_weights_from_disk(folder)
     assert not ok and "no such folder" in message
-    try:
-        engine.collective_rpc("mxfp8_compare", model_path=path)
-    except AssertionError as error:
-        print("before:", error)
-    assert engine.update_weights_from_disk(path)[0]
-    engine.collective_rpc("mxfp8_compare", model_path=path)
+    print("before:", compare(engine, path)[1])
+    assert engine.update_weights_from_disk(path)[0] and compare(engine, path)[0]
     engine.shutdown()
 """
 
