@@ -4,19 +4,23 @@ import logging
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
+from mxfp8_kernels import tables
 from mxfp8_kernels.formats import COMPUTE_MODES
 from mxfp8_plugin.patterns import Patterns, split_patterns
 
 logger = logging.getLogger(__name__)
 
-_NAMES = ("MXFP8_COMPUTE", "MXFP8_IGNORE")
+_NAMES = ("MXFP8_COMPUTE", "MXFP8_IGNORE", "MXFP8_FUSE", "MXFP8_TILES")
 
 
 @dataclass(frozen=True)
 class Settings:
     compute: str
     ignore: Patterns
+    fuse: bool
+    tiles: Path | None
 
 
 def read_settings(environ: Mapping[str, str] = os.environ) -> Settings:
@@ -36,4 +40,18 @@ def read_settings(environ: Mapping[str, str] = os.environ) -> Settings:
         ignore = Patterns.of_parts(split_patterns(texts))
     except ValueError as error:
         raise ValueError(f"MXFP8_IGNORE: {error}") from None
-    return Settings(compute, ignore)
+    fuse = environ.get("MXFP8_FUSE", "").strip() or "1"
+    if fuse not in ("0", "1"):
+        raise ValueError(f"MXFP8_FUSE={fuse!r} is unknown; use 0 or 1")
+    return Settings(compute, ignore, fuse == "1", _tiles(environ.get("MXFP8_TILES", "")))
+
+
+def _tiles(text: str) -> Path | None:
+    if not text.strip():
+        return None
+    folder = Path(os.path.expanduser(text))
+    try:
+        tables.read_folder(folder)
+    except ValueError as error:
+        raise ValueError(f"MXFP8_TILES: {error}") from None
+    return folder

@@ -15,3 +15,17 @@ def release_gpu_memory():
     """Test processes share the GPU with each other and with their servers."""
     yield
     torch.cuda.empty_cache()
+
+
+@pytest.fixture
+def poisoned_outputs(monkeypatch):
+    """Fill every new buffer with 0xFF, which is NaN in each float type and -1 in each index."""
+    empty = torch.empty
+
+    def poisoned(*args, **kwargs):
+        tensor = empty(*args, **kwargs)
+        if tensor.numel():
+            tensor.view(-1).view(torch.uint8).fill_(0xFF)
+        return tensor
+
+    monkeypatch.setattr(torch, "empty", poisoned)

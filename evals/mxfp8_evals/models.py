@@ -1,11 +1,15 @@
-"""The shapes of the models that the benchmarks use, and made-up checkpoints in one of them."""
+"""Models by their shapes alone, and made-up checkpoints of one of them."""
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from huggingface_hub import hf_hub_download
 from safetensors.torch import save_file
+
+from mxfp8_plugin.checkpoint import files
+from mxfp8_plugin.checkpoint.selection import text_config
 
 _QWEN3 = {
     "dtype": "bfloat16",
@@ -44,6 +48,66 @@ CONFIGS: dict[str, dict[str, Any]] = {
         "tie_word_embeddings": False,
     },
 }
+
+
+class Experts(NamedTuple):
+    number: int
+    top_k: int
+    hidden: int
+    intermediate: int
+
+
+def read_config(model: str) -> dict[str, Any]:
+    """Of a name in CONFIGS, a folder or a hub id."""
+    if model in CONFIGS:
+        return CONFIGS[model]
+    if (
+        Path(model).expanduser().exists()
+        or model.count("/") != 1
+        or model.startswith((".", "/", "~"))
+    ):
+        return files.read_json(Path(model).expanduser() / "config.json")
+    try:
+        path = hf_hub_download(model, "config.json")
+    except Exception as error:  # the hub's client raises its HTTP library's errors too
+        reason = str(error).strip().partition("\n")[0]
+        raise ValueError(f"{model} is no folder, and the hub says: {reason}") from None
+    return files.read_json(Path(path))
+
+
+def layer_shapes(model: str, tp: int, ep: int) -> tuple[list[tuple[int, int]], Experts | None]:
+    """[N, K] of the dense layers on one rank, and its experts."""
+    config = text_config(read_config(model), f"{model}/config.json")
+
+    def size(*keys: str, default: int | None = None) -> int:
+        value = next((v for key in keys if (v := config.number(key, 0)) > 0), default)
+        if value is None:
+            raise ValueError(f"{model}/config.json has no {keys[0]}; name its layers with --shape")
+        return value
+
+    def share(total: int, what: str, ranks: int) -> int:
+        if total % ranks:
+            raise ValueError(f"{model}: {what} of {total} cannot be split over {ranks} ranks")
+        return total // ranks
+
+    hidden, heads = size("hidden_size"), size("num_attention_heads")
+    width = size("head_dim", default=hidden // heads)
+    queries = share(heads, "a head count", tp) * width
+    keys = max(1, size("num_key_value_heads", default=heads) // tp) * width
+    dense = [(queries + 2 * keys, hidden), (hidden, queries)]
+    count = size("num_experts", "num_local_experts", "n_routed_experts", default=0)
+    mlp = size("shared_expert_intermediate_size", default=0) if count else size("intermediate_size")
+    if mlp:
+        mlp = share(mlp, "an intermediate size", tp)
+        dense += [(2 * mlp, hidden), (hidden, mlp)]
+    if not count:
+        return dense, None
+    inner = share(
+        size("moe_intermediate_size", "intermediate_size"), "an expert", share(tp, "--tp", ep)
+    )
+    own = share(count, "an expert count", ep)
+    return dense, Experts(own, min(own, size("num_experts_per_tok")), hidden, inner)
+
 
 # One layer of Qwen3-4B: 202 MB in bfloat16.
 _LAYER = {

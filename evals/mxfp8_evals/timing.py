@@ -1,12 +1,56 @@
 """Kernel times as a model sees them: replayed from a CUDA graph, with weights that L2 has lost."""
 
+import multiprocessing
+import os
 import statistics
 from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from functools import cache
+from typing import Any
 
 import torch
 
+from mxfp8_kernels import device
+from mxfp8_kernels.device import Device
+
 COLD_BYTES = 200 << 20
+GPU = torch.device("cuda", 0)
+
+
+def gpu_with_fp8() -> Device:
+    if not torch.cuda.is_available():
+        raise ValueError("this needs an NVIDIA GPU, and torch sees none")
+    gpu = device.describe(GPU)
+    if gpu.sm < 89:
+        raise ValueError(f"this is for folded compute, which needs SM89 or newer, not {gpu}")
+    return gpu
+
+
+def random(*shape: int) -> torch.Tensor:
+    return torch.randn(shape, dtype=torch.bfloat16, device=GPU)
+
+
+def skewed_routes(tokens: int, experts: int, top_k: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Weights and ids from a router that likes some experts better, as trained ones do."""
+    top = (random(tokens, experts).float() + 0.3 * random(experts)).topk(top_k)
+    return top.values.softmax(-1), top.indices.int()
+
+
+def worst_row_error(got: torch.Tensor, want: torch.Tensor) -> float:
+    """NaN if there is one."""
+    return float(((got.float() - want).norm(dim=1) / want.norm(dim=1)).max())
+
+
+def compile_in_parallel(run: Callable[[Any], object], jobs: Sequence[Any]) -> None:
+    """Fill the compilers' disk caches by running each job once in some other process."""
+    room = torch.cuda.mem_get_info()[0] // (4 << 30)
+    workers = min(12, len(os.sched_getaffinity(0)), len(jobs), room)
+    if workers > 1:
+        with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
+            try:
+                list(pool.map(run, jobs))
+            finally:
+                pool.shutdown(cancel_futures=True)
 
 
 def copies_needed(bytes_read: int) -> int:

@@ -24,6 +24,9 @@ MIN_GROUP_AMAX = 1e-10
 # this would leave the GEMM tolerance, and are carried into fp32 on the way.
 MAX_FAST_ACCUMULATION = 8192
 
+# A fused norm keeps its row in registers.
+LONGEST_NORMALIZED_ROW = 16384
+
 
 def decode_scales(scales: Tensor) -> Tensor:
     """E8M0 bytes as float32: byte b is 2^(b - 127), and 255 is NaN."""
@@ -110,6 +113,15 @@ class Operand(NamedTuple):
 
     values: Tensor
     scales: Tensor | None
+
+
+class Norm(NamedTuple):
+    """RMSNorm of x [rows, K] or, after adding x to it in place, of `residual`."""
+
+    weight: Tensor
+    epsilon: float
+    residual: Tensor | None = None
+    out: Tensor | None = None  # gets the 16-bit result too, for a reader that is no GEMM of ours
 
 
 class Routing(NamedTuple):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mxfp8_kernels.backends.selection import BACKENDS
-from mxfp8_kernels.formats import ACTIVATIONS, FLOAT_DTYPES, PackedTensor
+from mxfp8_kernels.formats import ACTIVATIONS, FLOAT_DTYPES, Operand, PackedTensor
 
 _INDEX_DTYPES = (torch.int32, torch.int64)
 
@@ -52,13 +52,19 @@ def linear(x: Tensor, packed: PackedTensor, bias: Tensor | None = None) -> Tenso
     x is bfloat16 or float16 (float32 too with the reference backend), and is quantized as the
     weights' compute mode says. Inf or NaN in a row of x shows in that row of the result alone.
     """
+    if torch.compiler.is_compiling():
+        compiled: Tensor = _linear_op(
+            x, packed.data, packed.scales, packed.compute, packed.backend, bias
+        )
+        return compiled
     rows = _rows(x, packed, 2)
     n = packed.data.shape[0]
     if bias is not None:
         bias = _argument("bias", bias, x, (n,), FLOAT_DTYPES).to(x.dtype)
     if rows.shape[0] == 0:
         return x.new_empty((*x.shape[:-1], n))
-    y = BACKENDS[packed.backend].linear(rows, packed, bias)
+    backend = BACKENDS[packed.backend]
+    y = backend.product(backend.operand(rows, packed.compute), packed, bias, x.dtype)
     return y if x.ndim == 2 else y.view(*x.shape[:-1], n)
 
 
@@ -103,6 +109,27 @@ def fused_moe(
     experts, such as -1, is skipped. `activation` is "silu" or "gelu" (the erf form). The sum is
     taken in float32 and multiplied by `routed_scaling_factor`. Returns [T, H] in x's type.
     """
+    if torch.compiler.is_compiling():
+        compiled: Tensor = _moe_op(
+            x, [w13.data, w13.scales, w2.data, w2.scales],
+            f"{w13.compute} {w13.backend} {w2.compute} {w2.backend}",
+            topk_weights, topk_ids, activation, routed_scaling_factor,
+        )  # fmt: skip
+        return compiled
+    return mixture(x, w13, w2, topk_weights, topk_ids, activation, routed_scaling_factor)
+
+
+def mixture(
+    x: Tensor,
+    w13: PackedTensor,
+    w2: PackedTensor,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    activation: str,
+    routed_scaling_factor: float,
+    operand: Operand | None = None,
+) -> Tensor:
+    """`fused_moe`, for a caller that may have x quantized already."""
     if activation not in ACTIVATIONS:
         raise ValueError(f"unknown activation {activation!r}; use {' or '.join(ACTIVATIONS)}")
     if x.ndim != 2 or topk_ids.ndim != 2 or topk_ids.shape[1] == 0:
@@ -116,10 +143,10 @@ def fused_moe(
     topk_ids = _argument("topk_ids", topk_ids, x, choices, _INDEX_DTYPES)
     topk_weights = _argument("topk_weights", topk_weights, x, choices, FLOAT_DTYPES)
     if x.shape[0] == 0:
-        return torch.empty_like(x)
+        return x.new_empty(x.shape)
     first, second = BACKENDS[w13.backend], BACKENDS[w2.backend]
     routing = first.route(topk_ids, w13.shape[0])
-    gate_up = first.grouped(x, w13, routing.ends, gather=routing.tokens)
+    gate_up = first.grouped(x, w13, routing.ends, gather=routing.tokens, operand=operand)
     y = second.grouped(gate_up, w2, routing.ends, activation=activation)
     return second.combine(y, routing.rows, topk_weights, float(routed_scaling_factor), x.dtype)
 
@@ -135,3 +162,30 @@ def _check_expert_pair(w13: PackedTensor, w2: PackedTensor) -> None:
         )
     if w2.data.device != w13.data.device:
         raise ValueError(f"w13 is on {w13.data.device}, but w2 is on {w2.data.device}")
+
+
+# To torch.compile each product is one opaque operator.
+@torch.library.custom_op("mxfp8::linear", mutates_args=())
+def _linear_op(
+    x: Tensor, data: Tensor, scales: Tensor, compute: str, backend: str, bias: Tensor | None
+) -> Tensor:
+    return linear(x, PackedTensor(data, scales, compute, backend), bias)
+
+
+@torch.library.custom_op("mxfp8::fused_moe", mutates_args=())
+def _moe_op(
+    x: Tensor,
+    weights: list[Tensor],
+    plans: str,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    activation: str,
+    routed_scaling_factor: float,
+) -> Tensor:
+    names = plans.split()
+    w13, w2 = (PackedTensor(weights[i], weights[i + 1], names[i], names[i + 1]) for i in (0, 2))
+    return mixture(x, w13, w2, topk_weights, topk_ids, activation, routed_scaling_factor)
+
+
+_linear_op.register_fake(lambda x, data, *_: x.new_empty((*x.shape[:-1], data.shape[0])))
+_moe_op.register_fake(lambda x, *_: x.new_empty(x.shape))

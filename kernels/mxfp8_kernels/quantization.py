@@ -108,7 +108,10 @@ def pack(q: MXTensor, compute: str = "auto", backend: str = "auto") -> PackedTen
     check_finite(q)
     if plan.compute != "folded":
         q = MXTensor(q.data.clone(), q.scales.clone())  # as in folded mode, q stays the caller's
-    return lay_out(q, plan)
+    packed = lay_out(q, plan)
+    if q.data.is_cuda:  # a GEMM starts on its weights before the kernels ahead of it have ended
+        torch.cuda.current_stream(q.data.device).synchronize()
+    return packed
 
 
 def per_token_group_quant(

@@ -13,6 +13,7 @@ from mxfp8_kernels.formats import (
     MIN_GROUP_AMAX,
     FoldedTensor,
     MXTensor,
+    Norm,
     PackedTensor,
     Routing,
     decode_scales,
@@ -74,6 +75,17 @@ def gated_activation(x: Tensor, activation: str) -> Tensor:
     """act(gate) * up in float32, where x holds gate then up along its last dimension."""
     gate, up = x.float().chunk(2, dim=-1)
     return (F.silu(gate) if activation == "silu" else F.gelu(gate)) * up
+
+
+def rms_norm(x: Tensor, norm: Norm) -> Tensor:
+    """In float32, rounded once to x's type. Updates the norm's residual and output in place."""
+    total = x.float()
+    if norm.residual is not None:
+        total = total + norm.residual
+        norm.residual.copy_(total)
+    inverse_rms = total.square().mean(-1, keepdim=True).add_(norm.epsilon).rsqrt_()
+    y = (total * inverse_rms * norm.weight).to(x.dtype)
+    return y if norm.out is None else norm.out.copy_(y)
 
 
 def round_activations(x: Tensor, compute: str, dtype: torch.dtype) -> Tensor:

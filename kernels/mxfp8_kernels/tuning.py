@@ -1,36 +1,26 @@
-"""Which tile a GEMM runs with: a shipped table's, else a heuristic's. Nothing is timed here."""
+"""Which tile a GEMM runs with: a table's, else a heuristic's. Nothing is timed here."""
 
-import json
 import math
-from dataclasses import dataclass, replace
-from functools import cache, lru_cache
-from importlib import resources
+from dataclasses import replace
+from functools import lru_cache
+from pathlib import Path
 from typing import NamedTuple
 
+from mxfp8_kernels import hopper_tiles, tables
 from mxfp8_kernels.device import Device
 from mxfp8_kernels.formats import MAX_FAST_ACCUMULATION
-
-TABLE_FORMAT = 1
-
-
-@dataclass(frozen=True)
-class Tile:
-    block_m: int  # activation rows
-    block_n: int  # weight rows
-    block_k: int
-    warps: int
-    stages: int
-    swap: bool  # weights take the tensor core's 64-row side, so that few tokens waste little
-
-    @property
-    def shared_memory(self) -> int:
-        """Bytes that the FP8 pipeline's stages take."""
-        return self.stages * (self.block_m + self.block_n) * self.block_k
+from mxfp8_kernels.hopper_tiles import HopperTile
+from mxfp8_kernels.tables import Tile
 
 
 class Choice(NamedTuple):
     tile: Tile
     library_is_faster: bool  # `auto` then calls cuBLASLt (dense) or CUTLASS (grouped)
+
+
+class HopperChoice(NamedTuple):
+    tile: HopperTile
+    library_is_faster: bool  # than our CUDA kernel, unless that also applies the activation
 
 
 _ONE_WAVE_TILES = (
@@ -40,21 +30,6 @@ _ONE_WAVE_TILES = (
     Tile(64, 128, 128, 4, 6, True),
     Tile(128, 128, 128, 8, 5, False),
 )
-
-
-@cache
-def _table(sm: int, op: str) -> dict[str, list[tuple[int, Choice]]]:
-    """Maps "NxK" to (most rows, choice) in rising order. The last entry has no upper bound."""
-    path = resources.files("mxfp8_configs") / f"sm{sm}_{op}.json"
-    if not path.is_file():
-        return {}
-    table = json.loads(path.read_text())
-    if table["format"] != TABLE_FORMAT:
-        raise ValueError(f"{path} has format {table['format']}, not {TABLE_FORMAT}")
-    return {
-        shape: [(e["rows"], Choice(Tile(*e["tile"]), e["library_is_faster"])) for e in entries]
-        for shape, entries in table["shapes"].items()
-    }
 
 
 def _block_m(rows: int, most: int) -> int:
@@ -81,7 +56,7 @@ def _grouped_heuristic(rows: int) -> Choice:
     return Choice(Tile(128, 128, 128, 8, 3, False), False)
 
 
-def _fit(tile: Tile, device: Device, k: int) -> Tile:
+def fit(tile: Tile, device: Device, k: int) -> Tile:
     """Shrink a tile until the device and this K can hold it."""
     while tile.block_k > 128 and k % tile.block_k:
         tile = replace(tile, block_k=tile.block_k // 2)
@@ -97,10 +72,34 @@ def choose(device: Device, op: str, compute: str, rows: int, n: int, k: int) -> 
     """`op` is "dense" or "grouped", whose `rows` is the mean per expert, rounded down."""
     if compute != "folded":
         return Choice(Tile(_block_m(rows, 128), 64, 128 if rows <= 32 else 64, 4, 3, True), False)
-    if entries := _table(device.sm, op).get(f"{n}x{k}"):
-        choice = next((choice for most, choice in entries if rows <= most), entries[-1][1])
+    if entries := tables.entries(device.sm, op, n, k):
+        entry = next((entry for entry in entries if rows <= entry.rows), entries[-1])
+        choice = Choice(Tile(*entry.tile), entry.library_is_faster)
     elif op == "dense":
         choice = _dense_heuristic(device, rows, n)
     else:
         choice = _grouped_heuristic(rows)
-    return choice._replace(tile=_fit(choice.tile, device, k))
+    return choice._replace(tile=fit(choice.tile, device, k))
+
+
+@lru_cache(maxsize=4096)
+def _best_guess(device: Device, rows: int, n: int, k: int) -> HopperTile:
+    return hopper_tiles.best_guess(device, rows, n, k)
+
+
+@lru_cache(maxsize=65536)
+def choose_for_hopper(device: Device, rows: int, n: int, k: int) -> HopperChoice:
+    """How many waves a tile takes changes quickly with the rows, so only a near entry counts."""
+    entries = tables.entries(device.sm, "cuda", n, k)
+    entry = next((entry for entry in entries if rows <= entry.rows), None)
+    if entry is not None and (entry.rows <= 128 or rows > 0.75 * entry.rows):
+        return HopperChoice(HopperTile(*entry.tile), entry.library_is_faster)
+    step = max(8, 1 << max(0, rows.bit_length() - 5))
+    return HopperChoice(_best_guess(device, -(-rows // step) * step, n, k), False)
+
+
+def use_tables(folder: Path | None) -> None:
+    """Prefer the tables that `mxfp8 tune` wrote there. Raises ValueError for a faulty one."""
+    tables.use(folder)
+    choose.cache_clear()
+    choose_for_hopper.cache_clear()

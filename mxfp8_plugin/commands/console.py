@@ -3,10 +3,12 @@
 import argparse
 import sys
 from collections.abc import Iterable, Sequence
-from typing import NoReturn
+from typing import NoReturn, TypeVar
 
 import torch
 from tqdm import tqdm
+
+T = TypeVar("T")
 
 
 def add_device_flag(parser: argparse.ArgumentParser) -> None:
@@ -35,6 +37,23 @@ def progress(verb: str, total_bytes: int) -> "tqdm[NoReturn]":
         file=sys.stderr,
         mininterval=0.2 if sys.stderr.isatty() else 5,
     )
+
+
+def steps(verb: str, items: Sequence[T]) -> Iterable[T]:
+    return tqdm(items, desc=verb, file=sys.stderr, mininterval=0.2 if sys.stderr.isatty() else 5)
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is no positive whole number")
+    return int(text)
+
+
+def weight_shape(text: str) -> tuple[int, int]:
+    n, _, k = text.lower().partition("x")
+    if not (n.isdecimal() and k.isdecimal()) or int(n) * int(k) == 0 or int(n) % 16 or int(k) % 32:
+        raise argparse.ArgumentTypeError(f"{text!r} is not NxK, in multiples of 16 and of 32")
+    return int(n), int(k)
 
 
 def printable(text: str) -> str:

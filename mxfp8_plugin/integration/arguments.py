@@ -13,9 +13,8 @@ _BACKEND_FLAGS = {
     "moe_runner_backend": "--moe-runner-backend",
 }
 
-# Features that would read or write packed weights by themselves, or that our kernels lack.
+# Features that would read or write packed weights by themselves.
 _REFUSED_FLAGS = (
-    "enable_torch_compile",
     "enable_paged_experts",
     "kt_weight_path",
     "remote_instance_weight_loader_start_seed_via_transfer_engine",

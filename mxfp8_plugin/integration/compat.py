@@ -22,6 +22,8 @@ NAMES = {
     "model_config_of": ".arg_groups.overrides:model_config_of",
     "resolving_view": ".arg_groups.overrides:resolving_view",
     "resolution_hook": ".arg_groups.resolution_hooks:register_resolution_hook",
+    "server_args": ".runtime_context:get_server_args",
+    "load_model": ".model_executor.model_runner:ModelRunner.load_model",
     "get_exec": ".runtime_context:get_exec",
     "get_parallel": ".runtime_context:get_parallel",
     "is_cuda": ".utils:is_cuda",
@@ -103,3 +105,7 @@ def requested_backends() -> dict[str, str]:
     """The backend flags by kind of layer, in a worker."""
     flags = get("get_exec")()
     return {"dense": flags.kernel.fp8_gemm_runner_backend, "MoE": flags.moe.moe_runner_backend}
+
+
+def worker_flags() -> Any:
+    return get("resolving_view")(get("server_args")())

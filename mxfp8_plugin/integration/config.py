@@ -8,7 +8,7 @@ import torch
 from sglang.srt.layers.quantization.fp8 import Fp8Config, Fp8KVCacheMethod
 from torch import nn
 
-from mxfp8_kernels import device
+from mxfp8_kernels import device, tuning
 from mxfp8_kernels.backends.selection import GPU_BACKENDS, Plan, select
 from mxfp8_plugin import layer_names
 from mxfp8_plugin.checkpoint.manifest import Manifest
@@ -38,12 +38,14 @@ class Mxfp8Config(Fp8Config):
         # With a block size, stock code would take our parameters for its own block-scaled ones.
         self.weight_block_size = None
         self.settings = read_settings()
+        tuning.use_tables(self.settings.tiles)
         self.compute = self.settings.compute
         self.coverage = Coverage(self.settings.ignore)
         self.stream = WeightStream()
         self.architecture = Architecture()
         self.unpadded_sizes: set[int] = set()
         self.source, self.loaded = "quantized at load", False
+        self.dtype = torch.bfloat16
         self._name_mapper: Any = None
         model_hooks.install()
 
@@ -100,6 +102,7 @@ class Mxfp8Config(Fp8Config):
             self.plan(kind, None)
         if dtype == torch.float32 and self.device.kind != "cpu":
             raise ValueError("on a GPU, mxfp8 needs --dtype bfloat16 or float16, not float32")
+        self.dtype = dtype
 
     def why_not(self, layer: Any, name: str) -> str | None:
         """Why a linear or MoE layer of this name stays unquantized."""

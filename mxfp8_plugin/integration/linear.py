@@ -8,8 +8,9 @@ from sglang.srt.layers.quantization.base_config import LinearMethodBase
 from sglang.srt.layers.quantization.unquant import UnquantizedLinearMethod
 from torch import Tensor, nn
 
-from mxfp8_kernels import linear
+from mxfp8_kernels import linear, warm_up
 from mxfp8_kernels.formats import BLOCK
+from mxfp8_plugin.chains import Chain
 from mxfp8_plugin.checkpoint.encoded import Encoded
 from mxfp8_plugin.coverage import STORED_UNQUANTIZED
 from mxfp8_plugin.integration.method import Mxfp8Method, Planner, mark_left_out
@@ -27,6 +28,7 @@ class Mxfp8LinearMethod(Mxfp8Method, LinearMethodBase):
         # Set if the checkpoint's name for the layer is not known: then what arrives shows how it
         # is stored.
         self.follows_first_tensor = False
+        self.chain: Chain | None = None  # set if the layer is fused with its neighbours
         self._lock = threading.Lock()  # some models load from several threads
 
     def create_weights(
@@ -74,5 +76,14 @@ class Mxfp8LinearMethod(Mxfp8Method, LinearMethodBase):
         layer.quant_method = UnquantizedLinearMethod()
         mark_left_out(layer, reason)
 
-    def apply(self, layer: nn.Module, x: Tensor, bias: Tensor | None = None) -> Tensor:
+    def apply(self, layer: nn.Module, x: Any, bias: Tensor | None = None) -> Any:
+        if self.chain is not None:
+            return self.chain(x, bias)
         return linear(x, self.weights[0].packed(), bias)
+
+    def warm_up(self, layer: Any, dtype: torch.dtype) -> None:
+        weight = self.weights[0].packed()
+        for rows in warm_up.dense_row_counts(weight, dtype):
+            x = torch.zeros((rows, weight.shape[1]), dtype=dtype, device=weight.data.device)
+            for bias in {layer.bias, None}:  # only the first rank adds a row-parallel layer's
+                self.apply(layer, x, bias)

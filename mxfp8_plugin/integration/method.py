@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable
 from typing import Any, Protocol
 
+import torch
 from torch import nn
 
 from mxfp8_kernels.backends.selection import Plan
@@ -55,6 +56,10 @@ class Mxfp8Method:
         mark_left_out(layer, "whose K per rank is no multiple of 32")
         layer.quant_method = method
         method.create_weights(layer, *args, **kwargs)
+
+    def warm_up(self, layer: Any, dtype: torch.dtype) -> None:
+        """Run once in every size class."""
+        raise NotImplementedError
 
     def restore_weights_before_loading(self, layer: nn.Module) -> None:
         self.quant_config.stream.discard_waiting()

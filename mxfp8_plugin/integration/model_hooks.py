@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from functools import cache, partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from mxfp8_plugin.integration import checkpoints, compat, kv_scales, review, update_routes
@@ -22,6 +23,7 @@ def install() -> None:
     compat.wrap("build_model", _build_model)
     compat.wrap("fill_dummy_weights", _fill_dummy_weights)
     compat.wrap("load_weights_directly", _load_weights_directly)
+    compat.wrap("load_model", _load_model)
     update_routes.install()
 
 
@@ -59,6 +61,16 @@ def _build_model(
     if hasattr(model, "get_weights_by_name"):
         vars(model)["get_weights_by_name"] = partial(_read_weight, model, model.get_weights_by_name)
     return model
+
+
+def _load_model(original: Callable[..., Any], runner: Any, *args: Any, **kwargs: Any) -> Any:
+    """Warms up here, since what is allocated while weights load may be kept as part of them."""
+    result = original(runner, *args, **kwargs)
+    config = getattr(runner.model, "mxfp8_config", None)
+    if config is not None and config.device.kind == "cuda":
+        torch.cuda.synchronize()  # a GEMM starts on its weights before the kernels ahead have ended
+        review.warm_up(runner.model, config.dtype)
+    return result
 
 
 def _load_weights(model: Any, weights: NamedTensors, *args: Any, **kwargs: Any) -> Any:

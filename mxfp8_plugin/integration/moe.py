@@ -8,8 +8,10 @@ from sglang.srt.layers.quantization.base_config import FusedMoEMethodBase
 from sglang.srt.layers.quantization.unquant import UnquantizedFusedMoEMethod
 from torch import Tensor, nn
 
-from mxfp8_kernels import fused_moe
+from mxfp8_kernels import fused_moe, warm_up
 from mxfp8_kernels.formats import ACTIVATIONS, BLOCK
+from mxfp8_kernels.matmul import mixture
+from mxfp8_plugin.chains import Handover
 from mxfp8_plugin.integration import compat
 from mxfp8_plugin.integration.method import Mxfp8Method
 from mxfp8_plugin.integration.parameters import Shard
@@ -31,6 +33,7 @@ _SUPPORTED: dict[str, tuple[object, ...]] = {
 # Not an Fp8MoEMethod: SGLang would reorder the weights and move the routed scaling factor.
 class Mxfp8MoEMethod(Mxfp8Method, FusedMoEMethodBase):
     kind = "MoE"
+    handover: Handover | None = None  # set if the norm before quantizes for this layer
 
     def create_weights(
         self,
@@ -81,18 +84,27 @@ class Mxfp8MoEMethod(Mxfp8Method, FusedMoEMethodBase):
         self._applies_routed_scaling = compat.get("is_cuda")()
 
     def apply(self, layer: nn.Module, dispatch_output: Any) -> Any:
-        top_k, config = dispatch_output.topk_output, self.moe_runner_config
-        factor = config.routed_scaling_factor if self._applies_routed_scaling else None
-        out = fused_moe(
-            dispatch_output.hidden_states,
-            self.weights[0].packed(),
-            self.weights[1].packed(),
-            top_k.topk_weights,
-            top_k.topk_ids,
-            activation=config.activation,
-            routed_scaling_factor=1.0 if factor is None else factor,
-        )
+        top_k = dispatch_output.topk_output
+        out = self._mix(dispatch_output.hidden_states, top_k.topk_weights, top_k.topk_ids)
         return StandardCombineInput(hidden_states=out)
+
+    def _mix(self, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
+        config = self.moe_runner_config
+        factor = config.routed_scaling_factor if self._applies_routed_scaling else None
+        factor = 1.0 if factor is None else factor
+        arguments = x, self.weights[0].packed(), self.weights[1].packed(), weights, ids
+        if self.handover is not None:
+            return mixture(*arguments, config.activation, factor, self.handover.take(x))
+        return fused_moe(*arguments, activation=config.activation, routed_scaling_factor=factor)
+
+    def warm_up(self, layer: Any, dtype: torch.dtype) -> None:
+        data, top_k = self.weights[0].packed().data, self.moe_runner_config.top_k
+        flags = compat.worker_flags()
+        chunk = flags.chunked_prefill_size or 0
+        most = (chunk if chunk > 0 else flags.max_prefill_tokens) * flags.attn_dp_size
+        for tokens in warm_up.expert_token_counts(len(data), top_k, max(most, 2048)):
+            x = torch.zeros((tokens, data.shape[2]), dtype=dtype, device=data.device)
+            self._mix(x, *warm_up.even_routes(tokens, len(data), top_k, data.device))
 
     def _unsupported(self, option: str) -> ValueError:
         return ValueError(

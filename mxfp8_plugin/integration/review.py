@@ -5,7 +5,8 @@ change a layer afterwards. Only the finished model shows the true names.
 """
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,8 +15,10 @@ from sglang.srt.layers.quantization.fp8 import Fp8KVCacheMethod
 from sglang.srt.layers.radix_attention import RadixAttention
 from torch import nn
 
+from mxfp8_kernels.backends.fastest import has_cuda_kernels
+from mxfp8_plugin.chains import FusedNorm
 from mxfp8_plugin.coverage import UNKNOWN
-from mxfp8_plugin.integration import compat
+from mxfp8_plugin.integration import compat, fusion
 from mxfp8_plugin.integration.linear import Mxfp8LinearMethod
 from mxfp8_plugin.integration.method import Mxfp8Method
 from mxfp8_plugin.layer_names import is_separate_expert
@@ -72,7 +75,7 @@ def summarize(model: nn.Module) -> Summary:
 
 
 def after_loading(model: nn.Module, config: Any) -> None:
-    """The first time, check what no method of ours watches, and log what became of the layers."""
+    """The first time, check what no method of ours watches, fuse, and log how."""
     if config.loaded:
         return
     config.loaded = True
@@ -82,15 +85,48 @@ def after_loading(model: nn.Module, config: Any) -> None:
                 f"{name} got no weights for an expert: the checkpoint lacks them, or the model "
                 "does not know their names"
             )
+    unfused = _why_unfused(model, config)
+    if unfused is None:
+        fusion.fuse(model)
     if compat.get("get_parallel")().tp_rank == 0:
-        _report(model, config)
+        _report(model, config, "fused" if unfused is None else f"unfused {unfused}")
 
 
-def _report(model: nn.Module, config: Any) -> None:
+def _why_unfused(model: nn.Module, config: Any) -> str | None:
+    if not config.settings.fuse:
+        return "by MXFP8_FUSE"
+    return (
+        fusion.why_not(model) if config.plan("dense", None).compute == "folded" else "in this mode"
+    )
+
+
+def warm_up(model: nn.Module, dtype: torch.dtype) -> None:
+    """Runs one layer of each kind, unless it is offloaded."""
+    kinds: dict[object, Callable[[], None]] = {}
+    for _, layer, method in quantized_layers(model):
+        weights = [weight.packed() for weight in method.weights]
+        if weights[0].data.is_cuda:
+            chain = getattr(method, "chain", None)
+            kind = (weights[0].shape, getattr(layer, "bias", None) is None, chain and chain.gated)
+            kinds[kind] = partial(method.warm_up, layer, dtype)
+    for name, module in model.named_modules():
+        if isinstance(norm := vars(module).get("forward"), FusedNorm):
+            kinds[name.rpartition(".")[2], norm.hands_over] = norm.warm_up
+    with torch.no_grad():
+        for run in kinds.values():
+            run()
+    torch.cuda.empty_cache()  # or the KV cache would be sized without this memory
+
+
+def _report(model: nn.Module, config: Any, fusion_state: str) -> None:
     named = sorted(set(compat.requested_backends().values()) - {"auto"})
     note = f" (in place of {' and '.join(named)})" if named and config.device.kind == "cpu" else ""
     compute = config.plan("dense", None).compute
-    logger.info("%s", summarize(model).line(config.source, compute, str(config.device), note))
+    summary = summarize(model)
+    if "auto" in summary.backends.get("dense", ()) and not has_cuda_kernels(config.dtype):
+        note = " (without our CUDA kernels)"
+    line = summary.line(config.source, compute, str(config.device), note)
+    logger.info("%s; quantizers %s", line, fusion_state)
     used = (config.settings.ignore.matching(name) for name, _ in model.named_modules())
     for pattern in sorted(config.coverage.unused_patterns.difference(*used)):
         logger.warning("MXFP8_IGNORE pattern %r matches no layer on this rank", pattern)

@@ -1,5 +1,6 @@
 """The real launchers, compiled for each GPU without one."""
 
+import random
 import re
 from types import SimpleNamespace
 
@@ -9,9 +10,18 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from mxfp8_kernels import device, fold, fused_moe, linear, per_token_group_quant, quantize, tuning
-from mxfp8_kernels.backends.selection import select
-from mxfp8_kernels.formats import COMPUTE_MODES
+from mxfp8_kernels import (
+    device,
+    fold,
+    fused_moe,
+    linear,
+    per_token_group_quant,
+    quantize,
+    tuning,
+    warm_up,
+)
+from mxfp8_kernels.backends.selection import BACKENDS, select
+from mxfp8_kernels.formats import COMPUTE_MODES, Norm
 from mxfp8_kernels.quantization import allocate
 
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 103: 227, 120: 99, 121: 99}
@@ -19,27 +29,32 @@ META = torch.device("meta")
 
 
 @pytest.fixture
-def compiled(sm, monkeypatch):
-    """Every kernel that the test launches, compiled for `sm` and not run."""
+def imagined(sm, monkeypatch):
     gpu = device.Device("cuda", "imagined", sm, 132, SHARED_KIB[sm] * 1024)
     driver = SimpleNamespace(
         get_current_device=lambda: f"sm{sm}",
         get_current_stream=lambda _: 0,
         get_current_target=lambda: GPUTarget("cuda", sm, 32),
     )
+    monkeypatch.setattr(device, "describe", lambda _: gpu)
+    monkeypatch.setattr(triton.runtime.driver, "_active", driver)
+    return gpu
+
+
+@pytest.fixture
+def compiled(imagined, monkeypatch):
+    """Every kernel that the test launches, compiled for `sm` and not run."""
     kernels = []
     run = JITFunction.run
 
     def compile_only(self, *args, grid, warmup, **options):
         kernels.append(run(self, *args, grid=grid, warmup=True, **options))
 
-    monkeypatch.setattr(device, "describe", lambda _: gpu)
-    monkeypatch.setattr(triton.runtime.driver, "_active", driver)
     monkeypatch.setattr(JITFunction, "run", compile_only)
     yield kernels
     assert kernels
     for kernel in kernels:
-        assert kernel.metadata.shared <= gpu.shared_memory, kernel.name
+        assert kernel.metadata.shared <= imagined.shared_memory, kernel.name
         assert ("griddepcontrol.wait" in kernel.asm["ptx"]) == kernel.metadata.launch_pdl
 
 
@@ -101,3 +116,37 @@ def test_hopper_gemms_load_16_bytes_at_a_time_asynchronously(compiled, rows, k):
         r"cp\.async\.c[ag]\.shared\.global \[.*?\], \[.*?\], (\w+)", compiled[-1].asm["ptx"]
     )
     assert set(copies) == {"0x10"}
+
+
+@pytest.mark.parametrize("sm", [89, 90])
+def test_the_fused_norm_compiles(compiled, sm):
+    x = tokens(3, 2560)
+    BACKENDS["triton"].normalized(x, Norm(tokens(2560), 1e-6, tokens(3, 2560), tokens(3, 2560)))
+    assert "rsqrt" in compiled[0].asm["ptx"]
+
+
+@pytest.mark.parametrize("sm", [90])
+@pytest.mark.parametrize("compute", ["folded", "weight-only"])
+@pytest.mark.parametrize(("n", "k"), [(1536, 2048), (5120, 2048), (14336, 8704)])
+@pytest.mark.parametrize(("experts", "top_k"), [(128, 8), (10, 3)])
+def test_warming_up_leaves_nothing_to_compile(imagined, monkeypatch, compute, n, k, experts, top_k):
+    variants = set()
+    hook = lambda *, key, fn, **_: variants.add((fn.name, key)) or True  # noqa: E731
+    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", hook)  # True skips the compiler
+    dense = packed(compute, n, k)
+    stacks = packed(compute, experts, n, k), packed(compute, experts, k, n // 2)
+
+    def run(row_counts, token_counts):
+        for rows in row_counts:
+            linear(tokens(rows, k), dense)
+        for count in token_counts:
+            fused_moe(tokens(count, k), *stacks, *warm_up.even_routes(count, experts, top_k, META))
+
+    run(
+        warm_up.dense_row_counts(dense, torch.bfloat16),
+        warm_up.expert_token_counts(experts, top_k, 20000),
+    )
+    known, rng = set(variants), random.Random(0)
+    sizes = [int(20000 ** rng.random()) for _ in range(150)]
+    run(sizes, sizes)
+    assert variants == known and len(known) > 8

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from mxfp8_kernels import device, fused_moe, grouped_gemm, linear, pack, quantize, reference, tuning
+from mxfp8_kernels import device, fused_moe, grouped_gemm, linear, pack, quantize, reference, tables
 from mxfp8_kernels.triton.activations import prepare
 from support.numerics import (
     activations,
@@ -58,6 +58,7 @@ def test_graph_replays_follow_new_inputs_routes_and_weights(plan, tokens):
             old.scales.copy_(new.scales)
         for old, new in zip(inputs, new_inputs, strict=True):
             old.copy_(new)
+        torch.cuda.synchronize()
         want = run(new_packed, new_inputs)
         for _ in range(20):
             graph.replay()
@@ -65,12 +66,18 @@ def test_graph_replays_follow_new_inputs_routes_and_weights(plan, tokens):
 
 
 def table_rows(op):
-    table = tuning._table(device.describe(DEVICE).sm, op)
-    return [(shape, [rows for rows, _ in entries]) for shape, entries in table.items()]
+    table = tables.shipped(device.describe(DEVICE).sm, op)
+    return [(shape, [entry.rows for entry in entries]) for shape, entries in table.items()]
 
 
-@pytest.mark.parametrize("backend", ["triton", "auto"])
-@pytest.mark.parametrize(("shape", "row_counts"), table_rows("dense"))
+@pytest.mark.parametrize(
+    ("backend", "shape", "row_counts"),
+    [
+        (name, *case)
+        for name, op in [("triton", "dense"), ("auto", "cuda")]
+        for case in table_rows(op)
+    ],
+)
 def test_every_shipped_dense_tile(backend, shape, row_counts):
     n, k = map(int, shape.split("x"))
     q = quantize(weights(n, k, device=DEVICE))

@@ -32,7 +32,7 @@ def test_the_moe_backend_stays_as_typed(model, backend):
             {"enable_deterministic_inference": True, "moe_runner_backend": "cutlass"},
             "cutlass .* --enable-deterministic-inference",
         ),
-        ({"enable_torch_compile": True}, "--enable-torch-compile"),
+        ({"enable_paged_experts": True}, "--enable-paged-experts"),
     ],
 )
 def test_flags_that_cannot_be_honoured(model, flags, message):

@@ -1,22 +1,12 @@
 import pytest
-import torch
 
 from mxfp8_kernels import device
 from support.targets import DTYPES, INTERPRETED, PLANS
 
 
 @pytest.fixture(autouse=True)
-def poisoned_outputs(monkeypatch):
-    """Fill every new buffer with 0xFF, which is NaN in each float type and -1 in each index."""
-    empty = torch.empty
-
-    def poisoned(*args, **kwargs):
-        tensor = empty(*args, **kwargs)
-        if tensor.numel():
-            tensor.view(-1).view(torch.uint8).fill_(0xFF)
-        return tensor
-
-    monkeypatch.setattr(torch, "empty", poisoned)
+def always_poisoned(poisoned_outputs):
+    pass
 
 
 @pytest.fixture(autouse=True)

@@ -15,6 +15,7 @@ from support.targets import ON_GPU
 
 PROMPTS = torch.randint(2, 512, (16, 96), generator=torch.Generator().manual_seed(0)).tolist()
 MXFP8 = ["--quantization", "mxfp8", "--skip-tokenizer-init"]
+BY_MODE = "unfused in this mode"
 
 
 class Launch(NamedTuple):
@@ -23,11 +24,23 @@ class Launch(NamedTuple):
     flags: str
     backends: str
     dtype: torch.dtype = torch.bfloat16
+    quantizers: str = "fused"
 
 
 if ON_GPU:
     LAUNCHES = {
         "dense-auto": Launch("dense", "folded", "", "dense auto"),
+        "dense-unfused": Launch(
+            "dense", "folded", "", "dense auto", quantizers="unfused by MXFP8_FUSE"
+        ),
+        "dense-triton": Launch("dense", "folded", "--fp8-gemm-backend triton", "dense triton"),
+        "moe-compiled": Launch(
+            "moe",
+            "folded",
+            "--enable-torch-compile --torch-compile-max-bs 16 --cuda-graph-bs-decode 16",
+            "dense auto, MoE auto",
+            quantizers="unfused with --enable-torch-compile",
+        ),
         "moe-auto": Launch("moe", "folded", "", "dense auto, MoE auto"),
         "moe-cutlass": Launch(
             "moe",
@@ -42,14 +55,14 @@ if ON_GPU:
             "dense auto, MoE triton",
             torch.float16,
         ),
-        "moe-exact": Launch("moe", "exact", "", "dense triton, MoE triton"),
+        "moe-exact": Launch("moe", "exact", "", "dense triton, MoE triton", quantizers=BY_MODE),
     }
 else:
     LAUNCHES = {
-        "dense-fp16": Launch("dense", "weight-only", "", "dense reference", torch.float16),
+        "dense-fp16": Launch("dense", "weight-only", "", "dense reference", torch.float16, BY_MODE),
         "moe-ep2": Launch(
             "moe",
-            "exact",
+            "folded",
             "--tp 2 --ep 2 --moe-runner-backend cutlass",
             "dense reference, MoE reference (in place of cutlass)",
         ),
@@ -60,7 +73,10 @@ else:
 def served(request, tmp_path_factory):
     launch, folder = LAUNCHES[request.param], tmp_path_factory.mktemp("seeded")
     path = seeded_checkpoint(folder / "a", launch.kind, dtype=launch.dtype)
-    env = {"MXFP8_COMPUTE": launch.compute}
+    env = {
+        "MXFP8_COMPUTE": launch.compute,
+        "MXFP8_FUSE": "0" if "FUSE" in launch.quantizers else "",
+    }
     with serve(folder, path, *MXFP8, *launch.flags.split(), env=env) as server:
         yield server, path, launch
 
@@ -69,6 +85,7 @@ def test_one_line_says_what_is_served(served):
     server, _, launch = served
     assert f"compute {launch.compute} on" in server.summary
     assert f"backends: {launch.backends};" in server.summary
+    assert server.summary.endswith(f"quantizers {launch.quantizers}")
     assert float(server.summary.rpartition("(")[2].split()[0]) <= 0.52
 
 
@@ -103,7 +120,7 @@ def test_a_converted_checkpoint_gives_the_same_bits(served, tmp_path):
     online = server.logprobs(PROMPTS[1])
     server.ask("/update_weights_from_disk", model_path=str(converted))
     assert server.logprobs(PROMPTS[1]) == online
-    if ON_GPU and not launch.flags and launch.compute == "folded":
+    if ON_GPU and not launch.flags and launch.quantizers == "fused":
         with serve(tmp_path, converted, "--skip-tokenizer-init") as serialized:
             assert f"checkpoint dialect {dialect}" in serialized.summary
             assert serialized.logprobs(PROMPTS[1]) == online

@@ -6,15 +6,38 @@ import torch
 from torch import Tensor
 
 from mxfp8_kernels.device import Device
-from mxfp8_kernels.formats import PackedTensor, Routing
+from mxfp8_kernels.formats import Norm, Operand, PackedTensor, Routing
 
 
 class Backend(Protocol):
     def why_not(self, device: Device, compute: str, shape: tuple[int, ...] | None) -> str | None:
         """Why this backend cannot run such weights here, or None. No shape means any shape."""
 
-    def linear(self, x: Tensor, weight: PackedTensor, bias: Tensor | None) -> Tensor:
-        """x @ weight.T + bias in x's type, with x quantized as the weight's mode says."""
+    def operand(self, x: Tensor, compute: str) -> Operand:
+        """x, quantized as that mode says."""
+
+    def normalized(self, x: Tensor, norm: Norm) -> Operand:
+        """The folded operand for x's RMSNorm."""
+
+    def product(
+        self,
+        x: Operand,
+        weight: PackedTensor,
+        bias: Tensor | None,
+        dtype: torch.dtype,
+        upcoming: Tensor | None = None,
+    ) -> Tensor:
+        """x @ weight.T + bias. `upcoming` is a hint: bytes that the next product will read."""
+
+    def gated_product(
+        self,
+        x: Operand,
+        weight: PackedTensor,
+        bias: Tensor | None,
+        dtype: torch.dtype,
+        upcoming: Tensor | None = None,
+    ) -> Operand:
+        """The folded operand for silu(gate) * up, where those are the halves of the product."""
 
     def route(self, topk_ids: Tensor, experts: int) -> Routing:
         """Sort the slots by expert."""
@@ -26,9 +49,11 @@ class Backend(Protocol):
         ends: Tensor,
         gather: Tensor | None = None,
         activation: str | None = None,
+        operand: Operand | None = None,
     ) -> Tensor:
         """Sorted row r is activation(x[gather[r]]) @ weight[its expert].T.
 
+        `operand` is x quantized, if that is at hand already.
         The result has x's type or bfloat16. Rows past the last end may hold anything.
         """
 

@@ -39,11 +39,17 @@ class CutlassBackend(TritonBackend):
             return f"it takes at most {_MOST_EXPERTS} experts, not {shape[0]}"
         return None
 
-    def linear(self, x: Tensor, weight: PackedTensor, bias: Tensor | None) -> Tensor:
-        one_group = torch.full((1,), x.shape[0], dtype=torch.int32, device=x.device)
-        operand = prepare(x, "folded")
-        y = _scaled_grouped_mm(operand, weight.data[None], weight.scales[None], one_group)
-        return y.to(x.dtype) if bias is None else y.to(x.dtype).add_(bias)
+    def product(
+        self,
+        x: Operand,
+        weight: PackedTensor,
+        bias: Tensor | None,
+        dtype: torch.dtype,
+        upcoming: Tensor | None = None,
+    ) -> Tensor:
+        one_group = torch.full((1,), len(x.values), dtype=torch.int32, device=x.values.device)
+        y = _scaled_grouped_mm(x, weight.data[None], weight.scales[None], one_group).to(dtype)
+        return y if bias is None else y.add_(bias)
 
     def grouped(
         self,
@@ -52,6 +58,7 @@ class CutlassBackend(TritonBackend):
         ends: Tensor,
         gather: Tensor | None = None,
         activation: str | None = None,
+        operand: Operand | None = None,
     ) -> Tensor:
-        operand = prepare(x, "folded", gather, activation)
-        return _scaled_grouped_mm(operand, weight.data, weight.scales, ends)
+        gathered = prepare(x, "folded", gather, activation)
+        return _scaled_grouped_mm(gathered, weight.data, weight.scales, ends)

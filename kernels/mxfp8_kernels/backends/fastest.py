@@ -1,35 +1,95 @@
-"""`auto` on Hopper: per shape, Triton or the library kernel that was measured to beat it."""
+"""`auto` on Hopper: per shape, our CUDA or Triton kernel, or a library's if that is faster."""
+
+import logging
+from functools import cache
 
 import torch
 from torch import Tensor
 
+from mxfp8_kernels import device, tuning
 from mxfp8_kernels.backends.cutlass import CutlassBackend
 from mxfp8_kernels.backends.triton import TritonBackend, choice_for
-from mxfp8_kernels.formats import MAX_FAST_ACCUMULATION, PackedTensor
-from mxfp8_kernels.triton.activations import prepare
+from mxfp8_kernels.cuda import library, rows
+from mxfp8_kernels.cuda.build import BuildError
+from mxfp8_kernels.cuda.dense import dense_gemm
+from mxfp8_kernels.formats import MAX_FAST_ACCUMULATION, Norm, Operand, PackedTensor
+
+logger = logging.getLogger(__name__)
 
 
-def cublas_linear(x: Tensor, weight: PackedTensor, bias: Tensor | None) -> Tensor:
-    values, scales = prepare(x, "folded")
-    assert scales is not None
+@cache
+def has_cuda_kernels(dtype: torch.dtype) -> bool:
+    try:
+        library.load(dtype)
+    except BuildError as error:
+        logger.warning("mxfp8 uses Triton and cuBLASLt, which are slower, because %s", error)
+        return False
+    return True
+
+
+def cublas_product(
+    x: Operand, weight: PackedTensor, bias: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    assert x.scales is not None
     return torch._scaled_mm(
-        values,
+        x.values,
         weight.data.t(),
-        scales[:, None],
+        x.scales[:, None],
         weight.scales[None, :],
         bias=bias,
-        out_dtype=x.dtype,
-        use_fast_accum=x.shape[1] <= MAX_FAST_ACCUMULATION,
+        out_dtype=dtype,
+        use_fast_accum=x.values.shape[1] <= MAX_FAST_ACCUMULATION,
+    )
+
+
+def _hopper_choice(x: Operand, weight: PackedTensor) -> tuning.HopperChoice:
+    values = x.values
+    return tuning.choose_for_hopper(
+        device.describe(values.device), values.shape[0], *weight.data.shape
     )
 
 
 class FastestBackend(CutlassBackend):
-    """Runs wherever CUTLASS does, since cuBLASLt asks for no more."""
+    """Runs wherever CUTLASS does, since the others ask for no more."""
 
-    def linear(self, x: Tensor, weight: PackedTensor, bias: Tensor | None) -> Tensor:
-        if choice_for(x, weight).library_is_faster:
-            return cublas_linear(x, weight, bias)
-        return TritonBackend.linear(self, x, weight, bias)
+    def operand(self, x: Tensor, compute: str) -> Operand:
+        if has_cuda_kernels(x.dtype) and rows.can_read(x):
+            return rows.quantize_rows(x)
+        return super().operand(x, compute)
+
+    def normalized(self, x: Tensor, norm: Norm) -> Operand:
+        if has_cuda_kernels(x.dtype) and rows.can_read(x, norm):
+            return rows.quantize_rows(x, norm)
+        return super().normalized(x, norm)
+
+    def product(
+        self,
+        x: Operand,
+        weight: PackedTensor,
+        bias: Tensor | None,
+        dtype: torch.dtype,
+        upcoming: Tensor | None = None,
+    ) -> Tensor:
+        if has_cuda_kernels(dtype):
+            tile, library_is_faster = _hopper_choice(x, weight)
+            if not library_is_faster:
+                return dense_gemm(x, weight, bias, dtype, tile, False, upcoming)
+        elif not choice_for(x.values, weight).library_is_faster:
+            return TritonBackend.product(self, x, weight, bias, dtype)
+        return cublas_product(x, weight, bias, dtype)
+
+    def gated_product(
+        self,
+        x: Operand,
+        weight: PackedTensor,
+        bias: Tensor | None,
+        dtype: torch.dtype,
+        upcoming: Tensor | None = None,
+    ) -> Operand:
+        if not has_cuda_kernels(dtype) or weight.data.shape[0] > 2 * rows.LONGEST_ROW:
+            return super().gated_product(x, weight, bias, dtype)
+        tile = _hopper_choice(x, weight).tile
+        return rows.quantize_rows(dense_gemm(x, weight, bias, dtype, tile, True, upcoming))
 
     def grouped(
         self,
@@ -38,7 +98,8 @@ class FastestBackend(CutlassBackend):
         ends: Tensor,
         gather: Tensor | None = None,
         activation: str | None = None,
+        operand: Operand | None = None,
     ) -> Tensor:
         if choice_for(x, weight, gather).library_is_faster:
             return CutlassBackend.grouped(self, x, weight, ends, gather, activation)
-        return TritonBackend.grouped(self, x, weight, ends, gather, activation)
+        return TritonBackend.grouped(self, x, weight, ends, gather, activation, operand)

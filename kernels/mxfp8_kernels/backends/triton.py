@@ -5,9 +5,10 @@ from torch import Tensor
 
 from mxfp8_kernels import device, tuning
 from mxfp8_kernels.device import Device
-from mxfp8_kernels.formats import PackedTensor, Routing
+from mxfp8_kernels.formats import Norm, Operand, PackedTensor, Routing
+from mxfp8_kernels.tables import Tile
 from mxfp8_kernels.triton import routing
-from mxfp8_kernels.triton.activations import prepare
+from mxfp8_kernels.triton.activations import normalize, prepare
 from mxfp8_kernels.triton.dense import dense_gemm
 from mxfp8_kernels.triton.grouped import grouped_gemm
 
@@ -27,12 +28,34 @@ class TritonBackend:
             return "folded compute needs FP8 tensor cores, which came with SM89"
         return None
 
-    def _tile(self, x: Tensor, weight: PackedTensor, gather: Tensor | None) -> tuning.Tile:
+    def _tile(self, x: Tensor, weight: PackedTensor, gather: Tensor | None) -> Tile:
         return choice_for(x, weight, gather).tile
 
-    def linear(self, x: Tensor, weight: PackedTensor, bias: Tensor | None) -> Tensor:
-        tile = self._tile(x, weight, None)
-        return dense_gemm(prepare(x, weight.compute), weight, bias, x.dtype, tile)
+    def operand(self, x: Tensor, compute: str) -> Operand:
+        return prepare(x, compute)
+
+    def normalized(self, x: Tensor, norm: Norm) -> Operand:
+        return normalize(x, norm)
+
+    def product(
+        self,
+        x: Operand,
+        weight: PackedTensor,
+        bias: Tensor | None,
+        dtype: torch.dtype,
+        upcoming: Tensor | None = None,
+    ) -> Tensor:
+        return dense_gemm(x, weight, bias, dtype, self._tile(x.values, weight, None))
+
+    def gated_product(
+        self,
+        x: Operand,
+        weight: PackedTensor,
+        bias: Tensor | None,
+        dtype: torch.dtype,
+        upcoming: Tensor | None = None,
+    ) -> Operand:
+        return prepare(self.product(x, weight, bias, dtype), "folded", activation="silu")
 
     def route(self, topk_ids: Tensor, experts: int) -> Routing:
         return routing.route(topk_ids, experts)
@@ -44,9 +67,10 @@ class TritonBackend:
         ends: Tensor,
         gather: Tensor | None = None,
         activation: str | None = None,
+        operand: Operand | None = None,
     ) -> Tensor:
         # Each token is quantized once, and the GEMM gathers.
-        operand = prepare(x, weight.compute, activation=activation)
+        operand = operand or prepare(x, weight.compute, activation=activation)
         tile = self._tile(x, weight, gather)
         return grouped_gemm(operand, weight, ends, gather, x.dtype, tile)
 
@@ -59,7 +83,7 @@ class TritonBackend:
 class BatchInvariantBackend(TritonBackend):
     """A row's result does not depend on the other rows, nor on how many there are."""
 
-    def _tile(self, x: Tensor, weight: PackedTensor, gather: Tensor | None) -> tuning.Tile:
+    def _tile(self, x: Tensor, weight: PackedTensor, gather: Tensor | None) -> Tile:
         gpu = device.describe(x.device)
         if gpu.sm == 90:  # where every tile is known to sum in the same order
             return super()._tile(x, weight, gather)

@@ -1,11 +1,11 @@
-"""Turns activations into a GEMM's operand in one launch: gather, gated activation, quantization."""
+"""Turns activations into a GEMM's operand in one launch: gather, norm or gate, quantization."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from mxfp8_kernels.formats import E4M3, Operand
+from mxfp8_kernels.formats import E4M3, Norm, Operand
 from mxfp8_kernels.triton.launch import await_inputs, ceil_div, launch, power_of_two_above
 from mxfp8_kernels.triton.numerics import (
     decode_e4m3,
@@ -78,6 +78,37 @@ def _row_scaled_kernel(
 
 
 @triton.jit
+def _normalize_kernel(
+    x_ptr: tl.tensor,
+    residual_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    normalized_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    stride: int,
+    epsilon: float,
+    K: tl.constexpr,
+    WIDTH: tl.constexpr,
+    HOPPER: tl.constexpr,
+) -> None:
+    await_inputs(HOPPER)
+    columns = tl.arange(0, WIDTH)
+    own = tl.program_id(0).to(tl.int64) * K + columns
+    x = _load(_source_row(x_ptr, None, stride), columns, K, None)
+    weight = _load(weight_ptr, columns, K, None)
+    if residual_ptr is not None:
+        x += tl.load(residual_ptr + own, columns < K, 0.0).to(tl.float32)
+        tl.store(residual_ptr + own, x, columns < K)
+    y = (x * tl.rsqrt(tl.sum(x * x) / K + epsilon) * weight).to(x_ptr.dtype.element_ty)
+    if normalized_ptr is not None:
+        tl.store(normalized_ptr + own, y, columns < K)
+    y = y.to(tl.float32)
+    byte = scale_byte(tl.max(magnitude_bits(y)), True)
+    tl.store(scales_ptr + tl.program_id(0), scale_value(byte))
+    _store_e4m3(out_ptr, columns, y * inverse_scale(byte), K, HOPPER)
+
+
+@triton.jit
 def _sixteen_bit_kernel(
     x_ptr: tl.tensor,
     gather_ptr: tl.tensor,
@@ -99,6 +130,34 @@ def _sixteen_bit_kernel(
     tl.store(out_ptr + tl.program_id(0).to(tl.int64) * K + columns, x, columns < K)
 
 
+def _empty_operand(rows: int, k: int, where: torch.device) -> Operand:
+    values = torch.empty((rows, k), dtype=E4M3, device=where)
+    return Operand(values, torch.empty((rows,), dtype=torch.float32, device=where))
+
+
+def _warps(rows: int, width: int) -> int:
+    """Few rows are bound by latency and want many threads; many rows want wide loads."""
+    return min(16, max(1, width // (256 if rows <= 256 else 1024)))
+
+
+def normalize(x: Tensor, norm: Norm) -> Operand:
+    """The folded operand for the RMSNorm of x [M, K], which is rounded to x's type on the way.
+
+    x is as for `prepare`, and the norm's tensors are contiguous. Safe under CUDA graph capture.
+    """
+    rows, k = x.shape
+    operand, width = _empty_operand(rows, k, x.device), power_of_two_above(k)
+    launch(
+        _normalize_kernel,
+        (rows,),
+        *(x, norm.residual, norm.weight, norm.out, *operand, x.stride(0), norm.epsilon),
+        K=k,
+        WIDTH=width,
+        num_warps=_warps(rows, width),
+    )
+    return operand
+
+
 def prepare(
     x: Tensor, compute: str, gather: Tensor | None = None, activation: str | None = None
 ) -> Operand:
@@ -111,21 +170,18 @@ def prepare(
     rows = x.shape[0] if gather is None else gather.shape[0]
     k = x.shape[1] if activation is None else x.shape[1] // 2
     if compute == "folded":
-        values = torch.empty((rows, k), dtype=E4M3, device=x.device)
-        scales = torch.empty((rows,), dtype=torch.float32, device=x.device)
+        operand = _empty_operand(rows, k, x.device)
         width = power_of_two_above(k) if k <= _LONGEST_RESIDENT_ROW else 4096
-        # Few rows are bound by latency and want many threads; many rows want wide loads.
-        per_warp = 256 if rows <= 256 else 1024
         launch(
             _row_scaled_kernel,
             (rows,),
-            *(x, gather, values, scales, x.stride(0)),
+            *(x, gather, *operand, x.stride(0)),
             K=k,
             ACTIVATION=activation,
             WIDTH=width,
-            num_warps=min(16, max(1, width // per_warp)),
+            num_warps=_warps(rows, width),
         )
-        return Operand(values, scales)
+        return operand
     if compute == "weight-only" and gather is None and activation is None:
         return Operand(x.contiguous(), None)
     dtype = torch.bfloat16 if compute == "exact" else x.dtype

@@ -8,9 +8,9 @@ import triton.language as tl
 from torch import Tensor
 
 from mxfp8_kernels.formats import MAX_FAST_ACCUMULATION, PackedTensor
+from mxfp8_kernels.tables import Tile
 from mxfp8_kernels.triton.launch import ceil_div
 from mxfp8_kernels.triton.numerics import decode_e4m3, scale_value
-from mxfp8_kernels.tuning import Tile
 
 
 def weight_bytes(weight: PackedTensor) -> Tensor:

@@ -1,0 +1,172 @@
+"""Times the candidate tiles of each kernel, each behind its quantizer and with cold weights."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import astuple
+from functools import partial
+from itertools import product
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from mxfp8_evals.models import Experts
+from mxfp8_evals.timing import (
+    GPU,
+    copies_needed,
+    microseconds,
+    random,
+    skewed_routes,
+    worst_row_error,
+)
+from mxfp8_kernels import PackedTensor, device, hopper_tiles, pack, quantize, tuning
+from mxfp8_kernels.backends.fastest import cublas_product
+from mxfp8_kernels.backends.selection import BACKENDS
+from mxfp8_kernels.cuda import dense as cuda
+from mxfp8_kernels.cuda.rows import quantize_rows
+from mxfp8_kernels.formats import Routing
+from mxfp8_kernels.hopper_tiles import HopperTile
+from mxfp8_kernels.tables import Entry, Tile
+from mxfp8_kernels.triton.activations import prepare
+from mxfp8_kernels.triton.dense import dense_gemm
+from mxfp8_kernels.triton.grouped import grouped_gemm
+
+ROWS = {
+    "cuda": (8, 16, 32, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 1280, 1536, 2048, 4096, 8192),
+    "dense": (8, 16, 32, 64, 128, 256, 512, 1024, 2048, 8192),
+    "grouped": (0, 2, 4, 8, 16, 32, 64, 128, 512),  # per expert
+}
+# A library's launch costs the host more than ours, so it has to win by this much.
+_LIBRARY_MARGIN = 1.02
+_FINALISTS = 4
+
+# Runs one copy of the weight with a tile, or with the library's kernel for None.
+Call = Callable[[Any], Tensor]
+
+
+class Search(NamedTuple):
+    entry: Entry
+    microseconds: float
+    before: float  # with the tile that was in use
+    times: dict[Any, float]
+
+
+def triton_candidates(op: str, rows: int, k: int) -> Iterator[Tile]:
+    most = rows if op == "dense" else 4 * rows  # a skewed router gives some experts more
+    depths = (3, 4, 6, 8) if op == "dense" else (2, 3, 4, 6)
+    tiles = [
+        Tile(m, n, block_k, 4, stages, True)
+        for m, n, block_k, stages in product((16, 32, 64), (64, 128), (128, 256), depths)
+        if m <= max(16, most) and rows <= 8 * m
+    ]
+    wide = [(64, 64, 4), (64, 128, 4), (128, 64, 4), (128, 128, 4), (128, 128, 8), (128, 256, 8)]
+    tiles += [
+        Tile(m, n, block_k, warps, stages, False)
+        for (m, n, warps), block_k, stages in product([*wide, (256, 128, 8)], (128, 256), (3, 4, 5))
+        if m <= most and rows <= 64 * m
+    ]
+    return (tile for tile in tiles if tuning.fit(tile, device.describe(GPU), k) == tile)
+
+
+def _cuda_candidates(rows: int, n: int, k: int) -> list[HopperTile]:
+    gpu = device.describe(GPU)
+    guess = {
+        tile: hopper_tiles.predicted_microseconds(gpu, tile, rows, n, k)
+        for tile in hopper_tiles.candidates(gpu, rows, n, k)
+    }
+    limit = min(guess.values()) * (1.5 if rows <= 1024 else 1.2)
+    return [tile for tile in sorted(guess, key=guess.__getitem__)[:80] if guess[tile] <= limit]
+
+
+def _run_cuda(x: Tensor, weight: PackedTensor, tile: HopperTile | None) -> Tensor:
+    if tile is None:
+        return cublas_product(quantize_rows(x), weight, None, x.dtype)
+    return cuda.dense_gemm(quantize_rows(x), weight, None, x.dtype, tile)
+
+
+def _run_dense(x: Tensor, weight: PackedTensor, tile: Tile | None) -> Tensor:
+    if tile is None:
+        return cublas_product(prepare(x, "folded"), weight, None, x.dtype)
+    return dense_gemm(prepare(x, "folded"), weight, None, x.dtype, tile)
+
+
+def _run_grouped(x: Tensor, routing: Routing, weight: PackedTensor, tile: Tile | None) -> Tensor:
+    first = len(x) == len(routing.rows) and x.shape[1] == weight.shape[2]
+    gather, activation = (routing.tokens, None) if first else (None, "silu")
+    if tile is None:
+        return BACKENDS["cutlass"].grouped(x, weight, routing.ends, gather, activation)
+    operand = prepare(x, "folded", activation=activation)
+    return grouped_gemm(operand, weight, routing.ends, gather, x.dtype, tile)
+
+
+def _weights(copies: int, *shape: int) -> list[PackedTensor]:
+    return [pack(quantize(random(*shape)), "folded", "triton") for _ in range(copies)]
+
+
+def _routing(tokens: int, experts: Experts) -> Routing:
+    return BACKENDS["triton"].route(skewed_routes(tokens, *experts[:2])[1], experts.number)
+
+
+def compile_triton(job: tuple[Tile, int, Experts | None]) -> None:
+    """The kernels specialize on K, the experts and the tile, but not on N."""
+    tile, k, experts = job
+    if experts is None:
+        _run_dense(random(16, k), _weights(1, 256, k)[0], tile)
+    else:
+        x = random(2, k) if k == experts.hidden else random(2 * experts.top_k, 2 * k)
+        _run_grouped(x, _routing(2, experts), _weights(1, experts.number, 64, k)[0], tile)
+
+
+def _search(rows: int, tiles: list[Any], current: Any, calls: list[Call]) -> Search:
+    """`current` is the tile in use. Every result is checked against its result before timing."""
+    want, times = calls[0](current).float(), {}
+    has_library = device.describe(GPU).sm == 90 and want.shape[1] % 16 == 0
+
+    def measure(tile: Any, replays: int) -> float:
+        return microseconds([partial(call, tile) for call in calls], replays)
+
+    def attempt(tile: Any) -> None:
+        if not worst_row_error(calls[0](tile), want) <= 1e-2:
+            raise RuntimeError(f"{tile} disagrees with {current} at {rows} rows")
+        times[tile] = measure(tile, 3)
+
+    for tile in dict.fromkeys([current, *tiles]):
+        attempt(tile)
+    if isinstance(current, HopperTile):
+        for tile, ahead in product(sorted(times, key=times.__getitem__)[:3], (4, 8)):
+            attempt(tile._replace(lookahead=ahead))
+    # The best of many noisy timings flatters itself, so the leaders run again.
+    finalists = dict.fromkeys([*sorted(times, key=times.__getitem__)[:_FINALISTS], current])
+    final = {tile: measure(tile, 9) for tile in finalists}
+    best = min(final, key=final.__getitem__)
+    library = measure(None, 9) if has_library else float("inf")
+    fields = best if isinstance(best, HopperTile) else astuple(best)
+    entry = Entry(rows, tuple(fields), _LIBRARY_MARGIN * library < final[best])
+    return Search(entry, library if entry.library_is_faster else final[best], final[current], times)
+
+
+def search_dense(op: str, n: int, k: int, row_counts: list[int]) -> Iterator[Search]:
+    gpu, weights = device.describe(GPU), _weights(min(copies_needed(n * k), 64), n, k)
+    for rows in row_counts:
+        x, used = random(rows, k), weights if rows <= 1024 else weights[:4]
+        if op == "cuda":
+            current: Any = tuning.choose_for_hopper(gpu, rows, n, k).tile
+            calls: list[Call] = [partial(_run_cuda, x, w) for w in used]
+            yield _search(rows, _cuda_candidates(rows, n, k), current, calls)
+        else:
+            current = tuning.choose(gpu, op, "folded", rows, n, k).tile
+            calls = [partial(_run_dense, x, w) for w in used]
+            yield _search(rows, [*triton_candidates(op, rows, k)], current, calls)
+
+
+def search_grouped(experts: Experts, n: int, k: int) -> Iterator[Search]:
+    few = copies_needed(experts.top_k * n * k)
+    room = torch.cuda.mem_get_info()[0] // 4 // (experts.number * n * k)
+    weights = _weights(max(1, min(few, room)), experts.number, n, k)
+    for rows in ROWS["grouped"]:
+        tokens = max(1, rows * experts.number // experts.top_k)
+        first = (n, k) == (2 * experts.intermediate, experts.hidden)
+        x = random(tokens, k) if first else random(tokens * experts.top_k, 2 * k)
+        routing, used = _routing(tokens, experts), weights if rows == 0 else weights[:3]
+        current = tuning.choose(device.describe(GPU), "grouped", "folded", rows, n, k).tile
+        calls: list[Call] = [partial(_run_grouped, x, routing, w) for w in used]
+        yield _search(rows, [*triton_candidates("grouped", rows, k)], current, calls)

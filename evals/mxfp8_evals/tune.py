@@ -1,0 +1,123 @@
+"""Find the fastest tiles for a model's layers on this GPU, and write tables for MXFP8_TILES."""
+
+import argparse
+from dataclasses import astuple, is_dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import triton
+
+from mxfp8_evals import models, tile_search, timing
+from mxfp8_evals.tile_search import ROWS
+from mxfp8_kernels import tables, tuning
+from mxfp8_kernels.backends.fastest import has_cuda_kernels
+from mxfp8_plugin.commands import console
+
+
+class _Job(NamedTuple):
+    op: str
+    n: int
+    k: int
+    experts: models.Experts | None = None
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("models", nargs="*", metavar="MODEL", help=f"folder, hub id, {' or '.join(models.CONFIGS)}")
+    add("--out", type=Path, required=True, help="the tables' folder; their other shapes are kept")
+    add("--tp", type=console.positive, default=1, help="as the server's")
+    add("--ep", type=console.positive, default=1, help="as the server's")
+    add("--shape", type=console.weight_shape, action="append", default=[], help="one more, as NxK")
+    add("--rows", type=console.positive, nargs="+", help="token counts for the dense layers")
+    add(
+        "--kernels",
+        nargs="+",
+        choices=list(ROWS),
+        help="cuda and dense (Triton) serve dense layers, and grouped experts (default: auto's)",
+    )
+
+
+def _jobs(args: argparse.Namespace) -> list[_Job]:
+    shapes, jobs = list(args.shape), []
+    for model in args.models:
+        dense, experts = models.layer_shapes(model, args.tp, args.ep)
+        shapes += dense
+        if experts is not None:
+            hidden, inner = experts.hidden, experts.intermediate
+            jobs += [
+                _Job("grouped", 2 * inner, hidden, experts),
+                _Job("grouped", hidden, inner, experts),
+            ]
+    jobs += [_Job(op, n, k) for op in ("cuda", "dense") for n, k in shapes]
+    usable = (job for job in jobs if job.k % 32 == 0 and (job.op != "cuda" or job.n % 16 == 0))
+    return list(dict.fromkeys(usable))
+
+
+def _row_counts(job: _Job, args: argparse.Namespace) -> list[int]:
+    return sorted(set(args.rows)) if args.rows and job.experts is None else list(ROWS[job.op])
+
+
+def run(args: argparse.Namespace) -> dict[str, Any]:
+    jobs = _jobs(args)
+    if not jobs:
+        raise ValueError("nothing to tune: name a model, or a layer with --shape")
+    gpu = timing.gpu_with_fp8()
+    has_cuda = gpu.sm == 90 and has_cuda_kernels(torch.bfloat16)
+    kernels = args.kernels or ["cuda" if has_cuda else "dense", "grouped"]
+    if "cuda" in kernels and not has_cuda:
+        raise ValueError("--kernels cuda needs a Hopper GPU and nvcc")
+    jobs = [job for job in jobs if job.op in kernels]
+    if not jobs:
+        raise ValueError(f"no layer is served by --kernels {' '.join(kernels)}")
+    args.out.mkdir(parents=True, exist_ok=True)
+    paths = {job.op: args.out / tables.file_name(gpu.sm, job.op) for job in jobs}
+    content = {op: tables.read(path) if path.exists() else {} for op, path in paths.items()}
+    tuned_with = {"device": gpu.name, "torch": torch.__version__, "triton": triton.__version__}
+    tuning.use_tables(None)
+    torch.manual_seed(0)
+    compiled = {
+        (tile, job.k, job.experts)
+        for job in jobs
+        if job.op != "cuda"
+        for rows in _row_counts(job, args)
+        for tile in tile_search.triton_candidates(job.op, rows, job.k)
+    }
+    timing.compile_in_parallel(tile_search.compile_triton, list(compiled))
+    cases: list[dict[str, Any]] = []
+    for job in console.steps("tuning", jobs):
+        if job.experts is None:
+            found = list(tile_search.search_dense(job.op, job.n, job.k, _row_counts(job, args)))
+        else:
+            found = list(tile_search.search_grouped(job.experts, job.n, job.k))
+        content[job.op][f"{job.n}x{job.k}"] = [search.entry for search in found]
+        tables.write(paths[job.op], content[job.op], tuned_with)  # so that an interrupt keeps it
+        cases += (_describe(job, search) for search in found)
+    return {"device": gpu.name, "tables": [str(path) for path in paths.values()], "cases": cases}
+
+
+def _describe(job: _Job, search: tile_search.Search) -> dict[str, Any]:
+    return {
+        "kernel": job.op,
+        "n": job.n,
+        "k": job.k,
+        **search.entry._asdict(),
+        "us": round(search.microseconds, 2),
+        "us_before": round(search.before, 2),
+        "tried": [
+            [*(astuple(tile) if is_dataclass(tile) else tile), round(us, 2)]  # type: ignore[arg-type]
+            for tile, us in search.times.items()
+        ],
+    }
+
+
+def render(result: dict[str, Any]) -> str:
+    def row(case: dict[str, Any]) -> list[object]:
+        tile = "library" if case["library_is_faster"] else " ".join(map(str, case["tile"]))
+        shape = f"{case['n']}x{case['k']}"
+        return [case["kernel"], shape, case["rows"], case["us_before"], case["us"], tile]
+
+    rows = map(row, result["cases"])
+    table = console.table(["kernel", "NxK", "rows", "us before", "us now", "tile"], rows)
+    folder = console.printable(str(Path(result["tables"][0]).parent))
+    return f"{table}\nTuned on {result['device']}. Serve with MXFP8_TILES={folder}"

@@ -1,0 +1,1 @@
+"""Our CUDA kernels for Hopper, which nvcc builds on first use."""

@@ -1,0 +1,83 @@
+"""Compiles CUDA sources into a shared library once, and finds it again by what went into it."""
+
+import fcntl
+import hashlib
+import logging
+import os
+import shutil
+import subprocess
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from pathlib import Path
+
+logger = logging.getLogger(__name__)
+
+SOURCES = Path(__file__).parent / "csrc"
+# Without the "a" there is no wgmma.
+_FLAGS = ("-std=c++17", "-O3", "-DNDEBUG", "-gencode", "arch=compute_90a,code=sm_90a")
+_HOST_FLAGS = ("-Xcompiler", "-fPIC,-fvisibility=hidden")
+
+
+class BuildError(ValueError):
+    pass
+
+
+@cache
+def find_nvcc() -> str | None:
+    homes = [os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH")]
+    places = [*(f"{home}/bin/nvcc" for home in homes if home), "nvcc", "/usr/local/cuda/bin/nvcc"]
+    return next(filter(None, map(shutil.which, places)), None)
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "sglang-mxfp8"
+
+
+def _nvcc(folder: str, *arguments: str) -> None:
+    command = [str(find_nvcc()), *_FLAGS, *_HOST_FLAGS, *arguments]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    if done.returncode:
+        raise BuildError(f"{' '.join(command)} failed:\n{(done.stdout + done.stderr)[-2000:]}")
+
+
+def _compile(target: Path, files: Mapping[str, str], defines: Sequence[str]) -> None:
+    with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
+        for name, text in files.items():
+            Path(scratch, name).write_text(text)
+        units = [name for name in files if name.endswith(".cu")]
+        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+            list(
+                pool.map(
+                    lambda unit: _nvcc(scratch, *defines, "-c", unit, "-o", f"{unit}.o"), units
+                )
+            )
+        _nvcc(scratch, "-shared", *(f"{unit}.o" for unit in units), "-o", target.name)
+        os.replace(Path(scratch, target.name), target)
+
+
+def build(name: str, files: Mapping[str, str], defines: Sequence[str] = ()) -> Path:
+    """The library of these files, given by name and text. Raises BuildError.
+
+    The compiler's version is not in the key, so a library built ahead serves where there is none.
+    """
+    key = repr((sorted(files.items()), _FLAGS, _HOST_FLAGS, tuple(defines), os.uname().machine))
+    target = cache_folder() / f"{name}-{hashlib.sha256(key.encode()).hexdigest()[:16]}.so"
+    if target.exists():
+        return target
+    if find_nvcc() is None:
+        raise BuildError("nvcc is neither on the PATH nor under CUDA_HOME")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with target.with_suffix(".lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)  # one rank builds, and the others wait for it
+            if not target.exists():
+                logger.warning("Building mxfp8's CUDA kernels, once, into %s", target)
+                began = time.monotonic()
+                _compile(target, files, defines)
+                logger.warning("Built them in %.0f s", time.monotonic() - began)
+    except OSError as error:
+        raise BuildError(f"cannot build in {target.parent} (see XDG_CACHE_HOME): {error}") from None
+    return target

@@ -1,0 +1,128 @@
+// Checks a dense GEMM's tile, describes its tensors to the copy engine, and launches it.
+#include "dense.cuh"
+
+#include <algorithm>
+#include <map>
+#include <mutex>
+#include <tuple>
+#include <vector>
+
+namespace mxfp8 {
+namespace {
+
+constexpr int kMostSharedBytes = 227 * 1024;
+
+// As dense.py packs it.
+struct DenseCall {
+  void *x, *x_scales, *w, *w_scales, *bias, *out, *upcoming;
+  cudaStream_t stream;
+  int upcoming_bytes, m, n, k, gated, device, multiprocessors, longest_sum;
+  int groups, tokens, stages, splits, cluster_n, cluster_m, passes, blocks_per_sm, lookahead;
+};
+
+std::vector<DenseKernel>& kernels() {
+  static std::vector<DenseKernel> all;
+  return all;
+}
+
+struct Extent {
+  cuuint64_t size, stride;  // in elements, and in bytes
+  cuuint32_t box;
+};
+
+bool describe(CUtensorMap& map, void* data, int element_bytes, std::initializer_list<Extent> dims) {
+  static const auto encode = [] {
+    void* function = nullptr;
+    cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
+    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
+  }();
+  cuuint64_t sizes[4], strides[4];
+  cuuint32_t box[4], steps[4] = {1, 1, 1, 1}, rank = 0;
+  for (const Extent& dim : dims) sizes[rank] = dim.size, strides[rank] = dim.stride, box[rank++] = dim.box;
+  const auto type = element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
+  const auto swizzle = box[0] * element_bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B;
+  return encode && encode(&map, type, rank, data, sizes, strides + 1, box, steps,
+                          CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                          CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
+}
+
+// How many clusters run at once. They cannot span the chip's partitions, so only the driver knows.
+cudaError_t resident_clusters(const DenseKernel& kernel, int device, int cluster, int bytes, int& count) {
+  static std::mutex mutex;
+  static std::map<std::tuple<const DenseKernel*, int, int, int>, int> known;
+  const std::lock_guard lock(mutex);
+  int& entry = known[{&kernel, device, cluster, bytes}];
+  if (entry == 0) {
+    const auto most = cudaFuncAttributeMaxDynamicSharedMemorySize;
+    if (auto error = cudaFuncSetAttribute(kernel.function, most, kMostSharedBytes)) return error;
+    Launch launch(cluster, kernel.threads, bytes, cluster, nullptr);
+    launch.config.attrs = launch.attributes + 1, launch.config.numAttrs = 1;
+    if (auto error = cudaOccupancyMaxActiveClusters(&entry, kernel.function, &launch.config)) return error;
+  }
+  count = entry;
+  return cudaSuccess;
+}
+
+const char* run(const DenseCall& c) {
+  const auto kernel = std::find_if(kernels().begin(), kernels().end(), [&](const DenseKernel& k) {
+    return k.groups == c.groups && k.tokens == c.tokens;
+  });
+  if (kernel == kernels().end()) return "no kernel has that tile";
+  const int sharers = c.cluster_n * c.cluster_m, cluster = sharers * c.splits;
+  const int k_blocks = ceil_div(c.k, kBlockK), own_blocks = ceil_div(k_blocks, c.splits);
+  const int spans = ceil_div(own_blocks, c.longest_sum / kBlockK);
+  if (c.n % 16 || c.k % 16 || c.stages < 2 || c.stages > kMostStages || cluster > kMostSplits ||
+      (c.splits > 1 && sharers > 1) || c.splits > k_blocks || 4 * c.groups % c.cluster_m ||
+      c.tokens % (8 * c.cluster_n) || c.passes > 2 || c.tokens % (8 * c.passes) ||
+      (spans > 1 && !kernel->carries)) {
+    return "the tile does not suit the shape";
+  }
+
+  DenseArguments a = {};
+  a.x_scales = static_cast<float*>(c.x_scales), a.w_scales = static_cast<float*>(c.w_scales);
+  a.bias = static_cast<Half*>(c.bias), a.out_data = static_cast<Half*>(c.out);
+  a.upcoming = static_cast<char*>(c.upcoming), a.upcoming_bytes = c.upcoming_bytes;
+  a.m = c.m, a.n = c.n, a.k_blocks = k_blocks, a.span = ceil_div(own_blocks, spans), a.gated = c.gated;
+  a.stages = c.stages, a.lookahead = c.lookahead, a.passes = c.gated ? 1 : c.passes;
+  a.splits = c.splits, a.cluster_n = c.cluster_n, a.cluster_m = c.cluster_m;
+  a.tiles_n = ceil_div(c.n, 64 * c.groups * c.cluster_n);
+  a.tiles_m = ceil_div(c.m, c.tokens * c.cluster_m);
+  a.band = ceil_div(a.tiles_m, ceil_div(a.tiles_m * c.tokens * c.cluster_m, 2048));
+  const int bytes = kernel->large_bytes(a) + kernel->small_bytes;
+  if (bytes > kMostSharedBytes) return "the tile needs too much shared memory";
+
+  const OnDevice on_device(c.device);
+  int clusters = 0;
+  if (auto error = resident_clusters(*kernel, c.device, cluster, bytes, clusters)) {
+    return cudaGetErrorString(error);
+  }
+  const int tiles = a.tiles_n * a.tiles_m;
+  clusters = std::min({clusters, tiles, c.blocks_per_sm * c.multiprocessors / cluster});
+  if (c.splits > 1) clusters = tiles;  // the partial sums overwrite the ring, so one tile each
+
+  const cuuint64_t m = c.m, n = c.n, k = c.k, width = c.gated ? n / 2 : n;
+  const bool described =
+      describe(a.w, c.w, 1,
+               {{k, 1, kBlockK},
+                {8, k, 8},
+                {2, (c.gated ? n / 2 : 8) * k, 2},
+                {n / 16, (c.gated ? 8 : 16) * k, cuuint32_t(4 * c.groups / c.cluster_m)}}) &&
+      describe(a.x, c.x, 1, {{k, 1, kBlockK}, {m, k, cuuint32_t(c.tokens / c.cluster_n)}}) &&
+      describe(a.out, c.out, 2, {{width, 2, c.gated ? 32u : 64u}, {m, 2 * width, cuuint32_t(c.tokens / a.passes)}});
+  if (!described) return "the driver refused a tensor's address or size";
+
+  const Launch launch(clusters * cluster, kernel->threads, bytes, cluster, c.stream);
+  const cudaError_t error = cudaLaunchKernelEx(&launch.config, kernel->function, a);
+  return error ? cudaGetErrorString(error) : nullptr;
+}
+
+}  // namespace
+
+void register_dense_kernel(const DenseKernel& kernel) { kernels().push_back(kernel); }
+
+}  // namespace mxfp8
+
+// Returns null, or what went wrong.
+MXFP8_EXPORT const char* mxfp8_dense(const void* call) {
+  return mxfp8::run(*static_cast<const mxfp8::DenseCall*>(call));
+}

@@ -1,0 +1,393 @@
+// out[M, N] = (x[M, K] @ w[N, K].T) * x_scales[M] * w_scales[N] + bias[N], with E4M3 operands.
+//
+// The weights take the tensor core's 64-row side, so a tile can be any multiple of 8 tokens wide.
+// Two threads feed a ring of stages through the copy engine, and GROUPS warpgroups multiply.
+// A cluster of blocks either shares its loads (multicast) or splits K and adds up in rank order.
+//
+// Weights are read as pairs of 8 rows, which puts both rows of a pair in one thread. When gated, a
+// pair is 8 rows of the gate and the same 8 of the up projection, and out is silu(gate) * up.
+#pragma once
+
+#include "common.cuh"
+#include "hopper.cuh"
+
+namespace mxfp8 {
+
+constexpr int kBlockK = 128;
+constexpr int kMostStages = 32;
+constexpr int kMostSplits = 8;
+
+struct DenseArguments {
+  CUtensorMap w, x, out;
+  const float *x_scales, *w_scales;
+  const Half* bias;
+  Half* out_data;
+  const char* upcoming;  // weights that a later kernel will want in L2
+  int upcoming_bytes;
+  int m, n, k_blocks;
+  int span;  // blocks of K that the tensor core may sum before the sum is carried
+  int gated;
+  int stages;
+  int lookahead;  // how many blocks of K ahead of the ring the weights are fetched into L2
+  int splits, cluster_n, cluster_m;
+  int passes;  // 2 halves the output's staging buffer
+  int tiles_n, tiles_m;  // counted in clusters
+  int band;  // tiles along M that are walked before moving along N, to share L2
+};
+
+template <int GROUPS, int TOKENS>
+struct DenseTile {
+  static constexpr int kRows = 64 * GROUPS;
+  static constexpr int kSums = TOKENS / 2;
+  static constexpr int kConsumers = 128 * GROUPS;
+  // Wide tiles need the producer's registers, which only a whole warpgroup can give away.
+  static constexpr bool kWide = GROUPS > 1 && TOKENS > 64;
+  static constexpr int kThreads = kConsumers + (kWide ? 128 : 64);
+  static constexpr int kConsumerRegisters = GROUPS == 2 ? 232 : TOKENS <= 128 ? 152 : 160;
+  static constexpr int kProducerRegisters = GROUPS == 2 ? 40 : 512 - 3 * kConsumerRegisters;
+  static constexpr int kBlocksPerSm = TOKENS > 64 ? 1 : GROUPS == 1 ? 4 : GROUPS == 2 || TOKENS <= 32 ? 2 : 1;
+  static constexpr bool kCarries = GROUPS < 3 || TOKENS <= 160;
+  static constexpr int kWeightBytes = kRows * kBlockK;
+  static constexpr int kStageBytes = kWeightBytes + TOKENS * kBlockK;
+  static constexpr int kPartialPitch = kRows + 4;  // floats; the 4 avoid bank conflicts
+  static constexpr int kSmallBytes = GROUPS * TOKENS * 4 + 2 * kMostStages * 8;
+
+  // A split's partial sums reuse the ring.
+  __host__ __device__ static int staging_bytes(const DenseArguments& a) {
+    return a.splits > 1 ? 0 : ceil_div(TOKENS / a.passes * (a.gated ? 64 : 128), 1024) * 1024;
+  }
+  __host__ __device__ static int large_bytes(const DenseArguments& a) {
+    const int partials = a.splits > 1 ? TOKENS * kPartialPitch * 4 : 0;
+    const int ring = a.stages * kStageBytes + GROUPS * staging_bytes(a);
+    return ring > partials ? ring : partials;
+  }
+
+  const DenseArguments& a;
+  char* const memory;
+  const uint32_t ring, full, empty;
+  const int rank, cluster, sharers, first_k, last_k;
+
+  __device__ DenseTile(const DenseArguments& arguments, char* shared)
+      : a(arguments),
+        memory(shared),
+        ring(uint32_t(__cvta_generic_to_shared(shared))),
+        full(ring + large_bytes(a) + GROUPS * TOKENS * 4),
+        empty(full + kMostStages * 8),
+        rank(rank_in_cluster()),
+        cluster(a.splits * a.cluster_n * a.cluster_m),
+        sharers(a.cluster_n * a.cluster_m),
+        first_k(a.splits > 1 ? rank * a.k_blocks / a.splits : 0),
+        last_k(a.splits > 1 ? (rank + 1) * a.k_blocks / a.splits : a.k_blocks) {}
+
+  __device__ int place_n() const { return a.splits > 1 ? 0 : rank % a.cluster_n; }
+  __device__ int place_m() const { return a.splits > 1 ? 0 : rank / a.cluster_n; }
+
+  struct Corner {
+    int pair, token;  // the first pair of weight rows, and the first token
+  };
+
+  __device__ Corner corner_of(int tile) const {
+    const int per_band = a.band * a.tiles_n, top = tile / per_band * a.band, within = tile % per_band;
+    const int height = min(a.band, a.tiles_m - top);
+    return {(within / height * a.cluster_n + place_n()) * (kRows / 16),
+            ((top + within % height) * a.cluster_m + place_m()) * TOKENS};
+  }
+
+  template <typename Visit>
+  __device__ void for_each_tile(Visit visit) const {
+    const int step = gridDim.x / cluster;
+#pragma unroll 1
+    for (int tile = blockIdx.x / cluster; tile < a.tiles_n * a.tiles_m; tile += step) visit(tile);
+  }
+
+  __device__ void set_up() const {
+    if (threadIdx.x == kConsumers) fetch_map(a.w), fetch_map(a.x), fetch_map(a.out);
+    if (threadIdx.x < a.stages) {
+      init_barrier(full + 8 * threadIdx.x, 2);
+      init_barrier(empty + 8 * threadIdx.x, 4 * GROUPS * sharers);
+      publish_barriers();
+    }
+    __syncthreads();
+    if (sharers > 1) meet_cluster();
+  }
+
+  // Calls load(stage's address, its barrier, k) for each block of K, as its stage comes free.
+  template <typename Load>
+  __device__ void fill(int& stage, int& parity, int bytes, Load load) const {
+#pragma unroll 1
+    for (int k = first_k; k < last_k; ++k) {
+      wait_barrier(empty + 8 * stage, parity);
+      expect_bytes(full + 8 * stage, bytes);
+      load(ring + stage * kStageBytes, full + 8 * stage, k);
+      if (++stage == a.stages) stage = 0, parity ^= 1;
+    }
+  }
+
+  // Does not wait for the kernel before, on which the weights do not depend. Each block of a
+  // cluster loads its share of a tile for all the blocks that need that tile.
+  __device__ void load_weights() const {
+    const int offset = place_m() * (kRows / 16 / a.cluster_m);
+    uint16_t blocks = 0;
+#pragma unroll 1
+    for (int i = 0; a.cluster_m > 1 && i < a.cluster_m; ++i) blocks |= 1 << (i * a.cluster_n + place_n());
+    const uint64_t policy = a.tiles_m == 1 ? kEvictFirst : kEvictNormal;
+    int stage = 0, parity = 1;
+    for_each_tile([&](int tile) {
+      const int pair = corner_of(tile).pair + offset;
+      // Past what the ring's first filling covers.
+      const int ahead_from = a.lookahead ? first_k + max(0, a.stages - a.lookahead) : last_k;
+      fill(stage, parity, kWeightBytes, [&](uint32_t to, uint32_t barrier, int k) {
+        load_4d(to + offset * 16 * kBlockK, a.w, k * kBlockK, pair, barrier, blocks, policy);
+        if (k >= ahead_from && k + a.lookahead < last_k) {
+          prefetch_4d(a.w, (k + a.lookahead) * kBlockK, pair);
+        }
+      });
+    });
+    constexpr int kPiece = 8192;
+#pragma unroll 1
+    for (int at = blockIdx.x * kPiece; at < a.upcoming_bytes; at += gridDim.x * kPiece) {
+      prefetch_bytes(a.upcoming + at, min(kPiece, a.upcoming_bytes - at));
+    }
+  }
+
+  __device__ void load_tokens() const {
+    const int offset = place_n() * (TOKENS / a.cluster_n);
+    const uint16_t blocks = a.cluster_n > 1 ? ((1 << a.cluster_n) - 1) << place_m() * a.cluster_n : 0;
+    int stage = 0, parity = 1;
+    for_each_tile([&](int tile) {
+      const int token = corner_of(tile).token + offset;
+      await_inputs();
+      // Only now, so that the next kernel may count on everything before this one having ended.
+      let_next_kernel_start();
+      fill(stage, parity, TOKENS * kBlockK, [&](uint32_t to, uint32_t barrier, int k) {
+        load_2d(to + kWeightBytes + offset * kBlockK, a.x, k * kBlockK, token, barrier, blocks);
+      });
+    });
+  }
+
+  __device__ void consume() const {
+    const int group = __shfl_sync(~0u, threadIdx.x / 128, 0);
+    const int thread = threadIdx.x % 128, lane = thread % 32;
+    const uint32_t release = in_block(empty, sharers > 1 ? lane % sharers : rank);
+    float* const x_scales = reinterpret_cast<float*>(memory + large_bytes(a)) + group * TOKENS;
+    int stage = 0, parity = 0;
+    await_inputs();
+
+    for_each_tile([&](int tile) {
+      Corner corner;
+      float w_scale[2] = {}, x_scale[ceil_div(TOKENS, 128)] = {};
+      Half bias[2] = {};
+      // Asked for early and used at the end, so that the products hide their latency.
+      const auto fetch_scales = [&] {
+        corner = corner_of(tile);
+        const int pair = corner.pair + threadIdx.x / 32;
+#pragma unroll
+        for (int i = 0; i < 2; ++i) {
+          const int row = (a.gated ? 8 * pair + i * (a.n / 2) : 16 * pair + 8 * i) + lane / 4;
+          if (16 * pair < a.n) w_scale[i] = a.w_scales[row];
+          if (16 * pair < a.n && a.bias && first_k == 0) bias[i] = a.bias[row];
+        }
+#pragma unroll
+        for (int i = 0; i < ceil_div(TOKENS, 128); ++i) {
+          const int token = corner.token + 128 * i + thread;
+          if (token < a.m) x_scale[i] = __ldcg(a.x_scales + token);
+        }
+      };
+      if (!kWide) fetch_scales();
+
+      float sum[kSums] = {};
+      uint32_t carried[kCarries ? kSums / 2 : 1] = {};
+      for (int k = first_k;;) {
+        const int end = min(last_k, k + a.span);
+        int previous = -1;
+        pin(sum);
+#pragma unroll 1
+        for (; k < end; ++k) {
+          const uint32_t at = ring + stage * kStageBytes;
+          const uint64_t w = matrix_descriptor(at + group * 64 * kBlockK);
+          const uint64_t x = matrix_descriptor(at + kWeightBytes);
+          wait_barrier(full + 8 * stage, parity);
+          begin_products();
+#pragma unroll
+          for (int i = 0; i < kBlockK / 32; ++i) multiply<TOKENS>(sum, w + 2 * i, x + 2 * i);
+          commit_products();
+          if (kWide && k == first_k) fetch_scales();  // the tensor core need not wait for this
+          wait_for_products<1>();
+          if (previous >= 0 && lane < sharers) arrive(release + 8 * previous);
+          previous = stage;
+          if (++stage == a.stages) stage = 0, parity ^= 1;
+        }
+        wait_for_products<0>();
+        pin(sum);
+        if (lane < sharers) arrive(release + 8 * previous);
+        if (!kCarries || k == last_k) break;
+        if constexpr (kCarries) carry(sum, carried);
+      }
+      if constexpr (kCarries) {
+        if (last_k - first_k > a.span) {
+#pragma unroll
+          for (int i = 0; i < kSums; ++i) sum[i] += carried_part(carried, i);
+        }
+      }
+
+#pragma unroll
+      for (int i = 0; i < ceil_div(TOKENS, 128); ++i) {
+        if (128 * i + thread < TOKENS) x_scales[128 * i + thread] = x_scale[i];
+      }
+      if (thread == 0) wait_until_stores_have_read();
+      // A split overwrites the ring, so there every group must be done with it.
+      a.splits > 1 ? sync_threads<1, kConsumers>() : sync_warpgroup(group);
+#pragma unroll
+      for (int j = 0; j < TOKENS / 8; ++j) {
+        const float2 scales = reinterpret_cast<const float2*>(x_scales)[4 * j + lane % 4];
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          const float scaled = sum[4 * j + i] * (i % 2 ? scales.y : scales.x);
+          sum[4 * j + i] = fmaf(scaled, w_scale[i / 2], float(bias[i / 2]));
+        }
+      }
+      if (a.splits > 1) {
+        add_splits(sum, corner.pair, corner.token);
+      } else if (a.gated) {
+        store<true>(sum, group, corner.pair, corner.token);
+      } else {
+        store<false>(sum, group, corner.pair, corner.token);
+      }
+    });
+    if (thread == 0) wait_until_stores_have_read();
+  }
+
+  __device__ static float carried_part(const uint32_t* carried, int i) {
+    return __uint_as_float(i % 2 ? carried[i / 2] & 0xFFFF0000 : carried[i / 2] << 16);
+  }
+
+  // The tensor core drops the low bits of what it adds to a large sum. So the sum's top 16 bits
+  // move aside, at half a register each, and it goes on from the small rest. Nothing is lost.
+  __device__ static void carry(float (&sum)[kSums], uint32_t* carried) {
+#pragma unroll
+    for (int i = 0; i < kSums; i += 2) {
+      const float low = sum[i] + carried_part(carried, i);
+      const float high = sum[i + 1] + carried_part(carried, i + 1);
+      carried[i / 2] = __byte_perm(__float_as_uint(low), __float_as_uint(high), 0x7632);
+      sum[i] = low - carried_part(carried, i);
+      sum[i + 1] = high - carried_part(carried, i + 1);
+    }
+  }
+
+  // Transposes a group's 64 rows into shared memory, from where the copy engine stores them.
+  template <bool GATED>
+  __device__ void store(const float (&sum)[kSums], int group, int first_pair, int token) const {
+    constexpr int kPitch = GATED ? 64 : 128, kHalf = TOKENS / 16;
+    const int thread = threadIdx.x % 128, warp = thread / 32, row = thread % 8;
+    const int column = (first_pair + 4 * group) * (GATED ? 8 : 16);
+    const uint32_t staging = ring + a.stages * kStageBytes + group * staging_bytes(a);
+    const int unit = GATED ? warp ^ (row / 2) : (2 * warp + thread / 8 % 2) ^ row;  // the swizzle
+    uint32_t to = staging + row * kPitch + 16 * unit;
+    auto flush = [&] {
+      publish_to_copy_engine();
+      sync_warpgroup(group);
+      if (thread == 0) store_2d(a.out, column, token, staging);
+    };
+#pragma unroll
+    for (int j = 0; j < TOKENS / 8; ++j) {
+      if (j > 0 && j == kHalf && a.passes == 2) {
+        flush();
+        if (thread == 0) wait_until_stores_have_read();
+        sync_warpgroup(group);
+        token += 8 * kHalf, to -= 8 * kHalf * kPitch;
+      }
+      const float* s = sum + 4 * j;
+      if constexpr (GATED) {
+        store_transposed(to + 8 * j * kPitch, pack(swiglu(s[0], s[2]), swiglu(s[1], s[3])));
+      } else {
+        store_transposed(to + 8 * j * kPitch, pack(s[0], s[1]), pack(s[2], s[3]));
+      }
+    }
+    flush();
+  }
+
+  // Each block lays out its partial tile, and then sums and stores a share of everybody's.
+  __device__ void add_splits(const float (&sum)[kSums], int first_pair, int token) const {
+    const int lane = threadIdx.x % 32;
+    float* const own = reinterpret_cast<float*>(memory) + 2 * (lane % 4) * kPartialPitch +
+                       16 * (threadIdx.x / 32) + lane / 4;
+#pragma unroll
+    for (int i = 0; i < kSums; ++i) own[(i / 4 * 8 + i % 2) * kPartialPitch + i / 2 % 2 * 8] = sum[i];
+    sync_cluster();
+
+    constexpr int kPerToken = kRows / 8;  // an item is 4 rows from each half of a pair
+    const int items = min(TOKENS, a.m - token) * kPerToken;
+#pragma unroll 1
+    for (int item = rank * kConsumers + threadIdx.x; item < items; item += a.splits * kConsumers) {
+      const int t = item / kPerToken, pair = item % kPerToken / 2, quad = item % 2 * 4;
+      const uint32_t at = ring + 4 * (t * kPartialPitch + 16 * pair + quad);
+      float4 parts[2] = {};
+#pragma unroll 4
+      for (int split = 0; split < a.splits; ++split) {
+#pragma unroll
+        for (int i = 0; i < 2; ++i) {
+          const float4 v = load_from_cluster(in_block(at + 32 * i, split));
+          parts[i] = {parts[i].x + v.x, parts[i].y + v.y, parts[i].z + v.z, parts[i].w + v.w};
+        }
+      }
+      if (16 * (first_pair + pair) >= a.n) continue;
+      const int64_t pair_index = int64_t(token + t) * (a.n / 16) + first_pair + pair;
+      const float4 p = parts[0], q = parts[1];
+      if (a.gated) {
+        *reinterpret_cast<uint2*>(a.out_data + 8 * pair_index + quad) = {
+            pack(swiglu(p.x, q.x), swiglu(p.y, q.y)), pack(swiglu(p.z, q.z), swiglu(p.w, q.w))};
+      } else {
+        uint2* const to = reinterpret_cast<uint2*>(a.out_data + 16 * pair_index + quad);
+        to[0] = {pack(p.x, p.y), pack(p.z, p.w)};
+        to[2] = {pack(q.x, q.y), pack(q.z, q.w)};
+      }
+    }
+  }
+};
+
+template <int GROUPS, int TOKENS>
+__global__ void __launch_bounds__(DenseTile<GROUPS, TOKENS>::kThreads,
+                                  DenseTile<GROUPS, TOKENS>::kBlocksPerSm)
+    dense_gemm_kernel(const __grid_constant__ DenseArguments a) {
+  using Tile = DenseTile<GROUPS, TOKENS>;
+  extern __shared__ __align__(1024) char shared[];
+  const Tile tile(a, shared);
+  tile.set_up();
+  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);  // which tells that it is uniform
+  if (warp >= 4 * GROUPS) {
+    if constexpr (Tile::kWide) {
+      asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Tile::kProducerRegisters));
+    }
+    if (warp == 4 * GROUPS && elected()) tile.load_weights();
+    if (warp == 4 * GROUPS + 1 && elected()) tile.load_tokens();
+    __syncwarp();
+    if (a.splits > 1) sync_cluster();
+    if (tile.cluster > 1) meet_cluster();
+  } else {
+    if constexpr (Tile::kWide) {
+      asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Tile::kConsumerRegisters));
+    }
+    tile.consume();
+    // No block may leave while another can still reach into its shared memory.
+    if (tile.cluster > 1) meet_cluster();
+  }
+}
+
+// What the launcher needs to know of one instantiation.
+struct DenseKernel {
+  void (*function)(DenseArguments);
+  int groups, tokens, threads, small_bytes;
+  bool carries;
+  int (*large_bytes)(const DenseArguments&);
+};
+
+template <int GROUPS, int TOKENS>
+DenseKernel describe_dense_kernel() {
+  using Tile = DenseTile<GROUPS, TOKENS>;
+  return {dense_gemm_kernel<GROUPS, TOKENS>, GROUPS, TOKENS, Tile::kThreads, Tile::kSmallBytes,
+          Tile::kCarries, Tile::large_bytes};
+}
+
+void register_dense_kernel(const DenseKernel& kernel);
+
+}  // namespace mxfp8

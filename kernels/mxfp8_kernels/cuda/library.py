@@ -1,0 +1,70 @@
+"""What goes into the library of Hopper kernels, and how its functions are called."""
+
+import ctypes
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from mxfp8_kernels.cuda.build import SOURCES, BuildError, build
+from mxfp8_kernels.hopper_tiles import WIDTHS
+
+# Takes its packed arguments, and returns None or what went wrong.
+Function = Callable[[bytes], bytes | None]
+
+
+class Library(NamedTuple):
+    dense: Function
+    rows: Function
+
+
+def _instantiation(tokens: int) -> str:
+    """The product of one width, which has to name each of its registers, and the kernels on it."""
+    sums = range(tokens // 2)
+    registers = ", ".join(f"%{i}" for i in sums)
+    outputs = ", ".join(f'"+f"(sum[{i}])' for i in sums)
+    kernels = "".join(
+        f"register_dense_kernel(describe_dense_kernel<{groups}, {tokens}>()), "
+        for groups, widths in WIDTHS.items()
+        if tokens in widths
+    )
+    return f"""#include "dense.cuh"
+namespace mxfp8 {{
+template <>
+__device__ __forceinline__
+void multiply<{tokens}>(float (&sum)[{len(sums)}], uint64_t a, uint64_t b) {{
+  asm volatile("wgmma.mma_async.sync.aligned.m64n{tokens}k32.f32.e4m3.e4m3 "
+               "{{{registers}}}, %{len(sums)}, %{len(sums) + 1}, 1, 1, 1;"
+               : {outputs} : "l"(a), "l"(b));
+}}
+static const bool registered = ({kernels}true);
+}}
+"""
+
+
+def library_file(dtype: torch.dtype) -> Path:
+    files = {path.name: path.read_text() for path in SOURCES.iterdir()}
+    widths = sorted({tokens for widths in WIDTHS.values() for tokens in widths}, reverse=True)
+    files |= {f"dense_{tokens}.cu": _instantiation(tokens) for tokens in widths}
+    return build("hopper", files, ["-DMXFP8_FLOAT16"] if dtype == torch.float16 else [])
+
+
+@cache
+def load(dtype: torch.dtype) -> Library:
+    """For activations of this type. Raises BuildError."""
+    path = library_file(dtype)
+    try:
+        library = ctypes.PyDLL(str(path))  # the calls are too short to be worth releasing the GIL
+    except OSError as error:
+        raise BuildError(f"{error}; delete that file to have it built again") from None
+    functions = library.mxfp8_dense, library.mxfp8_rows
+    for function in functions:
+        function.argtypes, function.restype = [ctypes.c_char_p], ctypes.c_char_p
+    return Library(*functions)
+
+
+def current_stream(device_index: int) -> int:
+    """`torch.cuda.current_stream` costs as much as a launch."""
+    return torch._C._cuda_getCurrentRawStream(device_index)

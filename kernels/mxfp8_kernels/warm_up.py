@@ -1,0 +1,37 @@
+"""Sizes that between them reach every variant of a layer's kernels, so that none compiles later."""
+
+import torch
+from torch import Tensor
+
+from mxfp8_kernels import device, tuning
+from mxfp8_kernels.backends.fastest import has_cuda_kernels
+from mxfp8_kernels.formats import PackedTensor
+
+QUANTIZER_ROW_COUNTS = (1, 257)
+# Past this many rows, in all or per expert, no kernel changes any more.
+_MOST_ROWS, _MOST_ROWS_PER_EXPERT = 8200, 600
+
+
+def dense_row_counts(weight: PackedTensor, dtype: torch.dtype) -> list[int]:
+    counts = {*QUANTIZER_ROW_COUNTS}
+    if weight.backend != "auto" or not has_cuda_kernels(dtype):
+        gpu, (n, k) = device.describe(weight.data.device), weight.shape
+        rising = (*range(1, 257), *range(257, _MOST_ROWS, 16))
+        first = {tuning.choose(gpu, "dense", weight.compute, m, n, k): m for m in reversed(rising)}
+        counts.update(first.values())
+    return sorted(counts)
+
+
+def expert_token_counts(experts: int, top_k: int, most_tokens: int) -> list[int]:
+    """No class of the MoE's kernels is narrower than these steps."""
+    last = min(most_tokens, max(_MOST_ROWS_PER_EXPERT * experts // top_k, 4096))
+    steps = (start << i for i in range(last.bit_length()) for start in (1, 3))
+    return sorted({min(count, last) for count in steps})
+
+
+def even_routes(
+    tokens: int, experts: int, top_k: int, where: torch.device
+) -> tuple[Tensor, Tensor]:
+    """Weights and ids, in the types that SGLang's routers give."""
+    ids = torch.arange(tokens * top_k, dtype=torch.int32, device=where).view(tokens, top_k)
+    return torch.ones(ids.shape, dtype=torch.float32, device=where), ids % experts

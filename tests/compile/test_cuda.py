@@ -1,0 +1,55 @@
+"""The CUDA library, built without a GPU."""
+
+import re
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+import triton
+
+from mxfp8_kernels.cuda import build, library
+from mxfp8_kernels.hopper_tiles import WIDTHS
+
+CUOBJDUMP = Path(triton.__file__).parent / "backends" / "nvidia" / "bin" / "cuobjdump"
+EMPTY = {"a.cu": 'extern "C" int answer() { return 42; }'}
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    return tmp_path / "sglang-mxfp8"
+
+
+def test_every_gemm_multiplies_fp8_from_asynchronous_copies():
+    path = library.library_file(torch.bfloat16)
+    environment = {"PATH": str(CUOBJDUMP.parent)}  # it calls nvdisasm
+    sass = subprocess.check_output([CUOBJDUMP, "-sass", path], text=True, env=environment)
+    kernels = re.findall(r"dense_gemm_kernelILi(\d)ELi(\d+)E(.*?)\.{10}", sass, re.DOTALL)
+    assert {(int(g), int(t)) for g, t, _ in kernels} == {(g, t) for g in WIDTHS for t in WIDTHS[g]}
+    for _, tokens, code in kernels:
+        assert "UTMALDG" in code and "UTMASTG" in code and "ACQBULK" in code
+        products = re.findall(r"QGMMA\.64x(\d+)x32\.F32\.E4M3\.E4M3.*?;", code)
+        assert set(products) == {tokens}
+        # The compiler may serialize them, and then each one ends a group.
+        assert len(re.findall(r"QGMMA.*gsb0", code)) * 4 == len(products)
+        first, last = code.index("QGMMA"), code.rindex("QGMMA")
+        assert not re.search(r"\b(LDL|STL)\b", code[first:last])
+    assert library.load.__wrapped__(torch.bfloat16).rows
+
+
+def test_a_library_is_built_once_and_again_when_its_source_changes(cache, monkeypatch, caplog):
+    with ThreadPoolExecutor(2) as ranks:
+        paths = set(ranks.map(lambda _: build.build("x", EMPTY), range(2)))
+    assert len(paths) == caplog.text.count("Building") == 1
+    monkeypatch.setattr(build, "find_nvcc", lambda: None)
+    assert {build.build("x", EMPTY)} == paths
+    with pytest.raises(build.BuildError, match="nvcc is neither"):
+        build.build("x", {"a.cu": EMPTY["a.cu"] + " "})
+
+
+def test_a_failed_build_says_why_and_leaves_no_library(cache):
+    with pytest.raises(build.BuildError, match="nonsense"):
+        build.build("x", {"a.cu": "nonsense"})
+    assert [path.suffix for path in cache.iterdir()] == [".lock"]

@@ -1,0 +1,150 @@
+"""The CUDA kernels: every instantiation, in every form that a table may ask for."""
+
+import logging
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from mxfp8_kernels import device, linear, pack, quantize, reference
+from mxfp8_kernels.backends import fastest
+from mxfp8_kernels.cuda import build, library
+from mxfp8_kernels.cuda.dense import dense_gemm
+from mxfp8_kernels.cuda.rows import quantize_rows
+from mxfp8_kernels.hopper_tiles import WIDTHS, HopperTile
+from support.numerics import (
+    activations,
+    as_bytes,
+    decode,
+    operand,
+    randn,
+    tolerance,
+    weights,
+    worst_row_error,
+)
+from support.targets import DEVICE
+
+pytestmark = [
+    pytest.mark.skipif(device.describe(DEVICE).sm != 90, reason="needs Hopper"),
+    pytest.mark.usefixtures("poisoned_outputs"),
+]
+
+KERNELS = [(groups, tokens) for groups, widths in WIDTHS.items() for tokens in widths]
+# splits, cluster_n, cluster_m, passes, blocks_per_sm, lookahead
+FORMS = [
+    (1, 1, 1, 1, 1, 0),
+    (1, 1, 1, 2, 2, 4),
+    (2, 1, 1, 1, 1, 0),
+    (3, 1, 1, 1, 1, 8),
+    (6, 1, 1, 1, 1, 0),
+    (1, 2, 1, 1, 1, 0),
+    (1, 1, 2, 2, 1, 4),
+    (1, 2, 2, 1, 1, 0),
+    (1, 4, 1, 1, 1, 0),
+    (1, 1, 4, 1, 1, 0),
+]
+
+
+def tiles(groups, tokens, k, forms=FORMS):
+    found = [tile for form in forms if (tile := HopperTile(groups, tokens, 3, *form)).fits(k)]
+    assert found
+    return found
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(("groups", "tokens"), KERNELS)
+def test_every_form_on_ragged_shapes(groups, tokens, dtype):
+    """The second shape has more tiles than the GPU has multiprocessors."""
+    for m, n, k in [(1, 16, 800), (5 * tokens + 3, 64 * groups * 23 + 48, 864)]:
+        q, x = quantize(weights(n, k, device=DEVICE)), activations(m, k, dtype, device=DEVICE)
+        packed, bias = pack(q), randn(n, dtype=dtype, device=DEVICE)
+        want = operand(x, "folded") @ decode(q).T + bias
+        gated = F.silu(want[:, : n // 2]) * want[:, n // 2 :]
+        for tile in tiles(groups, tokens, k):
+            y = dense_gemm(quantize_rows(x), packed, bias, dtype, tile, upcoming=packed.data)
+            assert worst_row_error(y, want) <= tolerance(k), tile
+            assert torch.equal(dense_gemm(quantize_rows(x), packed, bias, dtype, tile), y), tile
+            y = dense_gemm(quantize_rows(x), packed, bias, dtype, tile, gated=True)
+            assert worst_row_error(y, gated) <= tolerance(k), tile
+
+
+@pytest.mark.parametrize("k", [8192, 9728, 16384, 28672])
+def test_long_sums_with_an_outlier(k):
+    q, x = (
+        quantize(weights(512, k, device=DEVICE)),
+        activations(70, k, torch.bfloat16, device=DEVICE),
+    )
+    x[:, 3] = 1000 * x.std(1)
+    packed, want = pack(q), operand(x, "folded") @ decode(q).T
+    for groups, tokens in KERNELS:
+        if (tile := HopperTile(groups, tokens, 3, *FORMS[0])).fits(k):
+            y = dense_gemm(quantize_rows(x), packed, None, x.dtype, tile)
+            assert worst_row_error(y, want) <= tolerance(k), tile
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("k", [32, 2560, 9728, 28672, 65536])
+@pytest.mark.parametrize("rows", [5, 300])
+def test_the_row_quantizer_gives_the_definitions_bytes(rows, k, dtype):
+    x = activations(rows, k + 64, dtype, device=DEVICE)[:, 32:-32]
+    x[0], x[1, k - 1], x[2], x[3, 0] = 0, 3000, x[2] * 2.0**-100, torch.inf
+    (values, scales), want = quantize_rows(x), reference.quantize_rows(x.cpu())
+    assert torch.equal(as_bytes(values), as_bytes(want.data))
+    torch.testing.assert_close(scales.cpu(), want.scales, rtol=0, atol=0, equal_nan=True)
+
+
+def test_results_and_weights_past_two_billion_elements():
+    for m, n, k in [(70000, 32768, 32), (3, 264000, 8192)]:
+        w = torch.zeros(n, k, dtype=torch.bfloat16, device=DEVICE)
+        w[-64:], x = weights(64, k, device=DEVICE), activations(m, k, torch.bfloat16, device=DEVICE)
+        want = operand(x[-3:], "folded") @ decode(quantize(w[-64:])).T
+        packed = pack(quantize(w))
+        del w
+        assert worst_row_error(linear(x, packed)[-3:, -64:], want) <= tolerance(k)
+
+
+def test_a_long_chain_of_early_starts_repeats_exactly():
+    """Each kernel starts before the last has ended, and buffers are reused at once."""
+    layers = [pack(quantize(weights(2560, 2560, seed=seed, device=DEVICE))) for seed in range(3)]
+    for rows in (1, 40, 700):
+        results = []
+        for wait in (True, False, False):
+            x = activations(rows, 2560, torch.bfloat16, device=DEVICE)
+            if not wait:
+                torch.cuda._sleep(20_000_000)  # so that the whole chain is queued behind it
+            for layer in layers * 8:
+                x = linear(x, layer)
+                if wait:
+                    torch.cuda.synchronize()
+            results.append(x)
+        assert results[0].isfinite().all() and results[0].any()
+        assert torch.equal(results[0], results[1]) and torch.equal(results[0], results[2])
+
+
+def test_a_tile_that_cannot_run_is_an_error():
+    packed, x = (
+        pack(quantize(weights(64, 128, device=DEVICE))),
+        randn(4, 128, device=DEVICE).bfloat16(),
+    )
+    for tile in (
+        HopperTile(1, 24, 3, *FORMS[0]),
+        HopperTile(1, 8, 3, *FORMS[2]),
+        HopperTile(2, 256, 9, *FORMS[0]),
+    ):
+        assert not tile.fits(128)
+        with pytest.raises(RuntimeError, match="tile"):
+            dense_gemm(quantize_rows(x), packed, None, x.dtype, tile)
+
+
+def test_without_a_compiler_auto_says_so_and_stays_right(tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(build, "find_nvcc", lambda: None)
+    monkeypatch.setattr(library, "load", library.load.__wrapped__)
+    monkeypatch.setattr(fastest, "has_cuda_kernels", fastest.has_cuda_kernels.__wrapped__)
+    q = quantize(weights(6144, 2560, device=DEVICE))
+    for rows in (3, 2000):
+        x = activations(rows, 2560, torch.bfloat16, device=DEVICE)
+        with caplog.at_level(logging.WARNING):
+            y = linear(x, pack(q))
+        assert worst_row_error(y, operand(x, "folded") @ decode(q).T) <= tolerance(2560)
+    assert "nvcc is neither" in caplog.text
