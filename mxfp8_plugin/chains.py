@@ -7,13 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from mxfp8_kernels import PackedTensor, linear, warm_up
-from mxfp8_kernels.backends.selection import BACKENDS
+from mxfp8_kernels.backends.selection import IN_LAYER
 from mxfp8_kernels.formats import Norm, Operand
-
-# While the small kernels between two GEMMs run, memory idles. This much of the next weight fits in
-# that time. With more rows a GEMM is bound by arithmetic, and would not gain.
-UPCOMING_BYTES = 12 << 20
-MOST_ROWS_TO_PREFETCH = 128
 
 
 class Quantized:
@@ -25,31 +20,44 @@ class Quantized:
         self.operand, self.dtype, self.shape = operand, dtype, operand.values.shape
 
 
+class QueriesAndRest:
+    """qkv_proj's output, which the model only splits. Attention would copy strided queries."""
+
+    __slots__ = ("_queries", "_rest")
+
+    def __init__(self, queries: Tensor, rest: Tensor) -> None:
+        self._queries, self._rest = queries, rest
+
+    def split(self, sizes: list[int], dim: int) -> tuple[Tensor, ...]:
+        if dim not in (1, -1) or sizes[0] != self._queries.shape[1]:
+            raise ValueError(f"qkv cannot be split into {sizes} along {dim}; set MXFP8_FUSE=0")
+        return self._queries, *self._rest.split_with_sizes(sizes[1:], 1)
+
+
 class Chain:
     """A linear layer on folded weights."""
 
     def __init__(self, storage: Callable[[], PackedTensor]) -> None:
         self._storage, self.backend = storage, storage().backend
         self.gated = False  # whether it returns silu(gate) * up, quantized for the next layer
-        self._upcoming: Tensor | None = None
+        self.queries = 0  # if not 0, how many of its columns are returned apart from the rest
 
-    def precedes(self, other: "Chain") -> None:
-        self._upcoming = other._storage().data.detach().view(-1)[:UPCOMING_BYTES]
-
-    def __call__(self, x: Tensor | Quantized, bias: Tensor | None) -> Tensor | Quantized:
-        weight, backend = self._storage(), BACKENDS[self.backend]
+    def __call__(self, x: Tensor | Quantized, bias: Tensor | None) -> Any:
+        weight, backend = self._storage(), IN_LAYER[self.backend]
         if isinstance(x, Quantized):
             operand = x.operand
         elif is_plain(x, weight.shape[1]):
             operand = backend.operand(x, "folded")
         else:
             return linear(x, weight, bias)
-        upcoming = self._upcoming if x.shape[0] <= MOST_ROWS_TO_PREFETCH else None
+        dtype = x.dtype
         if self.gated:
-            return Quantized(
-                backend.gated_product(operand, weight, bias, x.dtype, upcoming), x.dtype
+            return Quantized(backend.gated_product(operand, weight, bias, dtype), dtype)
+        if self.queries:
+            return QueriesAndRest(
+                *backend.product_in_two(operand, weight, bias, dtype, self.queries)
             )
-        return backend.product(operand, weight, bias, x.dtype, upcoming)
+        return backend.product(operand, weight, bias, dtype)
 
 
 def is_plain(x: Tensor, width: int) -> bool:
@@ -81,7 +89,7 @@ class FusedNorm:
     ) -> None:
         self._unfused, self._epsilon = norm.forward, epsilon
         self._parameters: Any = norm._parameters
-        self._backend, self._handover = BACKENDS[backend], handover
+        self._backend, self._handover = IN_LAYER[backend], handover
         self.hands_over = handover is not None
 
     def __call__(

@@ -68,7 +68,7 @@ class Server:
 def running(model: Path, flags: Sequence[str]) -> Iterator[Server]:
     """A server of our own for a benchmark. Raises ValueError with its log if it does not start."""
     # Low, because SGLang derives other ports from it.
-    port = next(p for p in range(20000 + os.getpid() % 1000 * 10, 40000, 10) if not is_in_use(p))
+    port = next(p for p in range(10000 + os.getpid() % 900 * 10, 20000, 10) if not is_in_use(p))
     with tempfile.TemporaryDirectory() as scratch:
         server = Server(f"http://127.0.0.1:{port}", secrets.token_hex(), Path(scratch, "log"))
         began = time.monotonic()

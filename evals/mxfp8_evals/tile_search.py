@@ -13,6 +13,7 @@ from mxfp8_evals.models import Experts
 from mxfp8_evals.timing import (
     GPU,
     copies_needed,
+    fairly,
     microseconds,
     random,
     skewed_routes,
@@ -30,8 +31,10 @@ from mxfp8_kernels.triton.activations import prepare
 from mxfp8_kernels.triton.dense import dense_gemm
 from mxfp8_kernels.triton.grouped import grouped_gemm
 
+_CUDA_ROWS = (8, 16, 32, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 1280, 1536, 2048, 4096, 8192)
 ROWS = {
-    "cuda": (8, 16, 32, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 1280, 1536, 2048, 4096, 8192),
+    "cuda": _CUDA_ROWS,
+    "layer": _CUDA_ROWS,
     "dense": (8, 16, 32, 64, 128, 256, 512, 1024, 2048, 8192),
     "grouped": (0, 2, 4, 8, 16, 32, 64, 128, 512),  # per expert
 }
@@ -67,14 +70,14 @@ def triton_candidates(op: str, rows: int, k: int) -> Iterator[Tile]:
     return (tile for tile in tiles if tuning.fit(tile, device.describe(GPU), k) == tile)
 
 
-def _cuda_candidates(rows: int, n: int, k: int) -> list[HopperTile]:
+def cuda_candidates(rows: int, n: int, k: int, gated: bool = False) -> list[HopperTile]:
     gpu = device.describe(GPU)
     guess = {
         tile: hopper_tiles.predicted_microseconds(gpu, tile, rows, n, k)
-        for tile in hopper_tiles.candidates(gpu, rows, n, k)
+        for tile in hopper_tiles.candidates(gpu, rows, n, k, gated)
     }
     limit = min(guess.values()) * (1.5 if rows <= 1024 else 1.2)
-    return [tile for tile in sorted(guess, key=guess.__getitem__)[:80] if guess[tile] <= limit]
+    return [tile for tile in sorted(guess, key=guess.__getitem__)[:60] if guess[tile] <= limit]
 
 
 def _run_cuda(x: Tensor, weight: PackedTensor, tile: HopperTile | None) -> Tensor:
@@ -98,7 +101,7 @@ def _run_grouped(x: Tensor, routing: Routing, weight: PackedTensor, tile: Tile |
     return grouped_gemm(operand, weight, routing.ends, gather, x.dtype, tile)
 
 
-def _weights(copies: int, *shape: int) -> list[PackedTensor]:
+def random_weights(copies: int, *shape: int) -> list[PackedTensor]:
     return [pack(quantize(random(*shape)), "folded", "triton") for _ in range(copies)]
 
 
@@ -110,10 +113,10 @@ def compile_triton(job: tuple[Tile, int, Experts | None]) -> None:
     """The kernels specialize on K, the experts and the tile, but not on N."""
     tile, k, experts = job
     if experts is None:
-        _run_dense(random(16, k), _weights(1, 256, k)[0], tile)
+        _run_dense(random(16, k), random_weights(1, 256, k)[0], tile)
     else:
         x = random(2, k) if k == experts.hidden else random(2 * experts.top_k, 2 * k)
-        _run_grouped(x, _routing(2, experts), _weights(1, experts.number, 64, k)[0], tile)
+        _run_grouped(x, _routing(2, experts), random_weights(1, experts.number, 64, k)[0], tile)
 
 
 def _search(rows: int, tiles: list[Any], current: Any, calls: list[Call]) -> Search:
@@ -121,13 +124,13 @@ def _search(rows: int, tiles: list[Any], current: Any, calls: list[Call]) -> Sea
     want, times = calls[0](current).float(), {}
     has_library = device.describe(GPU).sm == 90 and want.shape[1] % 16 == 0
 
-    def measure(tile: Any, replays: int) -> float:
-        return microseconds([partial(call, tile) for call in calls], replays)
+    def bound(tile: Any) -> list[Callable[[], object]]:
+        return [partial(call, tile) for call in calls]
 
     def attempt(tile: Any) -> None:
         if not worst_row_error(calls[0](tile), want) <= 1e-2:
             raise RuntimeError(f"{tile} disagrees with {current} at {rows} rows")
-        times[tile] = measure(tile, 3)
+        times[tile] = microseconds(bound(tile), 3)
 
     for tile in dict.fromkeys([current, *tiles]):
         attempt(tile)
@@ -135,23 +138,23 @@ def _search(rows: int, tiles: list[Any], current: Any, calls: list[Call]) -> Sea
         for tile, ahead in product(sorted(times, key=times.__getitem__)[:3], (4, 8)):
             attempt(tile._replace(lookahead=ahead))
     # The best of many noisy timings flatters itself, so the leaders run again.
-    finalists = dict.fromkeys([*sorted(times, key=times.__getitem__)[:_FINALISTS], current])
-    final = {tile: measure(tile, 9) for tile in finalists}
-    best = min(final, key=final.__getitem__)
-    library = measure(None, 9) if has_library else float("inf")
+    finalists = [*sorted(times, key=times.__getitem__)[:_FINALISTS], current, *[None] * has_library]
+    final = fairly({tile: bound(tile) for tile in finalists})
+    library = final.pop(None, float("inf"))
+    best: Any = min(final, key=final.__getitem__)
     fields = best if isinstance(best, HopperTile) else astuple(best)
     entry = Entry(rows, tuple(fields), _LIBRARY_MARGIN * library < final[best])
     return Search(entry, library if entry.library_is_faster else final[best], final[current], times)
 
 
 def search_dense(op: str, n: int, k: int, row_counts: list[int]) -> Iterator[Search]:
-    gpu, weights = device.describe(GPU), _weights(min(copies_needed(n * k), 64), n, k)
+    gpu, weights = device.describe(GPU), random_weights(min(copies_needed(n * k), 64), n, k)
     for rows in row_counts:
         x, used = random(rows, k), weights if rows <= 1024 else weights[:4]
         if op == "cuda":
             current: Any = tuning.choose_for_hopper(gpu, rows, n, k).tile
             calls: list[Call] = [partial(_run_cuda, x, w) for w in used]
-            yield _search(rows, _cuda_candidates(rows, n, k), current, calls)
+            yield _search(rows, cuda_candidates(rows, n, k), current, calls)
         else:
             current = tuning.choose(gpu, op, "folded", rows, n, k).tile
             calls = [partial(_run_dense, x, w) for w in used]
@@ -161,7 +164,7 @@ def search_dense(op: str, n: int, k: int, row_counts: list[int]) -> Iterator[Sea
 def search_grouped(experts: Experts, n: int, k: int) -> Iterator[Search]:
     few = copies_needed(experts.top_k * n * k)
     room = torch.cuda.mem_get_info()[0] // 4 // (experts.number * n * k)
-    weights = _weights(max(1, min(few, room)), experts.number, n, k)
+    weights = random_weights(max(1, min(few, room)), experts.number, n, k)
     for rows in ROWS["grouped"]:
         tokens = max(1, rows * experts.number // experts.top_k)
         first = (n, k) == (2 * experts.intermediate, experts.hidden)

@@ -3,15 +3,17 @@
 import multiprocessing
 import os
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from mxfp8_kernels import device
 from mxfp8_kernels.device import Device
+
+T = TypeVar("T")
 
 COLD_BYTES = 200 << 20
 GPU = torch.device("cuda", 0)
@@ -61,6 +63,16 @@ def copies_needed(bytes_read: int) -> int:
 @cache
 def _capture_stream() -> torch.cuda.Stream:
     return torch.cuda.Stream()
+
+
+def fairly(
+    contenders: Mapping[T, Sequence[Callable[[], object]]], rounds: int = 3
+) -> dict[T, float]:
+    """`microseconds` of each, taken in turns, since a GPU under load slows down as it warms."""
+    turns = [
+        {name: microseconds(calls) for name, calls in contenders.items()} for _ in range(rounds)
+    ]
+    return {name: statistics.median(turn[name] for turn in turns) for name in contenders}
 
 
 def microseconds(calls: Sequence[Callable[[], object]], replays: int = 5) -> float:

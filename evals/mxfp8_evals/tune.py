@@ -1,6 +1,7 @@
 """Find the fastest tiles for a model's layers on this GPU, and write tables for MXFP8_TILES."""
 
 import argparse
+from collections.abc import Sequence
 from dataclasses import astuple, is_dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -8,18 +9,22 @@ from typing import Any, NamedTuple
 import torch
 import triton
 
-from mxfp8_evals import models, tile_search, timing
+from mxfp8_evals import layer_search, models, tile_search, timing
 from mxfp8_evals.tile_search import ROWS
 from mxfp8_kernels import tables, tuning
 from mxfp8_kernels.backends.fastest import has_cuda_kernels
+from mxfp8_kernels.formats import LONGEST_NORMALIZED_ROW
 from mxfp8_plugin.commands import console
 
 
 class _Job(NamedTuple):
     op: str
-    n: int
-    k: int
+    shapes: tuple[tuple[int, int], ...]  # one, but for a whole layer
     experts: models.Experts | None = None
+
+    def is_servable(self) -> bool:
+        multiple = 16 if self.op in ("cuda", "layer") else 1
+        return all(n % multiple == 0 and k % 32 == 0 for n, k in self.shapes)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,24 +39,34 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--kernels",
         nargs="+",
         choices=list(ROWS),
-        help="cuda and dense (Triton) serve dense layers, and grouped experts (default: auto's)",
+        help="cuda: the CUDA GEMM; layer: the same in a whole fused layer; dense and grouped: "
+        "Triton's (default: those that auto uses)",
     )
 
 
 def _jobs(args: argparse.Namespace) -> list[_Job]:
-    shapes, jobs = list(args.shape), []
+    shapes = list(args.shape)
+    jobs: list[_Job] = []
     for model in args.models:
         dense, experts = models.layer_shapes(model, args.tp, args.ep)
         shapes += dense
         if experts is not None:
             hidden, inner = experts.hidden, experts.intermediate
-            jobs += [
-                _Job("grouped", 2 * inner, hidden, experts),
-                _Job("grouped", hidden, inner, experts),
-            ]
-    jobs += [_Job(op, n, k) for op in ("cuda", "dense") for n, k in shapes]
-    usable = (job for job in jobs if job.k % 32 == 0 and (job.op != "cuda" or job.n % 16 == 0))
-    return list(dict.fromkeys(usable))
+            jobs += (_Job("grouped", (s,), experts) for s in ((2 * inner, hidden), (hidden, inner)))
+        elif dense[0][1] <= LONGEST_NORMALIZED_ROW:
+            jobs.append(_Job("layer", tuple(dense)))
+    # First, because a layer's search starts from their results.
+    singles = [_Job(op, (shape,)) for op in ("cuda", "dense") for shape in shapes]
+    return list(dict.fromkeys(filter(_Job.is_servable, singles + jobs)))
+
+
+def _search(job: _Job, row_counts: list[int]) -> list[Sequence[tile_search.Search]]:
+    """For each of the job's shapes, by rows."""
+    if job.op == "layer":
+        return list(zip(*layer_search.search_layer(job.shapes, row_counts), strict=True))
+    if job.experts is not None:
+        return [list(tile_search.search_grouped(job.experts, *job.shapes[0]))]
+    return [list(tile_search.search_dense(job.op, *job.shapes[0], row_counts))]
 
 
 def _row_counts(job: _Job, args: argparse.Namespace) -> list[int]:
@@ -64,9 +79,9 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         raise ValueError("nothing to tune: name a model, or a layer with --shape")
     gpu = timing.gpu_with_fp8()
     has_cuda = gpu.sm == 90 and has_cuda_kernels(torch.bfloat16)
-    kernels = args.kernels or ["cuda" if has_cuda else "dense", "grouped"]
-    if "cuda" in kernels and not has_cuda:
-        raise ValueError("--kernels cuda needs a Hopper GPU and nvcc")
+    kernels = args.kernels or [*(("cuda", "layer") if has_cuda else ("dense",)), "grouped"]
+    if {"cuda", "layer"} & {*kernels} and not has_cuda:
+        raise ValueError("--kernels cuda and layer need a Hopper GPU and nvcc")
     jobs = [job for job in jobs if job.op in kernels]
     if not jobs:
         raise ValueError(f"no layer is served by --kernels {' '.join(kernels)}")
@@ -77,30 +92,26 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     tuning.use_tables(None)
     torch.manual_seed(0)
     compiled = {
-        (tile, job.k, job.experts)
+        (tile, job.shapes[0][1], job.experts)
         for job in jobs
-        if job.op != "cuda"
+        if job.op in ("dense", "grouped")
         for rows in _row_counts(job, args)
-        for tile in tile_search.triton_candidates(job.op, rows, job.k)
+        for tile in tile_search.triton_candidates(job.op, rows, job.shapes[0][1])
     }
     timing.compile_in_parallel(tile_search.compile_triton, list(compiled))
     cases: list[dict[str, Any]] = []
     for job in console.steps("tuning", jobs):
-        if job.experts is None:
-            found = list(tile_search.search_dense(job.op, job.n, job.k, _row_counts(job, args)))
-        else:
-            found = list(tile_search.search_grouped(job.experts, job.n, job.k))
-        content[job.op][f"{job.n}x{job.k}"] = [search.entry for search in found]
+        if job.op == "layer" and "cuda" in paths:
+            tuning.use_tables(args.out)
+        for (n, k), found in zip(job.shapes, _search(job, _row_counts(job, args)), strict=True):
+            content[job.op][f"{n}x{k}"] = [search.entry for search in found]
+            cases += ({"kernel": job.op, "n": n, "k": k, **_describe(search)} for search in found)
         tables.write(paths[job.op], content[job.op], tuned_with)  # so that an interrupt keeps it
-        cases += (_describe(job, search) for search in found)
     return {"device": gpu.name, "tables": [str(path) for path in paths.values()], "cases": cases}
 
 
-def _describe(job: _Job, search: tile_search.Search) -> dict[str, Any]:
+def _describe(search: tile_search.Search) -> dict[str, Any]:
     return {
-        "kernel": job.op,
-        "n": job.n,
-        "k": job.k,
         **search.entry._asdict(),
         "us": round(search.microseconds, 2),
         "us_before": round(search.before, 2),

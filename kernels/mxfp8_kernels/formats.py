@@ -21,8 +21,8 @@ ACTIVATIONS = ("silu", "gelu")
 MIN_GROUP_AMAX = 1e-10
 
 # Hopper sums FP8 products in fewer bits than fp32, so the error grows with K. Longer sums than
-# this would leave the GEMM tolerance, and are carried into fp32 on the way.
-MAX_FAST_ACCUMULATION = 8192
+# this would leave the GEMM tolerance after an outlier, so their top bits are moved aside.
+MAX_FAST_ACCUMULATION = 4096
 
 # A fused norm keeps its row in registers.
 LONGEST_NORMALIZED_ROW = 16384

@@ -7,12 +7,16 @@ from typing import NamedTuple
 from mxfp8_kernels.device import Device
 from mxfp8_kernels.formats import MAX_FAST_ACCUMULATION
 
-# By warpgroups, the token counts that there is a kernel for.
-WIDTHS = {
+_WIDTHS = {
     1: (8, 16, 32, 64, 96, 128),
     2: (8, 16, 32, 64, 96, 128, 160, 176, 208, 256),
     3: (8, 16, 32, 64, 96, 128, 160, 192),
 }
+# The first three fields of each tile that there is a kernel for.
+KERNELS = (
+    *((groups, width, 0) for groups, widths in _WIDTHS.items() for width in widths),
+    *((2, width, 1) for width in (96, 160, 224)),
+)
 _BLOCK_K = 128
 _SHARED_BYTES = 228 * 1024  # of a multiprocessor. Each block costs 1024 more than it asks for
 _MOST_STAGES = 32
@@ -22,7 +26,8 @@ _USABLE = {3: 0.89, 4: 0.91, 6: 0.78}
 
 class HopperTile(NamedTuple):
     groups: int  # warpgroups, of 64 weight rows each
-    tokens: int
+    width: int  # tokens
+    flipped: int  # if 1, the groups hold tokens and the width counts weight rows
     stages: int
     splits: int  # of K, over a cluster
     cluster_n: int  # blocks that share a load of tokens
@@ -32,35 +37,44 @@ class HopperTile(NamedTuple):
     lookahead: int  # how many blocks of K ahead of the ring the weights are fetched into L2
 
     @property
+    def rows(self) -> int:
+        return self.width if self.flipped else 64 * self.groups
+
+    @property
+    def tokens(self) -> int:
+        return 64 * self.groups if self.flipped else self.width
+
+    @property
     def stage_bytes(self) -> int:
-        return (64 * self.groups + self.tokens) * _BLOCK_K
+        return (64 * self.groups + self.width) * _BLOCK_K
 
     @property
     def shared_bytes(self) -> int:
         """As csrc/dense.cuh lays it out."""
-        ring, small = self.stages * self.stage_bytes, 4 * self.groups * self.tokens + 512
+        ring = self.stages * self.stage_bytes
+        small = 4 * self.groups * self.width * (1 + self.flipped) + 512
         if self.splits > 1:
-            return max(ring, 4 * self.tokens * (64 * self.groups + 4)) + small
-        return ring + self.groups * self.tokens // self.passes * 128 + small
+            return max(ring, 4 * self.tokens * (self.rows + 4)) + small
+        return ring + self.groups * self.width // self.passes * 128 + small
 
     def fits(self, k: int) -> bool:
-        k_blocks, sharers = -(-k // _BLOCK_K), self.cluster_n * self.cluster_m
-        has_room_to_carry = self.groups < 3 or self.tokens <= 160
+        if self[:3] not in KERNELS or min(self[3:-1]) < 1 or not 0 <= self.lookahead <= 64:
+            return False
+        k_blocks, sharers = _ceil(k, _BLOCK_K), self.cluster_n * self.cluster_m
+        has_room_to_carry = self.groups < 3 or self.width <= 160
         return (
-            self.tokens in WIDTHS.get(self.groups, ())
-            and min(self[:-1]) >= 1
-            and self.lookahead >= 0
-            and 2 <= self.stages <= _MOST_STAGES
-            and self.splits <= k_blocks
-            and 1 in (self.splits, sharers)
+            2 <= self.stages <= _MOST_STAGES
+            and self.blocks_per_sm <= 4
+            and self.splits <= (1 if self.flipped or sharers > 1 else k_blocks)
             and self.splits * sharers <= 8
-            and 4 * self.groups % self.cluster_m == 0
+            and self.rows % (16 * self.cluster_m) == 0
             and self.tokens % (8 * self.cluster_n) == 0
-            and self.passes <= 2
+            and self.passes <= 2 - self.flipped
             and self.tokens % (8 * self.passes) == 0
             and self.shared_bytes + 1024 <= _SHARED_BYTES
             and (
-                has_room_to_carry or -(-k_blocks // self.splits) * _BLOCK_K <= MAX_FAST_ACCUMULATION
+                has_room_to_carry
+                or _ceil(k_blocks, self.splits) * _BLOCK_K <= MAX_FAST_ACCUMULATION
             )
         )
 
@@ -76,26 +90,29 @@ def _ceil(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def candidates(device: Device, m: int, n: int, k: int) -> Iterator[HopperTile]:
+def candidates(device: Device, m: int, n: int, k: int, gated: bool) -> Iterator[HopperTile]:
     """The tiles that could be the fastest for a shape."""
-    for groups, widths in WIDTHS.items():
-        widest = next((tokens for tokens in widths if tokens >= m), widths[-1])
+    for groups, width, flipped in KERNELS:
+        plain = HopperTile(groups, width, flipped, 2, 1, 1, 1, 1, 1, 0)
+        widest = next((width for width in _WIDTHS[groups] if width >= m), _WIDTHS[groups][-1])
         narrowest = min(widest // 4, 64 if m <= 1024 else 128)
-        for tokens in (tokens for tokens in widths if narrowest <= tokens <= widest):
-            across = _ceil(m, tokens)
-            tiles = _ceil(n, 64 * groups) * across
-            room = device.multiprocessors * (2 if tokens <= 64 else 1)
-            clusters = [(splits, 1, 1) for splits in (2, 3, 4, 6) if tiles * splits <= room]
-            clusters += [(1, 1, 1), (1, 2, 1), (1, 4, 1)][: 3 if m >= 64 else 1]
-            clusters += [(1, 1, 2), (1, 2, 2), (1, 1, 4)][: (across > 1) * 2 + (across > 3)]
-            shares = (1, 2, 3) if tokens <= 32 else (1, 2) if tokens <= 64 or groups == 1 else (1,)
-            for cluster, share, passes in product(clusters, shares, (1, 2)[: 1 + (tokens >= 128)]):
-                several = cluster[0] == 1 and tiles > device.multiprocessors
-                tile = HopperTile(groups, tokens, 2, *cluster, passes, share if several else 1, 0)
-                tile = _deepest(tile, share)
-                gains_a_stage = tile.stages > _deepest(tile._replace(passes=1), share).stages
-                if tile.stages > 2 and tile.fits(k) and (passes == 1 or gains_a_stage):
-                    yield tile
+        if not narrowest <= plain.tokens <= widest or (flipped and gated):
+            continue
+        across = _ceil(m, plain.tokens)
+        tiles = _ceil(n, plain.rows) * across
+        room = device.multiprocessors * (2 if width <= 64 else 1)
+        clusters = [(splits, 1, 1) for splits in (2, 3, 4, 6) if tiles * splits <= room]
+        clusters += [(1, 1, 1), (1, 2, 1), (1, 4, 1)][: 3 if m >= 64 else 1]
+        clusters += [(1, 1, 2), (1, 2, 2), (1, 1, 4)][: (across > 1) * 2 + (across > 3)]
+        shares = (1, 2, 3) if width <= 32 else (1, 2) if width <= 64 or groups == 1 else (1,)
+        for cluster, share, passes in product(clusters, shares, (1, 2)[: 1 + (width >= 128)]):
+            launched = share if cluster[0] == 1 and tiles > device.multiprocessors else 1
+            tile = _deepest(
+                HopperTile(groups, width, flipped, 2, *cluster, passes, launched, 0), share
+            )
+            gains_a_stage = tile.stages > _deepest(tile._replace(passes=1), share).stages
+            if tile.stages > 2 and tile.fits(k) and (passes == 1 or gains_a_stage):
+                yield tile
 
 
 def _smooth_max(power: float, *times: float) -> float:
@@ -104,30 +121,29 @@ def _smooth_max(power: float, *times: float) -> float:
 
 def predicted_microseconds(device: Device, tile: HopperTile, m: int, n: int, k: int) -> float:
     """For ranking tiles. The constants are fitted to `mxfp8 tune`'s timings on an H100."""
-    groups, tokens, stages, splits, cluster_n, cluster_m, passes, blocks_per_sm, _ = tile
-    across = _ceil(m, tokens * cluster_m)
-    blocks = _ceil(n, 64 * groups * cluster_n) * cluster_n * across * cluster_m * splits
+    groups, width, _, stages, splits, cluster_n, cluster_m, passes, blocks_per_sm, _ = tile
+    across = _ceil(m, tile.tokens * cluster_m)
+    blocks = _ceil(n, tile.rows * cluster_n) * cluster_n * across * cluster_m * splits
     usable = int(device.multiprocessors * _USABLE.get(splits * cluster_n * cluster_m, 1.0))
     active, per_sm = min(blocks, usable), _ceil(blocks, usable)
     room = _SHARED_BYTES // (tile.shared_bytes + 1024)
     together = min(per_sm, room if splits > 1 else blocks_per_sm)
     rounds, leaves_no_room = _ceil(per_sm, together), room <= together
     stage = _smooth_max(
-        3.92,
-        0.00118 * groups * max(tokens, 24.3),
-        1.47e-6 * tile.stage_bytes,
-        0.267 / (stages - 1) / together,
-        1.01e-7 * active * (64 * groups / cluster_m + tokens / cluster_n) * _BLOCK_K,
-        0.11 / together,
+        2.7,
+        0.00122 * groups * max(width, 40.7),
+        0.691 / (stages - 1) / together,
+        8.1e-8 * active * (tile.rows / cluster_m + tile.tokens / cluster_n) * _BLOCK_K,
+        0.0791 / together,
     )
-    work = per_sm * (_ceil(_ceil(k, _BLOCK_K), splits) * stage + 0.00117 * groups * tokens)
-    work += rounds * (0.192 + 0.258 * (passes - 1)) + 2.35 + 0.307 * leaves_no_room
-    in_flight = active * together * (stages - 1) * groups * 64 * _BLOCK_K / across / cluster_m
-    memory = 2.9e-7 * n * k * (1 + 1.5e6 / in_flight) + 0.336
-    adding = (splits > 1) * rounds * (0.01 * groups * tokens + 0.164 * splits)
-    return _smooth_max(3.44, work, memory) + adding + 0.6 * (cluster_n * cluster_m > 1)
+    work = per_sm * (_ceil(_ceil(k, _BLOCK_K), splits) * stage + 0.000853 * groups * width)
+    work += rounds * (0.269 + 0.265 * (passes - 1)) + 2.35 + 0.0555 * leaves_no_room
+    in_flight = active * together * (stages - 1) * tile.rows * _BLOCK_K / across / cluster_m
+    memory = 2.89e-7 * n * k * (1 + 6.35e5 / in_flight) + 0.323
+    adding = (splits > 1) * rounds * (0.00988 * groups * width + 0.3 * splits)
+    return _smooth_max(3.18, work, memory) + adding + 0.6 * (cluster_n * cluster_m > 1)
 
 
-def best_guess(device: Device, m: int, n: int, k: int) -> HopperTile:
-    tiles = candidates(device, m, n, k)
+def best_guess(device: Device, m: int, n: int, k: int, gated: bool) -> HopperTile:
+    tiles = candidates(device, m, n, k, gated)
     return min(tiles, key=lambda tile: predicted_microseconds(device, tile, m, n, k))

@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 from mxfp8_kernels.hopper_tiles import HopperTile
 
 FORMAT = 1
-# "dense" and "grouped" hold Triton's tiles, and "cuda" those of the CUDA dense GEMM.
-_FILE_NAME = re.compile(r"sm\d+_(dense|grouped|cuda)\.json")
+# "dense" and "grouped" hold Triton's tiles, and "cuda" those of the CUDA dense GEMM. "layer" has
+# that kernel's tiles again, as tuned between its neighbours in a fused decoder layer.
+_FILE_NAME = re.compile(r"sm\d+_(dense|grouped|cuda|layer)\.json")
 _SHAPE = re.compile(r"[1-9]\d{0,8}x([1-9]\d{0,8})")
 
 
@@ -49,7 +50,7 @@ def file_name(sm: int, op: str) -> str:
 
 
 def _is_valid(op: str, tile: Sequence[Any], k: int) -> bool:
-    if op == "cuda":
+    if op in ("cuda", "layer"):
         whole = len(tile) == len(HopperTile._fields) and all(type(v) is int for v in tile)
         return whole and HopperTile(*tile).fits(k)
     allowed = [(16, 32, 64, 128, 256), (64, 128, 256), (128, 256), (4, 8), range(2, 9)]

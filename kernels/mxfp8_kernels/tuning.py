@@ -60,8 +60,8 @@ def fit(tile: Tile, device: Device, k: int) -> Tile:
     """Shrink a tile until the device and this K can hold it."""
     while tile.block_k > 128 and k % tile.block_k:
         tile = replace(tile, block_k=tile.block_k // 2)
-    if k > MAX_FAST_ACCUMULATION and tile.block_m * tile.block_n > 2048 * tile.warps:
-        tile = replace(tile, block_m=128, block_n=128, warps=8)  # room for a second accumulator
+    if k > MAX_FAST_ACCUMULATION and tile.block_m * tile.block_n > 4096 * tile.warps:
+        tile = replace(tile, block_m=128, block_n=256, warps=8)  # room to carry the sum
     while tile.shared_memory > device.shared_memory - 2048:
         tile = replace(tile, stages=tile.stages - 1)
     return tile
@@ -82,20 +82,22 @@ def choose(device: Device, op: str, compute: str, rows: int, n: int, k: int) -> 
     return choice._replace(tile=fit(choice.tile, device, k))
 
 
-@lru_cache(maxsize=4096)
-def _best_guess(device: Device, rows: int, n: int, k: int) -> HopperTile:
-    return hopper_tiles.best_guess(device, rows, n, k)
+_best_guess = lru_cache(maxsize=4096)(hopper_tiles.best_guess)
 
 
 @lru_cache(maxsize=65536)
-def choose_for_hopper(device: Device, rows: int, n: int, k: int) -> HopperChoice:
+def choose_for_hopper(
+    device: Device, rows: int, n: int, k: int, gated: bool = False, in_layer: bool = False
+) -> HopperChoice:
     """How many waves a tile takes changes quickly with the rows, so only a near entry counts."""
-    entries = tables.entries(device.sm, "cuda", n, k)
-    entry = next((entry for entry in entries if rows <= entry.rows), None)
-    if entry is not None and (entry.rows <= 128 or rows > 0.75 * entry.rows):
-        return HopperChoice(HopperTile(*entry.tile), entry.library_is_faster)
+    for op in ("layer", "cuda") if in_layer else ("cuda",):
+        entry = next((e for e in tables.entries(device.sm, op, n, k) if rows <= e.rows), None)
+        if entry is not None and (rows > 0.75 * entry.rows or entry.rows <= min(128, 8 * rows)):
+            tile = HopperTile(*entry.tile)
+            if not (gated and tile.flipped):
+                return HopperChoice(tile, entry.library_is_faster)
     step = max(8, 1 << max(0, rows.bit_length() - 5))
-    return HopperChoice(_best_guess(device, -(-rows // step) * step, n, k), False)
+    return HopperChoice(_best_guess(device, -(-rows // step) * step, n, k, gated), False)
 
 
 def use_tables(folder: Path | None) -> None:

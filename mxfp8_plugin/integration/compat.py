@@ -52,8 +52,12 @@ NAMES = {
 }
 
 
+def _version() -> str:
+    return str(sglang.__version__).split("+")[0].split(".post")[0]
+
+
 def check_sglang() -> None:
-    if sglang.__version__.split("+")[0].split(".post")[0] not in KNOWN_VERSIONS:
+    if _version() not in KNOWN_VERSIONS:
         raise RuntimeError(
             f"SGLang {sglang.__version__} is not a version that it knows; "
             f"install SGLang {' or '.join(KNOWN_VERSIONS)}"
@@ -109,3 +113,16 @@ def requested_backends() -> dict[str, str]:
 
 def worker_flags() -> Any:
     return get("resolving_view")(get("server_args")())
+
+
+def qk_norm_may_read_whole_qkv() -> bool:
+    """Qwen3 has kernels that do: behind a flag in 0.5.23, and by default later."""
+    flagged = worker_flags().enable_fused_qk_norm_rope or get("cpu_engine_enabled")()
+    return bool(flagged) or _version() != "0.5.23"
+
+
+def make_compilable(model: Any) -> None:
+    """Qwen3-MoE's RoPE also stores the KV cache, which its plain-torch form refuses to do."""
+    for module in model.modules() if worker_flags().enable_torch_compile else ():
+        if hasattr(module, "compatible_with_fused_kv_buffer"):
+            module.compatible_with_fused_kv_buffer = False

@@ -4,7 +4,6 @@ In these, nothing but the projection reads a norm's output, and nothing but down
 """
 
 from functools import partial
-from itertools import pairwise
 from typing import Any
 
 from sglang.srt.layers.activation import SiluAndMul
@@ -77,12 +76,20 @@ def _fuse_norm(norm: Any, backend: str, handover: Handover | None = None) -> boo
     return True
 
 
-def _fuse_mlp(mlp: Any) -> list[Chain | None]:
+def _fuse_mlp(mlp: Any) -> Chain | None:
     gate_up, down = _chain(mlp.gate_up_proj), _chain(mlp.down_proj)
     if gate_up and down and type(mlp.act_fn) is SiluAndMul:
         gate_up.gated = True
         mlp.act_fn.forward = partial(skip_if_quantized, mlp.act_fn.forward)
-    return [gate_up, down]
+    return gate_up
+
+
+def _fuse_attention(norm: Any, attention: Any) -> None:
+    _chain(attention.o_proj)
+    if qkv := _chain(attention.qkv_proj):
+        _fuse_norm(norm, qkv.backend)
+        if not (hasattr(attention, "q_norm") and compat.qk_norm_may_read_whole_qkv()):
+            qkv.queries = attention.q_size
 
 
 def _fuse_experts(norm: Any, block: Any) -> None:
@@ -98,21 +105,12 @@ def _fuse_experts(norm: Any, block: Any) -> None:
 
 def fuse(model: Any) -> None:
     """Once, for a model on folded weights that `why_not` has nothing against."""
-    in_order: list[Chain | None] = []
     for layer in model.model.layers:
         if "self_attn" not in layer._modules:  # another pipeline stage's
             continue
-        in_order += [qkv := _chain(layer.self_attn.qkv_proj), _chain(layer.self_attn.o_proj)]
-        if qkv:
-            _fuse_norm(layer.input_layernorm, qkv.backend)
+        _fuse_attention(layer.input_layernorm, layer.self_attn)
         block = layer._modules.get("mlp") or layer.block_sparse_moe
         if hasattr(block, "experts"):
             _fuse_experts(layer.post_attention_layernorm, block)
-            in_order.append(None)
-            continue
-        in_order += _fuse_mlp(block)
-        if gate_up := in_order[-2]:
+        elif gate_up := _fuse_mlp(block):
             _fuse_norm(layer.post_attention_layernorm, gate_up.backend)
-    for first, second in pairwise(in_order):
-        if first and second:
-            first.precedes(second)

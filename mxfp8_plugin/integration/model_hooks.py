@@ -53,6 +53,7 @@ def _build_model(
     quant_config.check_device(model_config.dtype)
     model = original(model_config, load_config, quant_config)
     review.review(model, quant_config)
+    compat.make_compilable(model)
     vars(model).update(
         mxfp8_config=quant_config,
         mxfp8_load_plain=partial(_load_plain, model, model.load_weights),

@@ -10,7 +10,7 @@ import torch
 import triton
 
 from mxfp8_kernels.cuda import build, library
-from mxfp8_kernels.hopper_tiles import WIDTHS
+from mxfp8_kernels.hopper_tiles import KERNELS
 
 CUOBJDUMP = Path(triton.__file__).parent / "backends" / "nvidia" / "bin" / "cuobjdump"
 EMPTY = {"a.cu": 'extern "C" int answer() { return 42; }'}
@@ -26,12 +26,12 @@ def test_every_gemm_multiplies_fp8_from_asynchronous_copies():
     path = library.library_file(torch.bfloat16)
     environment = {"PATH": str(CUOBJDUMP.parent)}  # it calls nvdisasm
     sass = subprocess.check_output([CUOBJDUMP, "-sass", path], text=True, env=environment)
-    kernels = re.findall(r"dense_gemm_kernelILi(\d)ELi(\d+)E(.*?)\.{10}", sass, re.DOTALL)
-    assert {(int(g), int(t)) for g, t, _ in kernels} == {(g, t) for g in WIDTHS for t in WIDTHS[g]}
-    for _, tokens, code in kernels:
+    kernels = re.findall(r"dense_gemm_kernelILi(\d)ELi(\d+)ELb(\d)E(.*?)\.{10}", sass, re.DOTALL)
+    assert {tuple(map(int, kernel[:3])) for kernel in kernels} == set(KERNELS)
+    for _, width, _, code in kernels:
         assert "UTMALDG" in code and "UTMASTG" in code and "ACQBULK" in code
         products = re.findall(r"QGMMA\.64x(\d+)x32\.F32\.E4M3\.E4M3.*?;", code)
-        assert set(products) == {tokens}
+        assert set(products) == {width}
         # The compiler may serialize them, and then each one ends a group.
         assert len(re.findall(r"QGMMA.*gsb0", code)) * 4 == len(products)
         first, last = code.index("QGMMA"), code.rindex("QGMMA")

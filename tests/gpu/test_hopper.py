@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from mxfp8_kernels import device, linear, pack, quantize, reference
 from mxfp8_kernels.backends import fastest
 from mxfp8_kernels.cuda import build, library
-from mxfp8_kernels.cuda.dense import dense_gemm
+from mxfp8_kernels.cuda.dense import dense_gemm, dense_gemm_in_two
 from mxfp8_kernels.cuda.rows import quantize_rows
-from mxfp8_kernels.hopper_tiles import WIDTHS, HopperTile
+from mxfp8_kernels.hopper_tiles import KERNELS, HopperTile
 from support.numerics import (
     activations,
     as_bytes,
@@ -29,7 +29,6 @@ pytestmark = [
     pytest.mark.usefixtures("poisoned_outputs"),
 ]
 
-KERNELS = [(groups, tokens) for groups, widths in WIDTHS.items() for tokens in widths]
 # splits, cluster_n, cluster_m, passes, blocks_per_sm, lookahead
 FORMS = [
     (1, 1, 1, 1, 1, 0),
@@ -45,30 +44,33 @@ FORMS = [
 ]
 
 
-def tiles(groups, tokens, k, forms=FORMS):
-    found = [tile for form in forms if (tile := HopperTile(groups, tokens, 3, *form)).fits(k)]
+def tiles(kernel, k):
+    found = [tile for form in FORMS if (tile := HopperTile(*kernel, 3, *form)).fits(k)]
     assert found
     return found
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize(("groups", "tokens"), KERNELS)
-def test_every_form_on_ragged_shapes(groups, tokens, dtype):
+@pytest.mark.parametrize("kernel", KERNELS, ids=str)
+def test_every_form_on_ragged_shapes(kernel, dtype):
     """The second shape has more tiles than the GPU has multiprocessors."""
-    for m, n, k in [(1, 16, 800), (5 * tokens + 3, 64 * groups * 23 + 48, 864)]:
+    plain = HopperTile(*kernel, 3, *FORMS[0])
+    for m, n, k in [(1, 80, 800), (5 * plain.tokens + 3, 23 * plain.rows + 48, 864)]:
         q, x = quantize(weights(n, k, device=DEVICE)), activations(m, k, dtype, device=DEVICE)
         packed, bias = pack(q), randn(n, dtype=dtype, device=DEVICE)
         want = operand(x, "folded") @ decode(q).T + bias
         gated = F.silu(want[:, : n // 2]) * want[:, n // 2 :]
-        for tile in tiles(groups, tokens, k):
-            y = dense_gemm(quantize_rows(x), packed, bias, dtype, tile, upcoming=packed.data)
+        for tile in tiles(kernel, k):
+            y = dense_gemm(quantize_rows(x), packed, bias, dtype, tile)
             assert worst_row_error(y, want) <= tolerance(k), tile
-            assert torch.equal(dense_gemm(quantize_rows(x), packed, bias, dtype, tile), y), tile
-            y = dense_gemm(quantize_rows(x), packed, bias, dtype, tile, gated=True)
-            assert worst_row_error(y, gated) <= tolerance(k), tile
+            parts = dense_gemm_in_two(quantize_rows(x), packed, bias, dtype, tile, n // 80 * 64)
+            assert torch.equal(torch.cat(parts, 1), y), tile
+            if not tile.flipped:
+                y = dense_gemm(quantize_rows(x), packed, bias, dtype, tile, gated=True)
+                assert worst_row_error(y, gated) <= tolerance(k), tile
 
 
-@pytest.mark.parametrize("k", [8192, 9728, 16384, 28672])
+@pytest.mark.parametrize("k", [4096, 8192, 9728, 16384, 28672])
 def test_long_sums_with_an_outlier(k):
     q, x = (
         quantize(weights(512, k, device=DEVICE)),
@@ -76,8 +78,8 @@ def test_long_sums_with_an_outlier(k):
     )
     x[:, 3] = 1000 * x.std(1)
     packed, want = pack(q), operand(x, "folded") @ decode(q).T
-    for groups, tokens in KERNELS:
-        if (tile := HopperTile(groups, tokens, 3, *FORMS[0])).fits(k):
+    for kernel in KERNELS:
+        if (tile := HopperTile(*kernel, 3, *FORMS[0])).fits(k):
             y = dense_gemm(quantize_rows(x), packed, None, x.dtype, tile)
             assert worst_row_error(y, want) <= tolerance(k), tile
 
@@ -127,9 +129,9 @@ def test_a_tile_that_cannot_run_is_an_error():
         randn(4, 128, device=DEVICE).bfloat16(),
     )
     for tile in (
-        HopperTile(1, 24, 3, *FORMS[0]),
-        HopperTile(1, 8, 3, *FORMS[2]),
-        HopperTile(2, 256, 9, *FORMS[0]),
+        HopperTile(1, 24, 0, 3, *FORMS[0]),
+        HopperTile(1, 8, 0, 3, *FORMS[2]),
+        HopperTile(2, 256, 0, 9, *FORMS[0]),
     ):
         assert not tile.fits(128)
         with pytest.raises(RuntimeError, match="tile"):

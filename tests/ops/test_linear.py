@@ -55,11 +55,11 @@ def test_bias(plan, dtype, m):
     check(x, w, plan, randn(n, dtype=dtype, device=DEVICE))
 
 
-@pytest.mark.parametrize("k", [2560, 8192, 9728, 16384, 28672] if ON_GPU else [2560])
+@pytest.mark.parametrize("k", [2560, 4096, 8192, 9728, 16384, 28672] if ON_GPU else [2560])
 @pytest.mark.parametrize("m", [8, 2100] if ON_GPU else [8])
 def test_one_activation_a_thousand_times_the_rest(plan, m, k):
     x = randn(m, k, device=DEVICE)
-    x[:, 11] = 1000.0
+    x[:, 11] = torch.linspace(700, 1400, m)  # the error is largest just past a power of two
     w = randn(2560 if ON_GPU else 64, k, seed=1, device=DEVICE) * 0.02
     check(x.half() if INTERPRETED else x.bfloat16(), w.bfloat16(), plan)
 

@@ -143,7 +143,7 @@ def _stock_rows(x: Tensor) -> Operand:
 
 
 QUANTIZERS = {
-    "bf16 copy": Contender(_on_input(Tensor.clone)),
+    "bf16 copy": Contender(_on_input(lambda x: x * 1)),
     "rows": Contender(_on_input(partial(_rows, "auto")), decode=_decode_rows),
     "rows triton": Contender(_on_input(partial(_rows, "triton")), decode=_decode_rows),
     "stock rows": Contender(_on_input(_stock_rows), module="sgl_kernel", decode=_decode_rows),

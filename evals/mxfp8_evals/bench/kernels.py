@@ -39,7 +39,7 @@ class _Problem(NamedTuple):
 def _ceilings() -> tuple[float, float]:
     """Bytes and FP8 operations a microsecond: of a large copy, and of a large cuBLASLt product."""
     source = random(1 << 28)
-    bandwidth = 2 * source.nbytes / microseconds([source.clone])
+    bandwidth = 2 * source.nbytes / microseconds([source.neg])
     a, one = random(8192, 8192).to(torch.float8_e4m3fn), torch.ones((), device=timing.GPU)
     product = partial(
         torch._scaled_mm, a, a.t(), one, one, out_dtype=torch.bfloat16, use_fast_accum=True
@@ -98,7 +98,9 @@ def _compile_dense(job: tuple[str, int, int, int]) -> None:
         DENSE[name].make(random(n, k))(random(m, k))()
 
 
-def _time(contender: Contender, copies: list[Bind], problem: _Problem) -> float:
+def _checked_calls(
+    contender: Contender, copies: list[Bind], problem: _Problem
+) -> list[Callable[[], object]]:
     """Raises ArithmeticError for a wrong result."""
     while len(copies) < (needed := min(timing.copies_needed(problem.elements_read), _MOST_COPIES)):
         copies.append(contender.make(problem.weight.clone()))
@@ -107,7 +109,7 @@ def _time(contender: Contender, copies: list[Bind], problem: _Problem) -> float:
     our_tolerance = 5e-3 if problem.weight.shape[-1] <= 16384 else 1e-2
     if not error <= (our_tolerance if contender.ours else _PEER_TOLERANCE):
         raise ArithmeticError(f"its result is off by {error:.2g}")
-    return round(microseconds(calls, 7), 2)
+    return calls
 
 
 def _measure(
@@ -118,15 +120,17 @@ def _measure(
     for problem in console.steps(name, problems):
         if problem.weight is not weight:
             weight, copies = problem.weight, {label: [] for label in contenders}
+        calls = {}
         for label, contender in contenders.items():
             try:
-                problem.case.figures[label] = _time(contender, copies[label], problem)
+                calls[label] = _checked_calls(contender, copies[label], problem)
             except Exception as error:  # a peer may fail in any way, and the rest still count
                 if label not in failed:
                     where = f"{problem.case.group}, {problem.case.size} rows"
                     remarks = suite.notes if contender.module else suite.faults
                     remarks.append(f"{label} failed, first at {where}: {str(error)[:300]}")
                 failed.add(label)
+        problem.case.figures = {label: round(us, 2) for label, us in timing.fairly(calls).items()}
         suite.cases.append(problem.case)
 
 

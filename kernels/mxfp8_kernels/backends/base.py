@@ -25,9 +25,13 @@ class Backend(Protocol):
         weight: PackedTensor,
         bias: Tensor | None,
         dtype: torch.dtype,
-        upcoming: Tensor | None = None,
     ) -> Tensor:
-        """x @ weight.T + bias. `upcoming` is a hint: bytes that the next product will read."""
+        """x @ weight.T + bias."""
+
+    def product_in_two(
+        self, x: Operand, weight: PackedTensor, bias: Tensor | None, dtype: torch.dtype, cut: int
+    ) -> tuple[Tensor, Tensor]:
+        """The product's first `cut` columns and the rest, each contiguous if that is free."""
 
     def gated_product(
         self,
@@ -35,7 +39,6 @@ class Backend(Protocol):
         weight: PackedTensor,
         bias: Tensor | None,
         dtype: torch.dtype,
-        upcoming: Tensor | None = None,
     ) -> Operand:
         """The folded operand for silu(gate) * up, where those are the halves of the product."""
 

@@ -45,7 +45,6 @@ class CutlassBackend(TritonBackend):
         weight: PackedTensor,
         bias: Tensor | None,
         dtype: torch.dtype,
-        upcoming: Tensor | None = None,
     ) -> Tensor:
         one_group = torch.full((1,), len(x.values), dtype=torch.int32, device=x.values.device)
         y = _scaled_grouped_mm(x, weight.data[None], weight.scales[None], one_group).to(dtype)

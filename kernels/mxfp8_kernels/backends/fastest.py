@@ -11,7 +11,7 @@ from mxfp8_kernels.backends.cutlass import CutlassBackend
 from mxfp8_kernels.backends.triton import TritonBackend, choice_for
 from mxfp8_kernels.cuda import library, rows
 from mxfp8_kernels.cuda.build import BuildError
-from mxfp8_kernels.cuda.dense import dense_gemm
+from mxfp8_kernels.cuda.dense import CUT_MULTIPLE, dense_gemm, dense_gemm_in_two
 from mxfp8_kernels.formats import MAX_FAST_ACCUMULATION, Norm, Operand, PackedTensor
 
 logger = logging.getLogger(__name__)
@@ -42,15 +42,16 @@ def cublas_product(
     )
 
 
-def _hopper_choice(x: Operand, weight: PackedTensor) -> tuning.HopperChoice:
-    values = x.values
-    return tuning.choose_for_hopper(
-        device.describe(values.device), values.shape[0], *weight.data.shape
-    )
-
-
 class FastestBackend(CutlassBackend):
     """Runs wherever CUTLASS does, since the others ask for no more."""
+
+    def __init__(self, in_layer: bool = False) -> None:
+        self._in_layer = in_layer
+
+    def _choice(self, x: Operand, weight: PackedTensor, gated: bool) -> tuning.HopperChoice:
+        values, (n, k) = x.values, weight.data.shape
+        gpu = device.describe(values.device)
+        return tuning.choose_for_hopper(gpu, values.shape[0], n, k, gated, self._in_layer)
 
     def operand(self, x: Tensor, compute: str) -> Operand:
         if has_cuda_kernels(x.dtype) and rows.can_read(x):
@@ -68,15 +69,21 @@ class FastestBackend(CutlassBackend):
         weight: PackedTensor,
         bias: Tensor | None,
         dtype: torch.dtype,
-        upcoming: Tensor | None = None,
     ) -> Tensor:
         if has_cuda_kernels(dtype):
-            tile, library_is_faster = _hopper_choice(x, weight)
+            tile, library_is_faster = self._choice(x, weight, False)
             if not library_is_faster:
-                return dense_gemm(x, weight, bias, dtype, tile, False, upcoming)
+                return dense_gemm(x, weight, bias, dtype, tile)
         elif not choice_for(x.values, weight).library_is_faster:
             return TritonBackend.product(self, x, weight, bias, dtype)
         return cublas_product(x, weight, bias, dtype)
+
+    def product_in_two(
+        self, x: Operand, weight: PackedTensor, bias: Tensor | None, dtype: torch.dtype, cut: int
+    ) -> tuple[Tensor, Tensor]:
+        if not has_cuda_kernels(dtype) or cut % CUT_MULTIPLE:
+            return super().product_in_two(x, weight, bias, dtype, cut)
+        return dense_gemm_in_two(x, weight, bias, dtype, self._choice(x, weight, False).tile, cut)
 
     def gated_product(
         self,
@@ -84,12 +91,11 @@ class FastestBackend(CutlassBackend):
         weight: PackedTensor,
         bias: Tensor | None,
         dtype: torch.dtype,
-        upcoming: Tensor | None = None,
     ) -> Operand:
         if not has_cuda_kernels(dtype) or weight.data.shape[0] > 2 * rows.LONGEST_ROW:
             return super().gated_product(x, weight, bias, dtype)
-        tile = _hopper_choice(x, weight).tile
-        return rows.quantize_rows(dense_gemm(x, weight, bias, dtype, tile, True, upcoming))
+        tile = self._choice(x, weight, True).tile
+        return rows.quantize_rows(dense_gemm(x, weight, bias, dtype, tile, True))
 
     def grouped(
         self,

@@ -25,10 +25,15 @@ class ReferenceBackend:
         weight: PackedTensor,
         bias: Tensor | None,
         dtype: torch.dtype,
-        upcoming: Tensor | None = None,
     ) -> Tensor:
         y = reference.matmul(x.values, weight)
         return (y if bias is None else y.add_(bias)).to(dtype)
+
+    def product_in_two(
+        self, x: Operand, weight: PackedTensor, bias: Tensor | None, dtype: torch.dtype, cut: int
+    ) -> tuple[Tensor, Tensor]:
+        y = self.product(x, weight, bias, dtype)
+        return y[:, :cut], y[:, cut:]
 
     def gated_product(
         self,
@@ -36,7 +41,6 @@ class ReferenceBackend:
         weight: PackedTensor,
         bias: Tensor | None,
         dtype: torch.dtype,
-        upcoming: Tensor | None = None,
     ) -> Operand:
         gate_up = self.product(x, weight, bias, dtype)
         return self.operand(reference.gated_activation(gate_up, "silu"), "folded")

@@ -17,6 +17,8 @@ BACKENDS: dict[str, Backend] = {
     "batch-invariant": BatchInvariantBackend(),
     "reference": ReferenceBackend(),
 }
+# For the projections of a fused decoder layer.
+IN_LAYER = {**BACKENDS, "auto": FastestBackend(in_layer=True)}
 GPU_BACKENDS = ("auto", "triton", "cutlass")
 
 # Every GPU that is served, and the mode that `auto` picks on it.

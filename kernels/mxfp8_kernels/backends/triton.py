@@ -43,9 +43,14 @@ class TritonBackend:
         weight: PackedTensor,
         bias: Tensor | None,
         dtype: torch.dtype,
-        upcoming: Tensor | None = None,
     ) -> Tensor:
         return dense_gemm(x, weight, bias, dtype, self._tile(x.values, weight, None))
+
+    def product_in_two(
+        self, x: Operand, weight: PackedTensor, bias: Tensor | None, dtype: torch.dtype, cut: int
+    ) -> tuple[Tensor, Tensor]:
+        y = self.product(x, weight, bias, dtype)
+        return y[:, :cut], y[:, cut:]
 
     def gated_product(
         self,
@@ -53,7 +58,6 @@ class TritonBackend:
         weight: PackedTensor,
         bias: Tensor | None,
         dtype: torch.dtype,
-        upcoming: Tensor | None = None,
     ) -> Operand:
         return prepare(self.product(x, weight, bias, dtype), "folded", activation="silu")
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from mxfp8_kernels.cuda.build import SOURCES, BuildError, build
-from mxfp8_kernels.hopper_tiles import WIDTHS
+from mxfp8_kernels.hopper_tiles import KERNELS
 
 # Takes its packed arguments, and returns None or what went wrong.
 Function = Callable[[bytes], bytes | None]
@@ -20,22 +20,22 @@ class Library(NamedTuple):
     rows: Function
 
 
-def _instantiation(tokens: int) -> str:
+def _instantiation(width: int) -> str:
     """The product of one width, which has to name each of its registers, and the kernels on it."""
-    sums = range(tokens // 2)
+    sums = range(width // 2)
     registers = ", ".join(f"%{i}" for i in sums)
     outputs = ", ".join(f'"+f"(sum[{i}])' for i in sums)
     kernels = "".join(
-        f"register_dense_kernel(describe_dense_kernel<{groups}, {tokens}>()), "
-        for groups, widths in WIDTHS.items()
-        if tokens in widths
+        f"register_dense_kernel(describe_dense_kernel<{groups}, {width}, {flipped}>()), "
+        for groups, own_width, flipped in KERNELS
+        if own_width == width
     )
     return f"""#include "dense.cuh"
 namespace mxfp8 {{
 template <>
 __device__ __forceinline__
-void multiply<{tokens}>(float (&sum)[{len(sums)}], uint64_t a, uint64_t b) {{
-  asm volatile("wgmma.mma_async.sync.aligned.m64n{tokens}k32.f32.e4m3.e4m3 "
+void multiply<{width}>(float (&sum)[{len(sums)}], uint64_t a, uint64_t b) {{
+  asm volatile("wgmma.mma_async.sync.aligned.m64n{width}k32.f32.e4m3.e4m3 "
                "{{{registers}}}, %{len(sums)}, %{len(sums) + 1}, 1, 1, 1;"
                : {outputs} : "l"(a), "l"(b));
 }}
@@ -46,8 +46,8 @@ static const bool registered = ({kernels}true);
 
 def library_file(dtype: torch.dtype) -> Path:
     files = {path.name: path.read_text() for path in SOURCES.iterdir()}
-    widths = sorted({tokens for widths in WIDTHS.values() for tokens in widths}, reverse=True)
-    files |= {f"dense_{tokens}.cu": _instantiation(tokens) for tokens in widths}
+    widths = sorted({width for _, width, _ in KERNELS}, reverse=True)
+    files |= {f"dense_{width}.cu": _instantiation(width) for width in widths}
     return build("hopper", files, ["-DMXFP8_FLOAT16"] if dtype == torch.float16 else [])
 
 

@@ -19,7 +19,7 @@ def weight_bytes(weight: PackedTensor) -> Tensor:
 
 
 def _span(k: int) -> int | None:
-    """After how many columns the tensor core's sum moves into fp32, if it has to."""
+    """After how many columns the tensor core's sum is carried, if it has to be."""
     spans = ceil_div(k, MAX_FAST_ACCUMULATION)
     return None if spans == 1 else ceil_div(k, spans * 512) * 512  # whole tiles of any depth
 
@@ -43,14 +43,14 @@ def _fp8_sum(
     left_inside: tl.tensor,
     right: tl.tensor,
     right_inside: tl.tensor,
+    acc: tl.tensor,
     length: int,
     BLOCK_K: tl.constexpr,
     EVEN_K: tl.constexpr,
 ) -> tl.tensor:
-    """Inner products of `length` elements between the rows that `left` and `right` point to."""
+    """acc plus the products of `length` elements of the rows that `left` and `right` point to."""
     ks = tl.arange(0, BLOCK_K)
     left_ptrs, right_ptrs = left[:, None] + ks[None, :], right[None, :] + ks[:, None]
-    acc = tl.zeros((left.shape[0], right.shape[0]), tl.float32)
     for k in range(0, length, BLOCK_K):
         left_mask, right_mask = left_inside[:, None], right_inside[None, :]
         if not EVEN_K:
@@ -60,6 +60,19 @@ def _fp8_sum(
         left_ptrs += BLOCK_K
         right_ptrs += BLOCK_K
     return acc
+
+
+@triton.jit
+def _pack_tops(x: tl.tensor) -> tl.tensor:
+    """The top 16 bits of neighbouring floats in one word. Triton gives a bfloat16 a whole one."""
+    even, odd = x.to(tl.int32, bitcast=True).reshape(x.shape[0], x.shape[1] // 2, 2).split()
+    return (even >> 16) & 0xFFFF | odd & -0x10000
+
+
+@triton.jit
+def _unpack_tops(words: tl.tensor) -> tl.tensor:
+    pairs = tl.join(words << 16, words & -0x10000)
+    return pairs.reshape(words.shape[0], 2 * words.shape[1]).to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -73,16 +86,22 @@ def _fp8_product(
     EVEN_K: tl.constexpr,
     SPAN: tl.constexpr,
 ) -> tl.tensor:
+    acc = tl.zeros((left.shape[0], right.shape[0]), tl.float32)
     if SPAN is None:
-        total = _fp8_sum(left, left_inside, right, right_inside, K, BLOCK_K, EVEN_K)
+        acc = _fp8_sum(left, left_inside, right, right_inside, acc, K, BLOCK_K, EVEN_K)
     else:
-        total = tl.zeros((left.shape[0], right.shape[0]), tl.float32)
+        # The top bits move aside, at half a register each, and the sum goes on from the rest.
+        carried = tl.zeros((acc.shape[0], acc.shape[1] // 2), tl.int32)
         for k in range(0, K, SPAN):
             length = tl.multiple_of(tl.minimum(K - k, SPAN), 32)
-            total += _fp8_sum(
-                left + k, left_inside, right + k, right_inside, length, BLOCK_K, EVEN_K
+            acc = _fp8_sum(
+                left + k, left_inside, right + k, right_inside, acc, length, BLOCK_K, EVEN_K
             )
-    return total
+            acc += _unpack_tops(carried)
+            carried = _pack_tops(acc)
+            acc -= _unpack_tops(carried)
+        acc += _unpack_tops(carried)
+    return acc
 
 
 @triton.jit

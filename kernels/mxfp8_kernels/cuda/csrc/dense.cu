@@ -2,6 +2,7 @@
 #include "dense.cuh"
 
 #include <algorithm>
+#include <climits>
 #include <map>
 #include <mutex>
 #include <tuple>
@@ -14,10 +15,11 @@ constexpr int kMostSharedBytes = 227 * 1024;
 
 // As dense.py packs it.
 struct DenseCall {
-  void *x, *x_scales, *w, *w_scales, *bias, *out, *upcoming;
+  void *x, *x_scales, *w, *w_scales, *bias;
+  Half* out[2];
   cudaStream_t stream;
-  int upcoming_bytes, m, n, k, gated, device, multiprocessors, longest_sum;
-  int groups, tokens, stages, splits, cluster_n, cluster_m, passes, blocks_per_sm, lookahead;
+  int m, n, k, gated, cut, device, multiprocessors, longest_sum;
+  int groups, width, flipped, stages, splits, cluster_n, cluster_m, passes, blocks_per_sm, lookahead;
 };
 
 std::vector<DenseKernel>& kernels() {
@@ -65,29 +67,32 @@ cudaError_t resident_clusters(const DenseKernel& kernel, int device, int cluster
 
 const char* run(const DenseCall& c) {
   const auto kernel = std::find_if(kernels().begin(), kernels().end(), [&](const DenseKernel& k) {
-    return k.groups == c.groups && k.tokens == c.tokens;
+    return k.groups == c.groups && k.width == c.width && k.flipped == c.flipped;
   });
   if (kernel == kernels().end()) return "no kernel has that tile";
+  const int rows = c.flipped ? c.width : 64 * c.groups, tokens = c.flipped ? 64 * c.groups : c.width;
   const int sharers = c.cluster_n * c.cluster_m, cluster = sharers * c.splits;
   const int k_blocks = ceil_div(c.k, kBlockK), own_blocks = ceil_div(k_blocks, c.splits);
   const int spans = ceil_div(own_blocks, c.longest_sum / kBlockK);
   if (c.n % 16 || c.k % 16 || c.stages < 2 || c.stages > kMostStages || cluster > kMostSplits ||
-      (c.splits > 1 && sharers > 1) || c.splits > k_blocks || 4 * c.groups % c.cluster_m ||
-      c.tokens % (8 * c.cluster_n) || c.passes > 2 || c.tokens % (8 * c.passes) ||
-      (spans > 1 && !kernel->carries)) {
+      (c.splits > 1 && sharers > 1) || c.splits > k_blocks || rows / 16 % c.cluster_m ||
+      tokens % (8 * c.cluster_n) || c.passes > 2 || tokens % (8 * c.passes) ||
+      (c.flipped && (c.gated || c.splits > 1 || c.passes > 1)) || c.cut % 64 || c.cut >= c.n ||
+      (c.cut && c.gated) || (spans > 1 && !kernel->carries)) {
     return "the tile does not suit the shape";
   }
 
   DenseArguments a = {};
   a.x_scales = static_cast<float*>(c.x_scales), a.w_scales = static_cast<float*>(c.w_scales);
-  a.bias = static_cast<Half*>(c.bias), a.out_data = static_cast<Half*>(c.out);
-  a.upcoming = static_cast<char*>(c.upcoming), a.upcoming_bytes = c.upcoming_bytes;
+  a.bias = static_cast<Half*>(c.bias), a.out_data[0] = c.out[0], a.out_data[1] = c.out[1];
+  a.cut = c.cut ? c.cut : INT_MAX;
+  a.widths[0] = c.cut ? c.cut : c.gated ? c.n / 2 : c.n, a.widths[1] = c.n - c.cut;
   a.m = c.m, a.n = c.n, a.k_blocks = k_blocks, a.span = ceil_div(own_blocks, spans), a.gated = c.gated;
   a.stages = c.stages, a.lookahead = c.lookahead, a.passes = c.gated ? 1 : c.passes;
   a.splits = c.splits, a.cluster_n = c.cluster_n, a.cluster_m = c.cluster_m;
-  a.tiles_n = ceil_div(c.n, 64 * c.groups * c.cluster_n);
-  a.tiles_m = ceil_div(c.m, c.tokens * c.cluster_m);
-  a.band = ceil_div(a.tiles_m, ceil_div(a.tiles_m * c.tokens * c.cluster_m, 2048));
+  a.tiles_n = ceil_div(c.n, rows * c.cluster_n);
+  a.tiles_m = ceil_div(c.m, tokens * c.cluster_m);
+  a.band = ceil_div(a.tiles_m, ceil_div(a.tiles_m * tokens * c.cluster_m, 2048));
   const int bytes = kernel->large_bytes(a) + kernel->small_bytes;
   if (bytes > kMostSharedBytes) return "the tile needs too much shared memory";
 
@@ -100,15 +105,20 @@ const char* run(const DenseCall& c) {
   clusters = std::min({clusters, tiles, c.blocks_per_sm * c.multiprocessors / cluster});
   if (c.splits > 1) clusters = tiles;  // the partial sums overwrite the ring, so one tile each
 
-  const cuuint64_t m = c.m, n = c.n, k = c.k, width = c.gated ? n / 2 : n;
+  const cuuint64_t m = c.m, n = c.n, k = c.k;
+  const auto describe_out = [&](int part) {
+    const cuuint64_t width = a.widths[part];
+    const cuuint32_t columns = c.gated || c.flipped ? 32 : 64, height = c.flipped ? 64 : tokens / a.passes;
+    return describe(a.out[part], c.out[part], 2, {{width, 2, columns}, {m, 2 * width, height}});
+  };
   const bool described =
       describe(a.w, c.w, 1,
                {{k, 1, kBlockK},
                 {8, k, 8},
                 {2, (c.gated ? n / 2 : 8) * k, 2},
-                {n / 16, (c.gated ? 8 : 16) * k, cuuint32_t(4 * c.groups / c.cluster_m)}}) &&
-      describe(a.x, c.x, 1, {{k, 1, kBlockK}, {m, k, cuuint32_t(c.tokens / c.cluster_n)}}) &&
-      describe(a.out, c.out, 2, {{width, 2, c.gated ? 32u : 64u}, {m, 2 * width, cuuint32_t(c.tokens / a.passes)}});
+                {n / 16, (c.gated ? 8 : 16) * k, cuuint32_t(rows / 16 / c.cluster_m)}}) &&
+      describe(a.x, c.x, 1, {{k, 1, kBlockK}, {m, k, cuuint32_t(tokens / c.cluster_n)}}) &&
+      describe_out(0) && (!c.cut || describe_out(1));
   if (!described) return "the driver refused a tensor's address or size";
 
   const Launch launch(clusters * cluster, kernel->threads, bytes, cluster, c.stream);

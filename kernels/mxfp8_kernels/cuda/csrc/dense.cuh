@@ -1,6 +1,7 @@
 // out[M, N] = (x[M, K] @ w[N, K].T) * x_scales[M] * w_scales[N] + bias[N], with E4M3 operands.
 //
 // The weights take the tensor core's 64-row side, so a tile can be any multiple of 8 tokens wide.
+// A FLIPPED tile has the tokens there, which divides some shapes better among the multiprocessors.
 // Two threads feed a ring of stages through the copy engine, and GROUPS warpgroups multiply.
 // A cluster of blocks either shares its loads (multicast) or splits K and adds up in rank order.
 //
@@ -18,12 +19,12 @@ constexpr int kMostStages = 32;
 constexpr int kMostSplits = 8;
 
 struct DenseArguments {
-  CUtensorMap w, x, out;
+  CUtensorMap w, x;
+  CUtensorMap out[2];  // the result's columns before `cut`, and the rest, are separate matrices
   const float *x_scales, *w_scales;
   const Half* bias;
-  Half* out_data;
-  const char* upcoming;  // weights that a later kernel will want in L2
-  int upcoming_bytes;
+  Half* out_data[2];
+  int widths[2], cut;
   int m, n, k_blocks;
   int span;  // blocks of K that the tensor core may sum before the sum is carried
   int gated;
@@ -35,29 +36,33 @@ struct DenseArguments {
   int band;  // tiles along M that are walked before moving along N, to share L2
 };
 
-template <int GROUPS, int TOKENS>
+template <int GROUPS, int WIDTH, bool FLIPPED>
 struct DenseTile {
-  static constexpr int kRows = 64 * GROUPS;
-  static constexpr int kSums = TOKENS / 2;
+  static constexpr int kRows = FLIPPED ? WIDTH : 64 * GROUPS;
+  static constexpr int kTokens = FLIPPED ? 64 * GROUPS : WIDTH;
+  static constexpr int kSums = WIDTH / 2;
   static constexpr int kConsumers = 128 * GROUPS;
-  // Wide tiles need the producer's registers, which only a whole warpgroup can give away.
-  static constexpr bool kWide = GROUPS > 1 && TOKENS > 64;
+  // Wide tiles need the producers' registers, which only a whole warpgroup can give away.
+  static constexpr bool kWide = GROUPS > 1 && WIDTH > 64;
   static constexpr int kThreads = kConsumers + (kWide ? 128 : 64);
-  static constexpr int kConsumerRegisters = GROUPS == 2 ? 232 : TOKENS <= 128 ? 152 : 160;
+  static constexpr int kConsumerRegisters = GROUPS == 2 ? 232 : WIDTH <= 128 ? 152 : 160;
   static constexpr int kProducerRegisters = GROUPS == 2 ? 40 : 512 - 3 * kConsumerRegisters;
-  static constexpr int kBlocksPerSm = TOKENS > 64 ? 1 : GROUPS == 1 ? 4 : GROUPS == 2 || TOKENS <= 32 ? 2 : 1;
-  static constexpr bool kCarries = GROUPS < 3 || TOKENS <= 160;
+  static constexpr int kBlocksPerSm =
+      WIDTH > 64 ? 1 : GROUPS == 1 ? 4 : GROUPS == 2 || WIDTH <= 32 ? 2 : 1;
+  static constexpr bool kCarries = GROUPS < 3 || WIDTH <= 160;
   static constexpr int kWeightBytes = kRows * kBlockK;
-  static constexpr int kStageBytes = kWeightBytes + TOKENS * kBlockK;
+  static constexpr int kStageBytes = kWeightBytes + kTokens * kBlockK;
   static constexpr int kPartialPitch = kRows + 4;  // floats; the 4 avoid bank conflicts
-  static constexpr int kSmallBytes = GROUPS * TOKENS * 4 + 2 * kMostStages * 8;
+  // A group's scale for each column of its sums and, if those are weight rows, their bias.
+  static constexpr int kColumnFloats = FLIPPED ? 2 * WIDTH : WIDTH;
+  static constexpr int kSmallBytes = GROUPS * kColumnFloats * 4 + 2 * kMostStages * 8;
 
-  // A split's partial sums reuse the ring.
   __host__ __device__ static int staging_bytes(const DenseArguments& a) {
-    return a.splits > 1 ? 0 : ceil_div(TOKENS / a.passes * (a.gated ? 64 : 128), 1024) * 1024;
+    return a.splits > 1 ? 0 : ceil_div(WIDTH / a.passes * (a.gated ? 64 : 128), 1024) * 1024;
   }
+  // A split's partial sums reuse the ring.
   __host__ __device__ static int large_bytes(const DenseArguments& a) {
-    const int partials = a.splits > 1 ? TOKENS * kPartialPitch * 4 : 0;
+    const int partials = a.splits > 1 ? kTokens * kPartialPitch * 4 : 0;
     const int ring = a.stages * kStageBytes + GROUPS * staging_bytes(a);
     return ring > partials ? ring : partials;
   }
@@ -71,7 +76,7 @@ struct DenseTile {
       : a(arguments),
         memory(shared),
         ring(uint32_t(__cvta_generic_to_shared(shared))),
-        full(ring + large_bytes(a) + GROUPS * TOKENS * 4),
+        full(ring + large_bytes(a) + GROUPS * kColumnFloats * 4),
         empty(full + kMostStages * 8),
         rank(rank_in_cluster()),
         cluster(a.splits * a.cluster_n * a.cluster_m),
@@ -90,7 +95,7 @@ struct DenseTile {
     const int per_band = a.band * a.tiles_n, top = tile / per_band * a.band, within = tile % per_band;
     const int height = min(a.band, a.tiles_m - top);
     return {(within / height * a.cluster_n + place_n()) * (kRows / 16),
-            ((top + within % height) * a.cluster_m + place_m()) * TOKENS};
+            ((top + within % height) * a.cluster_m + place_m()) * kTokens};
   }
 
   template <typename Visit>
@@ -101,7 +106,7 @@ struct DenseTile {
   }
 
   __device__ void set_up() const {
-    if (threadIdx.x == kConsumers) fetch_map(a.w), fetch_map(a.x), fetch_map(a.out);
+    if (threadIdx.x == kConsumers) fetch_map(a.w), fetch_map(a.x), fetch_map(a.out[0]);
     if (threadIdx.x < a.stages) {
       init_barrier(full + 8 * threadIdx.x, 2);
       init_barrier(empty + 8 * threadIdx.x, 4 * GROUPS * sharers);
@@ -143,15 +148,10 @@ struct DenseTile {
         }
       });
     });
-    constexpr int kPiece = 8192;
-#pragma unroll 1
-    for (int at = blockIdx.x * kPiece; at < a.upcoming_bytes; at += gridDim.x * kPiece) {
-      prefetch_bytes(a.upcoming + at, min(kPiece, a.upcoming_bytes - at));
-    }
   }
 
   __device__ void load_tokens() const {
-    const int offset = place_n() * (TOKENS / a.cluster_n);
+    const int offset = place_n() * (kTokens / a.cluster_n);
     const uint16_t blocks = a.cluster_n > 1 ? ((1 << a.cluster_n) - 1) << place_m() * a.cluster_n : 0;
     int stage = 0, parity = 1;
     for_each_tile([&](int tile) {
@@ -159,42 +159,79 @@ struct DenseTile {
       await_inputs();
       // Only now, so that the next kernel may count on everything before this one having ended.
       let_next_kernel_start();
-      fill(stage, parity, TOKENS * kBlockK, [&](uint32_t to, uint32_t barrier, int k) {
+      fill(stage, parity, kTokens * kBlockK, [&](uint32_t to, uint32_t barrier, int k) {
         load_2d(to + kWeightBytes + offset * kBlockK, a.x, k * kBlockK, token, barrier, blocks);
       });
     });
   }
 
+  // What a thread needs to finish its sums: scale and bias of its two rows and of some columns.
+  struct Factors {
+    static constexpr int kColumns = ceil_div(WIDTH, 128);
+    Corner corner;
+    float row_scale[2], column_scale[kColumns];
+    Half row_bias[2], column_bias[kColumns];
+  };
+
+  __device__ void fetch(Factors& f, int tile) const {
+    f.corner = corner_of(tile);
+    const auto of_weight = [&](int index, float& scale, Half& bias) {
+      const int pair = f.corner.pair + index / 16, half = index / 8 % 2;
+      const int row = (a.gated ? 8 * pair + half * (a.n / 2) : 16 * pair + 8 * half) + index % 8;
+      if (16 * pair < a.n) scale = a.w_scales[row];
+      if (16 * pair < a.n && a.bias && first_k == 0) bias = a.bias[row];
+    };
+    const auto of_token = [&](int index, float& scale) {
+      if (f.corner.token + index < a.m) scale = __ldcg(a.x_scales + f.corner.token + index);
+    };
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const int row = threadIdx.x / 32 * 16 + 8 * i + threadIdx.x % 32 / 4;
+      FLIPPED ? of_token(row, f.row_scale[i]) : of_weight(row, f.row_scale[i], f.row_bias[i]);
+    }
+#pragma unroll
+    for (int i = 0; i < Factors::kColumns; ++i) {
+      const int column = 128 * i + threadIdx.x % 128;
+      FLIPPED ? of_weight(column, f.column_scale[i], f.column_bias[i])
+              : of_token(column, f.column_scale[i]);
+    }
+  }
+
+  // Also waits until the staging buffer, or for a split the whole ring, may be overwritten.
+  __device__ void apply(const Factors& f, float (&sum)[kSums], int group) const {
+    const int thread = threadIdx.x % 128;
+    float* const columns = reinterpret_cast<float*>(memory + large_bytes(a)) + group * kColumnFloats;
+#pragma unroll
+    for (int i = 0; i < Factors::kColumns; ++i) {
+      if (128 * i + thread >= WIDTH) continue;
+      columns[128 * i + thread] = f.column_scale[i];
+      if (FLIPPED) columns[WIDTH + 128 * i + thread] = float(f.column_bias[i]);
+    }
+    if (thread == 0) wait_until_stores_have_read();
+    a.splits > 1 ? sync_threads<1, kConsumers>() : sync_warpgroup(group);
+#pragma unroll
+    for (int j = 0; j < WIDTH / 8; ++j) {
+      const float2* const own = reinterpret_cast<const float2*>(columns) + 4 * j + thread % 4;
+      const float2 scales = own[0], biases = own[FLIPPED ? WIDTH / 2 : 0];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const float bias = FLIPPED ? (i % 2 ? biases.y : biases.x) : float(f.row_bias[i / 2]);
+        float& value = sum[4 * j + i];
+        value = fmaf(value * (i % 2 ? scales.y : scales.x), f.row_scale[i / 2], bias);
+      }
+    }
+  }
+
   __device__ void consume() const {
-    const int group = __shfl_sync(~0u, threadIdx.x / 128, 0);
-    const int thread = threadIdx.x % 128, lane = thread % 32;
+    const int group = __shfl_sync(~0u, threadIdx.x / 128, 0), lane = threadIdx.x % 32;
     const uint32_t release = in_block(empty, sharers > 1 ? lane % sharers : rank);
-    float* const x_scales = reinterpret_cast<float*>(memory + large_bytes(a)) + group * TOKENS;
     int stage = 0, parity = 0;
     await_inputs();
 
     for_each_tile([&](int tile) {
-      Corner corner;
-      float w_scale[2] = {}, x_scale[ceil_div(TOKENS, 128)] = {};
-      Half bias[2] = {};
       // Asked for early and used at the end, so that the products hide their latency.
-      const auto fetch_scales = [&] {
-        corner = corner_of(tile);
-        const int pair = corner.pair + threadIdx.x / 32;
-#pragma unroll
-        for (int i = 0; i < 2; ++i) {
-          const int row = (a.gated ? 8 * pair + i * (a.n / 2) : 16 * pair + 8 * i) + lane / 4;
-          if (16 * pair < a.n) w_scale[i] = a.w_scales[row];
-          if (16 * pair < a.n && a.bias && first_k == 0) bias[i] = a.bias[row];
-        }
-#pragma unroll
-        for (int i = 0; i < ceil_div(TOKENS, 128); ++i) {
-          const int token = corner.token + 128 * i + thread;
-          if (token < a.m) x_scale[i] = __ldcg(a.x_scales + token);
-        }
-      };
-      if (!kWide) fetch_scales();
-
+      Factors factors = {};
+      if (!kWide) fetch(factors, tile);
       float sum[kSums] = {};
       uint32_t carried[kCarries ? kSums / 2 : 1] = {};
       for (int k = first_k;;) {
@@ -203,15 +240,15 @@ struct DenseTile {
         pin(sum);
 #pragma unroll 1
         for (; k < end; ++k) {
-          const uint32_t at = ring + stage * kStageBytes;
-          const uint64_t w = matrix_descriptor(at + group * 64 * kBlockK);
-          const uint64_t x = matrix_descriptor(at + kWeightBytes);
+          const uint32_t w = ring + stage * kStageBytes, x = w + kWeightBytes;
+          const uint64_t rows = matrix_descriptor((FLIPPED ? x : w) + group * 64 * kBlockK);
+          const uint64_t columns = matrix_descriptor(FLIPPED ? w : x);
           wait_barrier(full + 8 * stage, parity);
           begin_products();
 #pragma unroll
-          for (int i = 0; i < kBlockK / 32; ++i) multiply<TOKENS>(sum, w + 2 * i, x + 2 * i);
+          for (int i = 0; i < kBlockK / 32; ++i) multiply<WIDTH>(sum, rows + 2 * i, columns + 2 * i);
           commit_products();
-          if (kWide && k == first_k) fetch_scales();  // the tensor core need not wait for this
+          if (kWide && k == first_k) fetch(factors, tile);  // the tensor core need not wait for it
           wait_for_products<1>();
           if (previous >= 0 && lane < sharers) arrive(release + 8 * previous);
           previous = stage;
@@ -229,24 +266,11 @@ struct DenseTile {
           for (int i = 0; i < kSums; ++i) sum[i] += carried_part(carried, i);
         }
       }
-
-#pragma unroll
-      for (int i = 0; i < ceil_div(TOKENS, 128); ++i) {
-        if (128 * i + thread < TOKENS) x_scales[128 * i + thread] = x_scale[i];
-      }
-      if (thread == 0) wait_until_stores_have_read();
-      // A split overwrites the ring, so there every group must be done with it.
-      a.splits > 1 ? sync_threads<1, kConsumers>() : sync_warpgroup(group);
-#pragma unroll
-      for (int j = 0; j < TOKENS / 8; ++j) {
-        const float2 scales = reinterpret_cast<const float2*>(x_scales)[4 * j + lane % 4];
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          const float scaled = sum[4 * j + i] * (i % 2 ? scales.y : scales.x);
-          sum[4 * j + i] = fmaf(scaled, w_scale[i / 2], float(bias[i / 2]));
-        }
-      }
-      if (a.splits > 1) {
+      apply(factors, sum, group);
+      const Corner corner = factors.corner;
+      if constexpr (FLIPPED) {
+        store_flipped(sum, group, corner.pair, corner.token);
+      } else if (a.splits > 1) {
         add_splits(sum, corner.pair, corner.token);
       } else if (a.gated) {
         store<true>(sum, group, corner.pair, corner.token);
@@ -254,7 +278,7 @@ struct DenseTile {
         store<false>(sum, group, corner.pair, corner.token);
       }
     });
-    if (thread == 0) wait_until_stores_have_read();
+    if (threadIdx.x % 128 == 0) wait_until_stores_have_read();
   }
 
   __device__ static float carried_part(const uint32_t* carried, int i) {
@@ -274,22 +298,50 @@ struct DenseTile {
     }
   }
 
+  __device__ uint32_t staging_of(int group) const {
+    return ring + a.stages * kStageBytes + group * staging_bytes(a);
+  }
+
+  __device__ void store_box(int column, int token, uint32_t from) const {
+    const bool second = column >= a.cut;
+    store_2d(a.out[second], column - (second ? a.cut : 0), token, from);
+  }
+
+  // Lays a group's 64 tokens out in boxes of 32 columns, which the copy engine stores.
+  __device__ void store_flipped(const float (&sum)[kSums], int group, int pair, int token) const {
+    constexpr int kBoxBytes = 64 * 64;
+    const int thread = threadIdx.x % 128, row = thread / 32 * 16 + thread % 16;
+#pragma unroll
+    for (int j = 0; j < WIDTH / 8; ++j) {
+      const int unit = j % 4 ^ row / 2 % 4;  // the swizzle
+      const float* s = sum + 4 * j;
+      const uint32_t to = staging_of(group) + j / 4 * kBoxBytes + 64 * row + 16 * unit;
+      store_matrices(to, pack(s[0], s[1]), pack(s[2], s[3]));
+    }
+    publish_to_copy_engine();
+    sync_warpgroup(group);
+#pragma unroll 1
+    for (int box = 0; thread == 0 && box < WIDTH / 32; ++box) {
+      store_box(16 * pair + 32 * box, token + 64 * group, staging_of(group) + box * kBoxBytes);
+    }
+  }
+
   // Transposes a group's 64 rows into shared memory, from where the copy engine stores them.
   template <bool GATED>
   __device__ void store(const float (&sum)[kSums], int group, int first_pair, int token) const {
-    constexpr int kPitch = GATED ? 64 : 128, kHalf = TOKENS / 16;
+    constexpr int kPitch = GATED ? 64 : 128, kHalf = kTokens / 16;
     const int thread = threadIdx.x % 128, warp = thread / 32, row = thread % 8;
     const int column = (first_pair + 4 * group) * (GATED ? 8 : 16);
-    const uint32_t staging = ring + a.stages * kStageBytes + group * staging_bytes(a);
+    const uint32_t staging = staging_of(group);
     const int unit = GATED ? warp ^ (row / 2) : (2 * warp + thread / 8 % 2) ^ row;  // the swizzle
     uint32_t to = staging + row * kPitch + 16 * unit;
     auto flush = [&] {
       publish_to_copy_engine();
       sync_warpgroup(group);
-      if (thread == 0) store_2d(a.out, column, token, staging);
+      if (thread == 0) store_box(column, token, staging);
     };
 #pragma unroll
-    for (int j = 0; j < TOKENS / 8; ++j) {
+    for (int j = 0; j < kTokens / 8; ++j) {
       if (j > 0 && j == kHalf && a.passes == 2) {
         flush();
         if (thread == 0) wait_until_stores_have_read();
@@ -316,7 +368,7 @@ struct DenseTile {
     sync_cluster();
 
     constexpr int kPerToken = kRows / 8;  // an item is 4 rows from each half of a pair
-    const int items = min(TOKENS, a.m - token) * kPerToken;
+    const int items = min(kTokens, a.m - token) * kPerToken;
 #pragma unroll 1
     for (int item = rank * kConsumers + threadIdx.x; item < items; item += a.splits * kConsumers) {
       const int t = item / kPerToken, pair = item % kPerToken / 2, quad = item % 2 * 4;
@@ -331,13 +383,15 @@ struct DenseTile {
         }
       }
       if (16 * (first_pair + pair) >= a.n) continue;
-      const int64_t pair_index = int64_t(token + t) * (a.n / 16) + first_pair + pair;
+      const int column = (first_pair + pair) * (a.gated ? 8 : 16) + quad;
+      const bool second = column >= a.cut;
+      const int64_t width = a.widths[second];
+      uint2* const to = reinterpret_cast<uint2*>(a.out_data[second] + (token + t) * width + column -
+                                                 (second ? a.cut : 0));
       const float4 p = parts[0], q = parts[1];
       if (a.gated) {
-        *reinterpret_cast<uint2*>(a.out_data + 8 * pair_index + quad) = {
-            pack(swiglu(p.x, q.x), swiglu(p.y, q.y)), pack(swiglu(p.z, q.z), swiglu(p.w, q.w))};
+        to[0] = {pack(swiglu(p.x, q.x), swiglu(p.y, q.y)), pack(swiglu(p.z, q.z), swiglu(p.w, q.w))};
       } else {
-        uint2* const to = reinterpret_cast<uint2*>(a.out_data + 16 * pair_index + quad);
         to[0] = {pack(p.x, p.y), pack(p.z, p.w)};
         to[2] = {pack(q.x, q.y), pack(q.z, q.w)};
       }
@@ -345,11 +399,11 @@ struct DenseTile {
   }
 };
 
-template <int GROUPS, int TOKENS>
-__global__ void __launch_bounds__(DenseTile<GROUPS, TOKENS>::kThreads,
-                                  DenseTile<GROUPS, TOKENS>::kBlocksPerSm)
+template <int GROUPS, int WIDTH, bool FLIPPED>
+__global__ void __launch_bounds__(DenseTile<GROUPS, WIDTH, FLIPPED>::kThreads,
+                                  DenseTile<GROUPS, WIDTH, FLIPPED>::kBlocksPerSm)
     dense_gemm_kernel(const __grid_constant__ DenseArguments a) {
-  using Tile = DenseTile<GROUPS, TOKENS>;
+  using Tile = DenseTile<GROUPS, WIDTH, FLIPPED>;
   extern __shared__ __align__(1024) char shared[];
   const Tile tile(a, shared);
   tile.set_up();
@@ -376,15 +430,15 @@ __global__ void __launch_bounds__(DenseTile<GROUPS, TOKENS>::kThreads,
 // What the launcher needs to know of one instantiation.
 struct DenseKernel {
   void (*function)(DenseArguments);
-  int groups, tokens, threads, small_bytes;
+  int groups, width, flipped, threads, small_bytes;
   bool carries;
   int (*large_bytes)(const DenseArguments&);
 };
 
-template <int GROUPS, int TOKENS>
+template <int GROUPS, int WIDTH, bool FLIPPED>
 DenseKernel describe_dense_kernel() {
-  using Tile = DenseTile<GROUPS, TOKENS>;
-  return {dense_gemm_kernel<GROUPS, TOKENS>, GROUPS, TOKENS, Tile::kThreads, Tile::kSmallBytes,
+  using Tile = DenseTile<GROUPS, WIDTH, FLIPPED>;
+  return {dense_gemm_kernel<GROUPS, WIDTH, FLIPPED>, GROUPS, WIDTH, FLIPPED, Tile::kThreads, Tile::kSmallBytes,
           Tile::kCarries, Tile::large_bytes};
 }
 

@@ -119,10 +119,6 @@ __device__ inline void prefetch_4d(const CUtensorMap& map, int first, int last) 
                "r"(first), "r"(last), "r"(0));
 }
 
-__device__ inline void prefetch_bytes(const void* from, uint32_t bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
-}
-
 __device__ inline void publish_to_copy_engine() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
@@ -139,7 +135,13 @@ __device__ inline void wait_until_stores_have_read() {
   asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
-// Stores 8x8 matrices of 16-bit values, transposed. Lane i gives the address of row i.
+// These store 8x8 matrices of 16-bit values. Lane i gives the address of row i.
+__device__ inline void store_matrices(uint32_t row, uint32_t first, uint32_t second) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x2.shared.b16 [%0], {%1, %2};" ::"r"(row), "r"(first),
+               "r"(second)
+               : "memory");
+}
+
 __device__ inline void store_transposed(uint32_t row, uint32_t matrix) {
   asm volatile("stmatrix.sync.aligned.m8n8.x1.trans.shared.b16 [%0], {%1};" ::"r"(row), "r"(matrix)
                : "memory");
