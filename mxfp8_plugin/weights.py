@@ -65,11 +65,9 @@ class LiveWeight:
         self._write(rows, self._checked(name, weight))
 
     def holds(self, name: str, rows: range, weight: Tensor) -> bool:
-        """Whether `receive` would change nothing."""
+        """Whether `receive` would change no value."""
         pairs = self._live_and_new(rows, self._checked(name, weight))
-        return all(
-            torch.equal(live.view(torch.uint8), new.view(torch.uint8)) for live, new in pairs
-        )
+        return all(torch.equal(live.dequantize(), new.dequantize()) for live, new in pairs)
 
     def fill_randomly(self) -> None:
         """For dummy loading: small values, as SGLang gives unquantized weights."""
@@ -104,15 +102,18 @@ class LiveWeight:
         check_quantizable(name, floats)
         return lambda part: quantize(floats[part])
 
-    def _live_and_new(self, rows: range, source: _Source) -> Iterator[tuple[Tensor, Tensor]]:
+    def _live_and_new(
+        self, rows: range, source: _Source
+    ) -> Iterator[tuple[PackedTensor, PackedTensor]]:
         live = self.storage()
         data, scales = (t.detach().flatten(0, live.data.ndim - 2) for t in (live.data, live.scales))
         for part in row_chunks(len(rows), data.shape[1], data.device):
             new = lay_out(source(part), Plan(live.compute, live.backend))
             place = slice(rows.start + part.start, rows.start + part.stop)
-            yield from ((data[place], new.data), (scales[place], new.scales))
+            yield PackedTensor(data[place], scales[place], live.compute, live.backend), new
 
     def _write(self, rows: range, source: _Source) -> None:
         for live, new in self._live_and_new(rows, source):
-            live.copy_(new)
+            live.data.copy_(new.data)
+            live.scales.copy_(new.scales)
         self._loaded.add(rows)

@@ -1,8 +1,11 @@
 """A checkpoint held open, so that it can be read twice even if its folder is replaced meanwhile."""
 
+import fcntl
 import mmap
 import os
 import re
+import signal
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 import torch
@@ -20,13 +23,20 @@ _NUMBERED = re.compile(r".*-\d+-of-(\d{1,6})\.safetensors")
 class _MappedFile:
     def __init__(self, path: Path) -> None:
         self.path, self._file = path, path.open("rb")
+        # A lease makes a writer wait until we are done, where the file system grants one: reading a
+        # mapped file that has been truncated is fatal. The holder is told by a harmless signal.
+        with suppress(OSError):
+            fcntl.fcntl(self._file, fcntl.F_SETSIG, signal.SIGURG)
+            fcntl.fcntl(self._file, fcntl.F_SETLEASE, fcntl.F_RDLCK)
         self._version = self._current_version()
         # Private, because some models' loading code changes a tensor in place.
         self._bytes = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_COPY)
 
-    def __del__(self) -> None:
-        if hasattr(self, "_file"):
-            self._file.close()
+    def close(self) -> None:
+        """The tensors stay readable, and keep the mapping until they go."""
+        with suppress(OSError):
+            fcntl.fcntl(self._file, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+        self._file.close()
 
     def _current_version(self) -> tuple[int, int]:
         status = os.fstat(self._file.fileno())
@@ -70,12 +80,14 @@ class MappedCheckpoint:
         read_tensors(manifest, as_update=True)
         manifest.raise_faults()
         _check_series(self._paths())
-        self._files = {path: _MappedFile(path) for path in self._paths()}
-        mapped_headers = Manifest(folder, manifest.dialect)
-        read_tensors(mapped_headers, as_update=True)
-        same_files = all(file.is_still_at_its_path() for file in self._files.values())
-        if mapped_headers.entries != manifest.entries or not same_files:
-            raise CheckpointError(f"{folder} is still being written")
+        with ExitStack() as opened:
+            self._files = {p: opened.enter_context(closing(_MappedFile(p))) for p in self._paths()}
+            mapped_headers = Manifest(folder, manifest.dialect)
+            read_tensors(mapped_headers, as_update=True)
+            same_files = all(file.is_still_at_its_path() for file in self._files.values())
+            if mapped_headers.entries != manifest.entries or not same_files:
+                raise CheckpointError(f"{folder} is still being written")
+            self.close = opened.pop_all().close
 
     def _paths(self) -> set[Path]:
         return {entry.path for entry in self.manifest.entries.values()}

@@ -1,6 +1,7 @@
 """Turns named tensors of any dialect into those of the unquantized model."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 from torch import Tensor
@@ -24,6 +25,11 @@ class _Half(NamedTuple):
         return self if self.owned else _Half(self.label, self.tensor.to("cpu", copy=True), True)
 
 
+def held(tensors: Iterable[tuple[str, Tensor]]) -> list[tuple[str, Tensor]]:
+    """All of them at once, even from a reader that reuses its memory."""
+    return [(name, t.clone() if getattr(t, _REUSED_BUFFER, False) else t) for name, t in tensors]
+
+
 def split_stack(name: str, tensor: Tensor) -> list[tuple[str, Tensor]]:
     """A stack of experts as one weight per expert and projection. Anything else as it is."""
     slices = expert_slices(name, tensor.shape)
@@ -32,7 +38,7 @@ def split_stack(name: str, tensor: Tensor) -> list[tuple[str, Tensor]]:
     return [(part.name, tensor[part.expert, part.rows]) for part in slices]
 
 
-def _role(name: str, tensor: Tensor) -> tuple[str, int | None]:
+def role_of(name: str, tensor: Tensor) -> tuple[str, int | None]:
     """The weight's plain name, and whether this is its FP8 half (0), its scales (1) or neither."""
     if plain := scale_owner(name, tensor.dtype):
         return plain, 1
@@ -62,18 +68,24 @@ class WeightStream:
         for waiting in (self._weights, self._scales):  # senders reuse their buffers
             waiting.update({name: half.kept() for name, half in waiting.items()})
 
-    def translate_all(self, tensors: Iterable[tuple[str, Tensor]]) -> list[tuple[str, Tensor]]:
+    def translate_all(self, tensors: list[tuple[str, Tensor]]) -> list[tuple[str, Tensor]]:
         """Here a half that is sent again replaces the one that waits, before anything pairs."""
-        given = [(n, t.clone() if getattr(t, _REUSED_BUFFER, False) else t) for n, t in tensors]
-        for plain, which in (_role(*item) for item in given):
+        for plain, which in (role_of(*item) for item in tensors):
             (self._scales if which == 1 else self._weights).pop(plain, None)
-        return list(self.translate(given))
+        return list(self.translate(tensors))
 
     def fork(self) -> "WeightStream":
         """A copy to try a call on, which a refusal can throw away."""
         other = WeightStream()
         other._weights, other._scales = dict(self._weights), dict(self._scales)
         return other
+
+    def forget(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
+        """After a refusal, drop what waited for these, or it would pair with a later version."""
+        for item in tensors:
+            with suppress(CheckpointError):
+                for waiting in (self._weights, self._scales):
+                    waiting.pop(role_of(*item)[0], None)
 
     def discard_waiting(self) -> None:
         self._weights.clear()
@@ -89,7 +101,7 @@ class WeightStream:
             raise CheckpointError(faults[0])
 
     def _take(self, name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
-        plain, which = _role(name, tensor)
+        plain, which = role_of(name, tensor)
         if which is None:
             self._weights.pop(name, None)  # newer floats replace FP8 that waits
             yield name, tensor

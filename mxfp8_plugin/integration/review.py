@@ -79,6 +79,7 @@ def after_loading(model: nn.Module, config: Any) -> None:
     if config.loaded:
         return
     config.loaded = True
+    config.architecture.parameters = {name for name, _ in model.named_parameters()}
     for name, weight in _decoded_experts(model, config):
         if weight[:, 0, 0].isnan().any():
             raise ValueError(

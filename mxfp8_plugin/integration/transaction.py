@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from mxfp8_plugin.checkpoint.mapped import MappedCheckpoint
-from mxfp8_plugin.checkpoint.stream import WeightStream, split_stack
+from mxfp8_plugin.checkpoint.stream import WeightStream, held, split_stack
 from mxfp8_plugin.integration import kv_scales
 from mxfp8_plugin.integration.shapes import plain_layers_checked
 from mxfp8_plugin.transfer import WORK_SPACE_BYTES, host_threads
+from mxfp8_plugin.update.comparison import Comparison
 from mxfp8_plugin.update.rehearsal import NamedTensors, PackedGuard, Rehearsal, check_fits
 
 Load = Callable[[NamedTensors], Any]
@@ -70,33 +71,44 @@ class Transaction:
 
     def close(self, fault: str | None) -> str | None:
         """The last vote. Returns the fault, if any rank has one."""
-        return self._decide(fault, self.target if self.streamed else None)
+        return self._decide(fault, self.target)
 
     def load(self, model: Any, weights: Iterable[tuple[str, Tensor]], load: Load) -> Any:
         """`load` is the model's own code. It is given the tensors of the unquantized model."""
-        config = model.mxfp8_config
-        stream = config.stream.fork()
+        config, given = model.mxfp8_config, NamedTensors()
+        stream, fault = config.stream.fork(), None
         with self.loading(model):
-            if self.streamed:
-                tensors = self._check(model, stream, weights, load)
-            else:
-                tensors, fault = [], None
-                try:
-                    tensors = self._check(model, stream, weights, load)
-                except Exception as error:
-                    fault = describe(error)
-                if fault := self._decide(fault, model):
-                    raise Refused(fault)
+            try:
+                given = held(weights) if self.checkpoint is None else self.checkpoint.tensors()
+                tensors = self._check(model, self.plain_tensors(model, stream, given), load)
+            except Exception as error:
+                if self.streamed:
+                    config.stream.forget(given)
+                    raise
+                fault = describe(error)
+            if not self.streamed and (fault := self._decide(fault, model)):
+                config.stream.forget(given)
+                raise Refused(fault)
             result = self._write(model, tensors, load)
         config.stream = stream
         return result
 
-    def plain_tensors(
-        self, stream: WeightStream, weights: Iterable[tuple[str, Tensor]]
-    ) -> NamedTensors:
+    def plain_tensors(self, model: Any, stream: WeightStream, given: NamedTensors) -> NamedTensors:
+        architecture = model.mxfp8_config.architecture
         if self.checkpoint is not None:
-            weights, stream.labels = self.checkpoint.tensors(), self.checkpoint.manifest.labels()
-        return stream.translate_all(weights)
+            stream.labels = self.checkpoint.manifest.labels()
+        if not self.sharded:
+            architecture.check_stacks(given)
+        tensors = stream.translate_all(given)
+        if self.self_contained:
+            stream.finish()
+        if not self.sharded:
+            architecture.check_shapes(tensors)
+        return tensors
+
+    def note_reading(self, tensors: NamedTensors, rehearsal: Rehearsal) -> None:
+        self._given.update(name for name, _ in tensors)
+        self._unread.update(rehearsal.unread)
 
     @contextmanager
     def loading(self, model: Any) -> Iterator[None]:
@@ -108,14 +120,7 @@ class Transaction:
         ):
             yield
 
-    def _check(
-        self, model: Any, stream: WeightStream, weights: Iterable[tuple[str, Tensor]], load: Load
-    ) -> NamedTensors:
-        tensors = self.plain_tensors(stream, weights)
-        if self.self_contained:
-            stream.finish()
-        if not self.sharded:
-            model.mxfp8_config.architecture.check_shapes(tensors)
+    def _check(self, model: Any, tensors: NamedTensors, load: Load) -> NamedTensors:
         if self.kv_scales_are_fixed:
             kv_scales.check_unchanged(model, tensors)
         if self.streamed or not self.whole_model:  # a fault in another rank's share counts too
@@ -134,17 +139,18 @@ class Transaction:
         if self.checkpoint is not None:
             self.checkpoint.check_unchanged()
         if model is self.target:
-            self._given.update(name for name, _ in tensors)
-            self._unread.update(rehearsal.unread)
-        return tensors
+            self.note_reading(tensors, rehearsal)
+        # The sender may share this memory.
+        return [(name, t.clone() if name in rehearsal.changed else t) for name, t in tensors]
 
     def _decide(self, fault: str | None, model: Any) -> str | None:
         """Only the target's ranks, all together, know that nobody read a tensor."""
         fault, unread = self.vote(Vote(fault, frozenset(self._unread)))
         if fault is None and self.whole_model and model is self.target:
             try:
-                architecture = model.mxfp8_config.architecture
-                self.ignored = architecture.check_unread(unread, self._given != unread)
+                self.ignored = model.mxfp8_config.architecture.check_unread(
+                    unread, self._given != unread, {name for name, _ in model.named_parameters()}
+                )
             except ValueError as error:
                 return str(error)
         return fault
@@ -192,3 +198,24 @@ def rehearse(
             tensors, rehearsal = split, kind(model, split)
             rehearsal.run(load)
     return tensors, rehearsal
+
+
+def some(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+
+
+def compare(transaction: Transaction, checkpoint: MappedCheckpoint) -> None:
+    """Raise ValueError unless this rank holds what loading the whole checkpoint would give it."""
+    model, folder = transaction.target, checkpoint.manifest.folder
+    if not transaction.whole_model:
+        raise ValueError("weights cannot be compared across pipeline stages or local DP shards")
+    model.mxfp8_config.architecture.check_config(checkpoint.manifest.config, folder / "config.json")
+    transaction.checkpoint = checkpoint
+    with transaction.loading(model):
+        tensors = transaction.plain_tensors(model, WeightStream(), checkpoint.tensors())
+        tensors, comparison = rehearse(Comparison, model, tensors, model.mxfp8_load_plain)
+    transaction.note_reading(tensors, comparison)
+    if different := list(dict.fromkeys(comparison.different)):
+        raise ValueError(f"the live weights differ from {folder} in {some(different)}")
+    if absent := comparison.absent():
+        raise ValueError(f"the live weights agree with {folder}, but it lacks {some(absent)}")

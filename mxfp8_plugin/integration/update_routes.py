@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import closing, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -18,11 +18,11 @@ from mxfp8_plugin.integration.transaction import (
     Torn,
     Transaction,
     Vote,
+    compare,
     current_transaction,
     describe,
-    rehearse,
+    some,
 )
-from mxfp8_plugin.update.comparison import Comparison
 from mxfp8_plugin.update.rehearsal import PackedGuard
 
 logger = logging.getLogger(__name__)
@@ -106,7 +106,7 @@ def _transact(
         current_transaction.reset(token)
     if not fault:
         if transaction.ignored:
-            reply.message += f" Not part of the model: {_some(transaction.ignored)}."
+            reply.message += f" Not part of the model: {some(transaction.ignored)}."
         return reply
     if transaction.written or transaction.guard:
         manager.flush_cache()
@@ -115,10 +115,6 @@ def _transact(
         message = f"{fault}. No weight was changed"
     logger.error("Update refused: %s", message)
     return reply_type(success=False, message=message)
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
 def _open(model: Any, request: Any) -> MappedCheckpoint | None:
@@ -159,6 +155,8 @@ def _from_disk(original: Handler, manager: Any, request: Any) -> Any:
     try:
         return _transact(manager, transaction, io_struct.UpdateWeightFromDiskReqOutput, handle)
     finally:
+        if transaction.checkpoint is not None:
+            transaction.checkpoint.close()
         if not transaction.written:  # SGLang records the new path before it loads
             model_config.model_path = served_path
 
@@ -240,26 +238,14 @@ def _resume_memory(original: Handler, manager: Any, request: Any) -> Any:
 def _differences(manager: Any, path: str) -> str | None:
     """How the live weights differ from a checkpoint's, on any rank."""
     transaction = _begin(manager)
-    model = transaction.target
     try:
         _check_resident(manager)
-        if not transaction.whole_model:
-            raise ValueError("weights cannot be compared across pipeline stages or local DP shards")
-        transaction.checkpoint = MappedCheckpoint(files.locate(path))
-        manifest, architecture = transaction.checkpoint.manifest, model.mxfp8_config.architecture
-        architecture.check_config(manifest.config, manifest.folder / "config.json")
-        tensors = transaction.plain_tensors(WeightStream(), ())
-        with transaction.loading(model):
-            _, comparison = rehearse(Comparison, model, tensors, model.mxfp8_load_plain)
-        if comparison.different:
-            names = list(dict.fromkeys(comparison.different))
-            raise ValueError(f"the live weights differ from {path} in {_some(names)}")
-        if absent := comparison.absent():
-            raise ValueError(f"the live weights agree with {path}, but it lacks {_some(absent)}")
+        with closing(MappedCheckpoint(files.locate(path))) as checkpoint:
+            compare(transaction, checkpoint)
         fault = None
     except Exception as error:
         fault = describe(error)
-    return transaction.vote(Vote(fault)).fault
+    return transaction.close(fault)
 
 
 def _check_weights(original: Handler, manager: Any, request: Any) -> Any:

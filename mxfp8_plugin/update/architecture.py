@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +12,16 @@ from torch import Tensor
 from mxfp8_plugin.checkpoint.files import CheckpointError
 from mxfp8_plugin.checkpoint.manifest import read_manifest
 from mxfp8_plugin.checkpoint.selection import in_tower
+from mxfp8_plugin.checkpoint.stream import role_of, split_stack
+from mxfp8_plugin.layer_names import expert_slices
 
 # A running server cannot change these, and many of them show in no tensor's shape.
 _FIXED = """
     model_type num_hidden_layers hidden_size intermediate_size moe_intermediate_size vocab_size
     num_attention_heads num_key_value_heads head_dim hidden_act hidden_activation rms_norm_eps
-    layer_norm_eps rope_theta partial_rotary_factor tie_word_embeddings attention_bias
+    layer_norm_eps partial_rotary_factor tie_word_embeddings attention_bias
     num_experts num_experts_per_tok norm_topk_prob routed_scaling_factor scoring_func
+    n_group topk_group topk_method n_shared_experts
     attention_multiplier embedding_multiplier residual_multiplier logits_scaling
 """
 _SYNONYMS = {"num_local_experts": "num_experts", "n_routed_experts": "num_experts"}
@@ -31,17 +35,33 @@ def _text_part(config: Mapping[str, Any]) -> Mapping[str, Any]:
     return {**text, **config} if isinstance(text, Mapping) else config
 
 
+def _rope_settings(rope: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    if "rope_theta" in rope:
+        yield from ((f"{prefix}rope_type", "default"), (f"{prefix}factor", 1.0))
+    for key, value in rope.items():
+        if isinstance(value, Mapping):  # one for each type of layer
+            yield from _rope_settings(value, f"{prefix}{key}.")
+        elif value is not None:
+            yield prefix + ("rope_type" if key == "type" else key), value
+
+
 def _fixed_settings(config: Mapping[str, Any]) -> dict[str, Any]:
     """In the same form, whichever version of transformers wrote them."""
     config = _text_part(config)
     settings = {_SYNONYMS.get(key, key): value for key, value in config.items()}
-    rope = config.get("rope_parameters") or config.get("rope_scaling")
-    rope = rope if isinstance(rope, Mapping) else {}
-    settings.update({key: rope[key] for key in ("rope_theta",) if key in rope})
     fixed = {key: settings[key] for key in _FIXED.split() if settings.get(key) is not None}
-    if "rope_theta" in fixed:
-        fixed["RoPE scaling factor"] = rope.get("factor") or 1.0
+    rope = config.get("rope_parameters") or config.get("rope_scaling")
+    theta = {key: config[key] for key in ("rope_theta",) if config.get(key)}
+    fixed.update(
+        _rope_settings({**theta, **(rope if isinstance(rope, Mapping) else {})}, "RoPE's ")
+    )
+    if fixed.get("RoPE's rope_type") == "mrope":  # which transformers rewrites
+        fixed["RoPE's rope_type"] = "default"
     return fixed
+
+
+def _leaf(name: str) -> tuple[str, ...]:
+    return tuple(name.split(".")[-2:])
 
 
 @dataclass
@@ -49,6 +69,7 @@ class Architecture:
     served: Mapping[str, Any] = field(default_factory=dict)  # the config, with overrides
     stored: Mapping[str, Any] = field(default_factory=dict)  # as its file has it
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)  # by plain name
+    parameters: set[str] = field(default_factory=set)  # the names that start-up loaded into
 
     @classmethod
     def read(cls, served: Mapping[str, Any], folder: Path | None) -> "Architecture":
@@ -70,30 +91,44 @@ class Architecture:
                     f"but the server was started with {known[0]!r}"
                 )
 
-    def check_shapes(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
+    def check_stacks(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
+        """A trainer's share of the experts would be taken for the first ones."""
+        experts = _fixed_settings(self.served).get("num_experts")
         for name, tensor in tensors:
+            is_stack = tensor.ndim == 3 and expert_slices(role_of(name, tensor)[0], (1, 2, 1))
+            if is_stack and experts and len(tensor) != experts:
+                raise ValueError(
+                    f"{name} stacks {len(tensor)} experts, but the model has {experts}"
+                )
+
+    def check_shapes(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
+        parts = ([item] if item[0] in self.shapes else split_stack(*item) for item in tensors)
+        for name, tensor in chain.from_iterable(parts):
             expected = self.shapes.get(name, tensor.shape)
             if tensor.shape != expected and (tensor.numel() != 1 or expected not in ((), (1,))):
                 raise ValueError(
                     f"{name} is {list(tensor.shape)}, but the model needs {list(expected)}"
                 )
 
-    def check_unread(self, unread: Collection[str], anything_read: bool) -> list[str]:
+    def check_unread(
+        self, unread: Collection[str], anything_read: bool, parameters: set[str]
+    ) -> list[str]:
         """Models skip names that they do not know, which leaves stale weights without a word.
 
-        Raises ValueError for those that were meant for this model. Returns the ones that belong
-        to some addition, such as a trainer's value head.
+        Raises ValueError for those that were meant for the model, which now has `parameters`.
+        Returns the ones that belong to some addition, such as a trainer's value head.
         """
-        strays = sorted(self._unexpected(unread))
+        strays = sorted(self._unexpected(unread, renamed=not self.parameters <= parameters))
+        leaves, has_tower = set(map(_leaf, parameters)), any(map(in_tower, parameters))
         for name in strays:
-            if not anything_read or (_LAYER.search(name) and not in_tower(name)):
+            meant = has_tower if in_tower(name) else _LAYER.search(name) or _leaf(name) in leaves
+            if meant or not anything_read:
                 more = f" (and {len(strays) - 1} more)" if len(strays) > 1 else ""
-                raise ValueError(f"{name}{more} is no weight of the model that is served")
+                raise ValueError(f"{name}{more} is no weight that the served model reads")
         return strays
 
-    def _unexpected(self, unread: Collection[str]) -> Iterator[str]:
-        if not unread:
-            return
+    def _unexpected(self, unread: Collection[str], renamed: bool) -> Iterator[str]:
+        """Once LoRA has `renamed` parameters, a model may skip what it read at start-up."""
         config = _text_part(self.stored or self.served)
         layers = _text_part(self.served).get("num_hidden_layers") or 0
         # Draft layers follow the model's own, and an override may have dropped some of those.
@@ -101,6 +136,6 @@ class Architecture:
         unserved = range(layers, stored_layers + (config.get("num_nextn_predict_layers") or 0))
         for name in unread:
             layer = _LAYER.search(name)
-            known = name in self.shapes or _NEVER_READ.search(name)
+            known = (name in self.shapes and not renamed) or _NEVER_READ.search(name)
             if not known and not (layer and int(layer[1]) in unserved):
                 yield name

@@ -14,7 +14,8 @@ class Comparison(Rehearsal):
     def __init__(self, model: nn.Module, tensors: NamedTensors) -> None:
         super().__init__(model, tensors)
         self.different: list[str] = []
-        self._plain_seen: set[int] = set()
+        # By allocation, the number of elements written from each address on.
+        self._plain_seen: dict[int, dict[int, int]] = defaultdict(dict)
         self._rows_seen: dict[int, list[range]] = defaultdict(list)
 
     def packed_write(self, live: LiveWeight, name: str, rows: range, values: Tensor) -> None:
@@ -22,8 +23,12 @@ class Comparison(Rehearsal):
         if not live.holds(name, rows, values):
             self.different.append(self._note_read([values]) or name)
 
+    def _derived_write(self, target: Tensor) -> None:
+        seen = self._plain_seen[memory_of(target)]
+        seen[target.data_ptr()] = max(target.numel(), seen.get(target.data_ptr(), 0))
+
     def _plain_write(self, name: str, target: Tensor, values: Tensor) -> None:
-        self._plain_seen.add(memory_of(target))
+        self._derived_write(target)
         if values.shape != target.shape or target.ndim == 0:
             target, values = target.reshape(-1), values.reshape(-1)
         for rows in row_chunks(len(target), target[:1].numel(), target.device):
@@ -35,12 +40,14 @@ class Comparison(Rehearsal):
         return memory in self._names
 
     def absent(self) -> list[str]:
-        """The parameters that the checkpoint does not give in full, single numbers aside."""
+        """The parameters that the checkpoint does not give in full."""
 
         def given(parameter: Tensor) -> bool:
             memory = memory_of(parameter)
             if memory not in self._packed:
-                return memory in self._plain_seen or parameter.numel() <= 1
+                # A scale that no checkpoint gave is 1.
+                is_default = parameter.numel() == 1 and parameter.item() == 1
+                return is_default or sum(self._plain_seen[memory].values()) >= parameter.numel()
             is_scales = vars(parameter)["mxfp8_packed"] == "scales"
             return is_scales or first_gap(self._rows_seen[memory]) == parameter.shape[:-1].numel()
 

@@ -123,6 +123,7 @@ class Rehearsal(PackedGuard):
     def __init__(self, model: nn.Module, tensors: NamedTensors) -> None:
         super().__init__(model)
         self.unread = {name for name, _ in tensors}
+        self.changed: set[str | None] = set()  # those that the loading code changes in place
         self.largest_piece = 0  # bytes that the real load will move to the device at once
         self._model, self._tensors = model, _Watched(tensors)
         self._sources: dict[int, NamedTensors] = defaultdict(list)
@@ -154,6 +155,9 @@ class Rehearsal(PackedGuard):
     def _plain_write(self, name: str, target: Tensor, values: Tensor) -> None:
         check_fits(name, values, target.dtype)
 
+    def _derived_write(self, target: Tensor) -> None:
+        pass
+
     def _rebound(self, parameter: Tensor, values: Tensor) -> None:
         self._plain_write(self._note_read([values]) or "a weight", parameter, values)
 
@@ -179,10 +183,18 @@ class Rehearsal(PackedGuard):
 
     def _check_write(self, func: Any, target: Tensor, args: list[Any]) -> None:
         if memory_of(target) not in self._names:
+            self.changed.add(self._note_read([target]))
             return
         self._check_plain(target, args)
         inputs = [tensor for tensor in _tensors_in(args) if tensor is not target]
+        if inputs and all(memory_of(tensor) in self._names for tensor in inputs):
+            self._derived_write(target)  # from weights that the rehearsal has left as they were
+            return
         name = self._note_read(inputs) or self._names[memory_of(target)]
+        if func in (torch.ops.aten.fill_.Scalar, torch.ops.aten.zero_.default):
+            value = torch.tensor(args[1] if args[1:] else 0, dtype=torch.float64, device="cpu")
+            self._plain_write(name, target, value.expand(target.shape))
+            return
         if func is torch.ops.aten.copy_.default and inputs:
             if inputs[0].squeeze().shape != target.squeeze().shape:  # copy_ would broadcast
                 raise ValueError(

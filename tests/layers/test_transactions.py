@@ -2,7 +2,10 @@
 
 import os
 import random
+import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, nullcontext
 
 import pytest
 import torch
@@ -10,8 +13,15 @@ import torch
 from mxfp8_kernels import quantize
 from mxfp8_plugin.checkpoint.mapped import MappedCheckpoint
 from mxfp8_plugin.integration import kv_scales
-from mxfp8_plugin.integration.transaction import Refused, Torn, Transaction, current_transaction
+from mxfp8_plugin.integration.transaction import (
+    Refused,
+    Torn,
+    Transaction,
+    compare,
+    current_transaction,
+)
 from mxfp8_plugin.trainer import quantize_weights
+from mxfp8_plugin.update.architecture import Architecture
 from support import dialects
 from support.layers import load, loaded_model, served_weights
 from support.models import ARCHITECTURES, architecture_checkpoint, seeded_checkpoint
@@ -38,6 +48,16 @@ def update(model, tensors, **options):
     finally:
         current_transaction.reset(token)
     return transaction
+
+
+def differences(model, folder):
+    transaction = Transaction(model)
+    try:
+        with closing(MappedCheckpoint(folder)) as checkpoint:
+            compare(transaction, checkpoint)
+    except ValueError as error:
+        return str(error)
+    return transaction.close(None)
 
 
 def state(model):
@@ -132,8 +152,15 @@ def test_models_with_loading_code_of_their_own(tmp_path, kind, quantized):
     last = max(name for name in new if new[name].dtype == torch.bfloat16)
     with loaded_model(a, quantization="mxfp8") as served:
         check_refused(served, {**new, last: new[last] + torch.nan}, "NaN")
+        for tensor in (
+            *served.parameters(),
+            *(b for n, b in served.named_buffers() if "gemma" in n),
+        ):
+            if tensor.numel() > 1:
+                tensor.data.view(torch.uint8).fill_(0xFF)  # as released memory may come back
         update(served, new)
         got = state(served)
+        assert differences(served, b) is None and "differ" in differences(served, a)
     check_same(got, load(b, quantization="mxfp8")[0])
 
 
@@ -170,6 +197,7 @@ def test_names_that_the_model_would_skip(model):
         check_refused(served, {f"module.{NORM}": good[NORM]}, "module.model.norm.weight is no")
         check_refused(served, {**good, f"{ATTENTION}.q_proj.bias": good[NORM]}, "q_proj.bias is no")
         check_refused(served, {**good, "model.layers.2.input_layernorm.weight": good[NORM]}, "s.2")
+        check_refused(served, {**good, "embed_tokens.weight": good["lm_head.weight"]}, "^embed")
         extras = {"v_head.weight": good[NORM], f"{ATTENTION}.rotary_emb.inv_freq": good[NORM] / 0}
         assert update(served, {**good, **extras}).ignored == ["v_head.weight"]
 
@@ -187,6 +215,10 @@ def test_halves_of_different_versions_never_pair(model):
     with loaded_model(model, quantization="mxfp8") as served:
         update(served, [weight_1])
         check_refused(served, [scales_1, (NORM, torch.zeros(3))], NORM)
+        update(served, [scales_2])
+        assert torch.equal(state(served)[O_PROJ], quantize(old).dequantize())
+        update(served, [weight_2])
+        update(served, [weight_1])
         update(served, [scales_2, weight_2])
         served.mxfp8_config.stream.finish()
         assert torch.equal(state(served)[O_PROJ], quantize(old.flip(1)).dequantize())
@@ -210,7 +242,7 @@ def test_loading_code_that_threads_rebinds_and_changes_its_input(model):
         bad_head = {"lm_head.weight": good["lm_head.weight"] / 0, "check": good[NORM]}
         check_refused(served, {**new, **bad_head}, "NaN")
         update(served, {**new, "check": good[NORM]})
-        assert served.count == 1
+        assert served.count == 1 and torch.equal(new[NORM], good[NORM])
         assert torch.equal(served.model.norm.weight, good[NORM] + 1)
 
 
@@ -222,7 +254,16 @@ def test_a_folder_that_changes_during_an_update(model, tmp_path):
         os.utime(file, ns=(1, 1))
         check_refused(served, {}, "written to while it was being read", checkpoint=checkpoint)
 
-        checkpoint = MappedCheckpoint(tmp_path)
+        checkpoint.close()
+
+        with closing(MappedCheckpoint(tmp_path)) as checkpoint:
+            writer = subprocess.Popen(["cp", model / "model.safetensors", file])
+            time.sleep(0.3)
+            update(served, {}, checkpoint=checkpoint)
+        assert writer.wait(10) == 0 and torch.equal(served.model.norm.weight, doubled[NORM])
+
+        checkpoint = MappedCheckpoint(save(tmp_path, doubled))
+        update(served, tensors_of(model))
         file.unlink()
         update(served, {}, checkpoint=checkpoint)
         assert torch.equal(served.model.norm.weight, doubled[NORM])
@@ -266,3 +307,61 @@ def test_packed_bytes_are_not_handed_out_as_weights(tmp_path):
         assert served.get_weights_by_name(NORM, 2) == [1.0, 1.0]
         with pytest.raises(ValueError, match=r"k_proj\.weight is packed"):
             served.get_weights_by_name(K_PROJ, 2)
+
+
+@pytest.mark.parametrize("quantized", [False, True], ids=["bf16", "mxfp8"])
+@pytest.mark.parametrize("whole_model", [True, False])
+def test_a_stack_of_the_wrong_size(model, quantized, whole_model):
+    name = "model.layers.0.mlp.experts.down_proj"
+    with loaded_model(model, quantization="mxfp8") as served:
+        for shape, cause in [((4, 256, 128), "stacks 4 experts"), ((8, 256, 96), "needs")]:
+            stack = {name: torch.ones(shape, dtype=torch.bfloat16)}
+            sent = quantize_weights(stack) if quantized else stack
+            check_refused(served, sent, cause, whole_model=whole_model)
+
+
+def test_weights_that_a_wrapper_has_hidden_from_the_model(model, monkeypatch):
+    monkeypatch.setenv("MXFP8_IGNORE", "experts")
+    with loaded_model(model, quantization="mxfp8") as served:
+        block = served.model.layers[0].mlp
+        block.experts = torch.nn.ModuleDict({"base_layer": block.experts})  # as LoRA does
+        check_refused(served, tensors_of(model), r"layers\.0\.mlp\.experts.* is no weight")
+
+
+def test_comparing_sees_shards_single_numbers_and_extras(tmp_path):
+    path = architecture_checkpoint(tmp_path / "a", "llama", {"attention_bias": True})
+    good = {**tensors_of(path), **{f"{ATTENTION}.{kv}_scale": torch.tensor(0.5) for kv in "kv"}}
+    with loaded_model(save(tmp_path / "start", good, path), quantization="mxfp8") as served:
+
+        def found(changes):
+            tensors = {name: t for name, t in {**good, **changes}.items() if t is not None}
+            return differences(served, save(tmp_path / "b", tensors))
+
+        assert found({}) is None
+        assert found({f"{ATTENTION}.k_proj.bias": None}).endswith(
+            f"lacks {ATTENTION}.qkv_proj.bias"
+        )
+        assert "differ" in found({f"{ATTENTION}.k_scale": torch.tensor(7.0)})
+        assert "lacks" in found({f"{ATTENTION}.k_scale": None})
+        assert "is no weight" in found({f"{ATTENTION}.q_norm.weight": good[NORM]})
+
+
+NEW_ROPE = {"rope_parameters": {"rope_type": "llama3", "factor": 8.0, "rope_theta": 5e5}}
+BY_LAYER = {"rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e6}}}
+
+
+@pytest.mark.parametrize(
+    ("started", "new", "differs"),
+    [
+        (NEW_ROPE, {"rope_theta": 500000, "rope_scaling": {"type": "llama3", "factor": 8}}, None),
+        (NEW_ROPE, {"rope_theta": 5e5, "rope_scaling": None}, "rope_type"),
+        (NEW_ROPE, {"rope_theta": 5e5, "rope_scaling": {"type": "yarn", "factor": 8}}, "yarn"),
+        (BY_LAYER, {"rope_parameters": {"full_attention": {"rope_theta": 1e4}}}, "rope_theta"),
+        ({"num_experts": 8}, {"text_config": {"num_local_experts": 4}}, "num_experts"),
+        ({"n_group": 8}, {"n_group": 4}, "n_group"),
+        ({"n_group": 8}, {"use_cache": False}, None),
+    ],
+)
+def test_configs_of_another_architecture(started, new, differs):
+    with pytest.raises(ValueError, match=differs) if differs else nullcontext():
+        Architecture(started).check_config(new, "config.json")
