@@ -89,7 +89,8 @@ def _run_cuda(x: Tensor, weight: PackedTensor, tile: HopperTile | None) -> Tenso
 def _run_dense(x: Tensor, weight: PackedTensor, tile: Tile | None) -> Tensor:
     if tile is None:
         return cublas_product(prepare(x, "folded"), weight, None, x.dtype)
-    return dense_gemm(prepare(x, "folded"), weight, None, x.dtype, tile)
+    split = tuning.should_split(tile, device.describe(GPU), len(x), *weight.shape)
+    return dense_gemm(prepare(x, "folded"), weight, None, x.dtype, tile, split)
 
 
 def _run_grouped(x: Tensor, routing: Routing, weight: PackedTensor, tile: Tile | None) -> Tensor:
@@ -113,7 +114,8 @@ def compile_triton(job: tuple[Tile, int, Experts | None]) -> None:
     """The kernels specialize on K, the experts and the tile, but not on N."""
     tile, k, experts = job
     if experts is None:
-        _run_dense(random(16, k), random_weights(1, 256, k)[0], tile)
+        for rows in (16, 8192):  # split, if K is long, and not
+            _run_dense(random(rows, k), random_weights(1, 1024, k)[0], tile)
     else:
         x = random(2, k) if k == experts.hidden else random(2 * experts.top_k, 2 * k)
         _run_grouped(x, _routing(2, experts), random_weights(1, experts.number, 64, k)[0], tile)

@@ -16,6 +16,7 @@ from mxfp8_kernels.tables import Tile
 class Choice(NamedTuple):
     tile: Tile
     library_is_faster: bool  # `auto` then calls cuBLASLt (dense) or CUTLASS (grouped)
+    split: bool = False  # whether the spans of a long K run side by side
 
 
 class HopperChoice(NamedTuple):
@@ -67,6 +68,11 @@ def fit(tile: Tile, device: Device, k: int) -> Tile:
     return tile
 
 
+def should_split(tile: Tile, device: Device, rows: int, n: int, k: int) -> bool:
+    tiles = math.ceil(rows / tile.block_m) * math.ceil(n / tile.block_n)
+    return k > MAX_FAST_ACCUMULATION and 3 * tiles <= 2 * device.multiprocessors
+
+
 @lru_cache(maxsize=16384)
 def choose(device: Device, op: str, compute: str, rows: int, n: int, k: int) -> Choice:
     """`op` is "dense" or "grouped", whose `rows` is the mean per expert, rounded down."""
@@ -79,7 +85,10 @@ def choose(device: Device, op: str, compute: str, rows: int, n: int, k: int) -> 
         choice = _dense_heuristic(device, rows, n)
     else:
         choice = _grouped_heuristic(rows)
-    return choice._replace(tile=fit(choice.tile, device, k))
+    tile = fit(choice.tile, device, k)
+    return choice._replace(
+        tile=tile, split=op == "dense" and should_split(tile, device, rows, n, k)
+    )
 
 
 _best_guess = lru_cache(maxsize=4096)(hopper_tiles.best_guess)

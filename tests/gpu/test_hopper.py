@@ -72,11 +72,8 @@ def test_every_form_on_ragged_shapes(kernel, dtype):
 
 @pytest.mark.parametrize("k", [4096, 8192, 9728, 16384, 28672])
 def test_long_sums_with_an_outlier(k):
-    q, x = (
-        quantize(weights(512, k, device=DEVICE)),
-        activations(70, k, torch.bfloat16, device=DEVICE),
-    )
-    x[:, 3] = 1000 * x.std(1)
+    q, x = quantize(randn(2560, k, seed=1, device=DEVICE)), randn(70, k, device=DEVICE).bfloat16()
+    x[:, 3] = torch.linspace(700, 1400, 70)
     packed, want = pack(q), operand(x, "folded") @ decode(q).T
     for kernel in KERNELS:
         if (tile := HopperTile(*kernel, 3, *FORMS[0])).fits(k):

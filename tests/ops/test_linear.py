@@ -104,3 +104,8 @@ def test_packed_weights_are_a_copy_of_about_half_the_size(plan):
     q.data.view(torch.uint8).zero_()
     assert worst_row_error(packed.dequantize(), want) < 1e-5
     assert packed.nbytes <= 0.52 * w.nbytes
+
+
+def test_bias_is_added_once_when_k_is_split(plan, dtype):
+    x, w = activations(3, 8224, dtype, device=DEVICE), weights(48, 8224, device=DEVICE)
+    check(x, w, plan, randn(48, dtype=dtype, device=DEVICE))

@@ -15,6 +15,7 @@ from support.targets import ON_GPU
 
 PROMPTS = torch.randint(2, 512, (16, 96), generator=torch.Generator().manual_seed(0)).tolist()
 MXFP8 = ["--quantization", "mxfp8", "--skip-tokenizer-init"]
+COMPILED = "--enable-torch-compile --torch-compile-max-bs 16 --cuda-graph-bs-decode 16"
 BY_MODE = "unfused in this mode"
 
 
@@ -34,10 +35,17 @@ if ON_GPU:
             "dense", "folded", "", "dense auto", quantizers="unfused by MXFP8_FUSE"
         ),
         "dense-triton": Launch("dense", "folded", "--fp8-gemm-backend triton", "dense triton"),
+        "dense-compiled": Launch(
+            "dense",
+            "folded",
+            COMPILED,
+            "dense auto",
+            quantizers="unfused with --enable-torch-compile",
+        ),
         "moe-compiled": Launch(
             "moe",
             "folded",
-            "--enable-torch-compile --torch-compile-max-bs 16 --cuda-graph-bs-decode 16",
+            COMPILED,
             "dense auto, MoE auto",
             quantizers="unfused with --enable-torch-compile",
         ),

@@ -6,7 +6,6 @@ from torch import Tensor
 from mxfp8_kernels import device, tuning
 from mxfp8_kernels.device import Device
 from mxfp8_kernels.formats import Norm, Operand, PackedTensor, Routing
-from mxfp8_kernels.tables import Tile
 from mxfp8_kernels.triton import routing
 from mxfp8_kernels.triton.activations import normalize, prepare
 from mxfp8_kernels.triton.dense import dense_gemm
@@ -28,8 +27,8 @@ class TritonBackend:
             return "folded compute needs FP8 tensor cores, which came with SM89"
         return None
 
-    def _tile(self, x: Tensor, weight: PackedTensor, gather: Tensor | None) -> Tile:
-        return choice_for(x, weight, gather).tile
+    def _choose(self, x: Tensor, weight: PackedTensor, gather: Tensor | None) -> tuning.Choice:
+        return choice_for(x, weight, gather)
 
     def operand(self, x: Tensor, compute: str) -> Operand:
         return prepare(x, compute)
@@ -44,7 +43,8 @@ class TritonBackend:
         bias: Tensor | None,
         dtype: torch.dtype,
     ) -> Tensor:
-        return dense_gemm(x, weight, bias, dtype, self._tile(x.values, weight, None))
+        tile, _, split = self._choose(x.values, weight, None)
+        return dense_gemm(x, weight, bias, dtype, tile, split)
 
     def product_in_two(
         self, x: Operand, weight: PackedTensor, bias: Tensor | None, dtype: torch.dtype, cut: int
@@ -75,7 +75,7 @@ class TritonBackend:
     ) -> Tensor:
         # Each token is quantized once, and the GEMM gathers.
         operand = operand or prepare(x, weight.compute, activation=activation)
-        tile = self._tile(x, weight, gather)
+        tile = self._choose(x, weight, gather).tile
         return grouped_gemm(operand, weight, ends, gather, x.dtype, tile)
 
     def combine(
@@ -87,9 +87,10 @@ class TritonBackend:
 class BatchInvariantBackend(TritonBackend):
     """A row's result does not depend on the other rows, nor on how many there are."""
 
-    def _tile(self, x: Tensor, weight: PackedTensor, gather: Tensor | None) -> Tile:
-        gpu = device.describe(x.device)
+    def _choose(self, x: Tensor, weight: PackedTensor, gather: Tensor | None) -> tuning.Choice:
+        gpu, (*experts, n, k) = device.describe(x.device), weight.data.shape
         if gpu.sm == 90:  # where every tile is known to sum in the same order
-            return super()._tile(x, weight, gather)
-        *experts, n, k = weight.data.shape
-        return tuning.choose(gpu, "grouped" if experts else "dense", weight.compute, 64, n, k).tile
+            choice = choice_for(x, weight, gather)
+        else:
+            choice = tuning.choose(gpu, "grouped" if experts else "dense", weight.compute, 64, n, k)
+        return choice._replace(split=False)

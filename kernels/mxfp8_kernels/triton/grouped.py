@@ -58,7 +58,7 @@ def _grouped_kernel(
     out = product(
         x_ptr, x_scales_ptr, sources, rows_inside,
         w_ptr, w_scales_ptr, expert * N + columns, columns < N,
-        K, BLOCK_K, SWAP, EVEN_K, SPAN,
+        K, K, BLOCK_K, SWAP, EVEN_K, SPAN,
     )  # fmt: skip
     inside = rows_inside[:, None] & (columns < N)[None, :]
     tl.store(out_ptr + rows[:, None] * N + columns[None, :], out, inside)

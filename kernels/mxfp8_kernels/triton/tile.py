@@ -140,6 +140,7 @@ def product(
     w_rows: tl.tensor,
     w_inside: tl.tensor,
     K: int,
+    length: int,
     BLOCK_K: tl.constexpr,
     SWAP: tl.constexpr,
     EVEN_K: tl.constexpr,
@@ -147,7 +148,8 @@ def product(
 ) -> tl.tensor:
     """float32 [x_rows, w_rows], scales applied. Row numbers are int64; both matrices contiguous.
 
-    With row scales for x, both sides are folded E4M3. Without, x is 16-bit and w is MXFP8.
+    With row scales for x, both sides are folded E4M3, and the first `length` of their K columns
+    are summed. Without, x is 16-bit and w is MXFP8.
     """
     x, w = x_ptr + x_rows * K, w_ptr + w_rows * K
     if x_scales_ptr is None:
@@ -158,9 +160,9 @@ def product(
             # Loaded first, to hide their latency. Wide tiles cannot spare the registers.
             x_scales = tl.load(x_scales_ptr + x_rows, x_inside, 0.0)
             w_scales = tl.load(w_scales_ptr + w_rows, w_inside, 0.0)
-            out = tl.trans(_fp8_product(w, w_inside, x, x_inside, K, BLOCK_K, EVEN_K, SPAN))
+            out = tl.trans(_fp8_product(w, w_inside, x, x_inside, length, BLOCK_K, EVEN_K, SPAN))
         else:
-            out = _fp8_product(x, x_inside, w, w_inside, K, BLOCK_K, EVEN_K, SPAN)
+            out = _fp8_product(x, x_inside, w, w_inside, length, BLOCK_K, EVEN_K, SPAN)
             x_scales = tl.load(x_scales_ptr + x_rows, x_inside, 0.0)
             w_scales = tl.load(w_scales_ptr + w_rows, w_inside, 0.0)
         out = out * x_scales[:, None] * w_scales[None, :]

@@ -12,6 +12,7 @@ namespace mxfp8 {
 namespace {
 
 constexpr int kMostSharedBytes = 227 * 1024;
+constexpr int kBandTokens = 2048;
 
 // As dense.py packs it.
 struct DenseCall {
@@ -89,11 +90,22 @@ const char* run(const DenseCall& c) {
   a.widths[0] = c.cut ? c.cut : c.gated ? c.n / 2 : c.n, a.widths[1] = c.n - c.cut;
   a.m = c.m, a.n = c.n, a.k_blocks = k_blocks, a.span = ceil_div(own_blocks, spans), a.gated = c.gated;
   a.stages = c.stages, a.lookahead = c.lookahead, a.passes = c.gated ? 1 : c.passes;
-  a.splits = c.splits, a.cluster_n = c.cluster_n, a.cluster_m = c.cluster_m;
-  a.tiles_n = ceil_div(c.n, rows * c.cluster_n);
+  a.spare = c.longest_sum / kBlockK - a.span;
+  a.splits = c.splits, a.cluster_n = c.cluster_n, a.cluster_m = c.cluster_m, a.cluster = cluster;
+  a.own_pairs = rows / 16 / c.cluster_m, a.own_tokens = tokens / c.cluster_n;
+  const int tiles_n = ceil_div(c.n, rows * c.cluster_n);
   a.tiles_m = ceil_div(c.m, tokens * c.cluster_m);
-  a.band = ceil_div(a.tiles_m, ceil_div(a.tiles_m * tokens * c.cluster_m, 2048));
-  const int bytes = kernel->large_bytes(a) + kernel->small_bytes;
+  if (int64_t(tiles_n) * a.tiles_m * cluster > Divisor::kMostDividend) return "there are too many tiles";
+  const int band = ceil_div(a.tiles_m, ceil_div(a.tiles_m * tokens * c.cluster_m, kBandTokens));
+  a.tiles = tiles_n * a.tiles_m, a.band = band, a.per_band = band * tiles_n;
+  a.last_band = (a.tiles_m - 1) % band + 1;
+  if (c.splits > 1) {  // the partial sums reuse the ring
+    a.large_bytes = std::max(c.stages * kernel->stage_bytes, kernel->partial_bytes);
+  } else {
+    a.staging_bytes = ceil_div(c.width / a.passes * (c.gated ? 64 : 128), 1024) * 1024;
+    a.large_bytes = c.stages * kernel->stage_bytes + c.groups * a.staging_bytes;
+  }
+  const int bytes = a.large_bytes + kernel->small_bytes;
   if (bytes > kMostSharedBytes) return "the tile needs too much shared memory";
 
   const OnDevice on_device(c.device);
@@ -101,9 +113,8 @@ const char* run(const DenseCall& c) {
   if (auto error = resident_clusters(*kernel, c.device, cluster, bytes, clusters)) {
     return cudaGetErrorString(error);
   }
-  const int tiles = a.tiles_n * a.tiles_m;
-  clusters = std::min({clusters, tiles, c.blocks_per_sm * c.multiprocessors / cluster});
-  if (c.splits > 1) clusters = tiles;  // the partial sums overwrite the ring, so one tile each
+  clusters = std::min({clusters, a.tiles, c.blocks_per_sm * c.multiprocessors / cluster});
+  a.clusters = c.splits > 1 ? a.tiles : clusters;  // a split leaves no ring for a second tile
 
   const cuuint64_t m = c.m, n = c.n, k = c.k;
   const auto describe_out = [&](int part) {
@@ -121,7 +132,7 @@ const char* run(const DenseCall& c) {
       describe_out(0) && (!c.cut || describe_out(1));
   if (!described) return "the driver refused a tensor's address or size";
 
-  const Launch launch(clusters * cluster, kernel->threads, bytes, cluster, c.stream);
+  const Launch launch(a.clusters * cluster, kernel->threads, bytes, cluster, c.stream);
   const cudaError_t error = cudaLaunchKernelEx(&launch.config, kernel->function, a);
   return error ? cudaGetErrorString(error) : nullptr;
 }

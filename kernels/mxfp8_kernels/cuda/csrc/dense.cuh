@@ -18,6 +18,18 @@ constexpr int kBlockK = 128;
 constexpr int kMostStages = 32;
 constexpr int kMostSplits = 8;
 
+// A division takes the GPU a few hundred cycles, which a short kernel would notice.
+struct Divisor {
+  static constexpr int kMostDividend = 1 << 21;
+  uint64_t reciprocal;
+  int value;
+
+  Divisor() = default;
+  Divisor(int divisor) : reciprocal(ceil_div<uint64_t>(1ull << 42, divisor)), value(divisor) {}
+  __device__ int quotient(int x) const { return x * reciprocal >> 42; }
+  __device__ int remainder(int x) const { return x - quotient(x) * value; }
+};
+
 struct DenseArguments {
   CUtensorMap w, x;
   CUtensorMap out[2];  // the result's columns before `cut`, and the rest, are separate matrices
@@ -27,13 +39,17 @@ struct DenseArguments {
   int widths[2], cut;
   int m, n, k_blocks;
   int span;  // blocks of K that the tensor core may sum before the sum is carried
+  int spare;  // how many more it could
   int gated;
   int stages;
   int lookahead;  // how many blocks of K ahead of the ring the weights are fetched into L2
-  int splits, cluster_n, cluster_m;
   int passes;  // 2 halves the output's staging buffer
-  int tiles_n, tiles_m;  // counted in clusters
-  int band;  // tiles along M that are walked before moving along N, to share L2
+  int staging_bytes, large_bytes;  // of one group, and of the ring and all staging
+  Divisor splits, cluster_n, cluster;  // the last counts all of a cluster's blocks
+  int cluster_m, own_pairs, own_tokens;  // and what each block loads for the others
+  int tiles, tiles_m, clusters;  // a tile here is a whole cluster's
+  // So that blocks share L2, a band of tiles along M is walked before moving along N.
+  Divisor band, last_band, per_band;
 };
 
 template <int GROUPS, int WIDTH, bool FLIPPED>
@@ -57,52 +73,41 @@ struct DenseTile {
   static constexpr int kColumnFloats = FLIPPED ? 2 * WIDTH : WIDTH;
   static constexpr int kSmallBytes = GROUPS * kColumnFloats * 4 + 2 * kMostStages * 8;
 
-  __host__ __device__ static int staging_bytes(const DenseArguments& a) {
-    return a.splits > 1 ? 0 : ceil_div(WIDTH / a.passes * (a.gated ? 64 : 128), 1024) * 1024;
-  }
-  // A split's partial sums reuse the ring.
-  __host__ __device__ static int large_bytes(const DenseArguments& a) {
-    const int partials = a.splits > 1 ? kTokens * kPartialPitch * 4 : 0;
-    const int ring = a.stages * kStageBytes + GROUPS * staging_bytes(a);
-    return ring > partials ? ring : partials;
-  }
-
   const DenseArguments& a;
   char* const memory;
   const uint32_t ring, full, empty;
-  const int rank, cluster, sharers, first_k, last_k;
+  const int rank, sharers, first_k, last_k;
 
   __device__ DenseTile(const DenseArguments& arguments, char* shared)
       : a(arguments),
         memory(shared),
         ring(uint32_t(__cvta_generic_to_shared(shared))),
-        full(ring + large_bytes(a) + GROUPS * kColumnFloats * 4),
+        full(ring + a.large_bytes + GROUPS * kColumnFloats * 4),
         empty(full + kMostStages * 8),
         rank(rank_in_cluster()),
-        cluster(a.splits * a.cluster_n * a.cluster_m),
-        sharers(a.cluster_n * a.cluster_m),
-        first_k(a.splits > 1 ? rank * a.k_blocks / a.splits : 0),
-        last_k(a.splits > 1 ? (rank + 1) * a.k_blocks / a.splits : a.k_blocks) {}
+        sharers(a.cluster_n.value * a.cluster_m),
+        first_k(splits() ? a.splits.quotient(rank * a.k_blocks) : 0),
+        last_k(splits() ? a.splits.quotient((rank + 1) * a.k_blocks) : a.k_blocks) {}
 
-  __device__ int place_n() const { return a.splits > 1 ? 0 : rank % a.cluster_n; }
-  __device__ int place_m() const { return a.splits > 1 ? 0 : rank / a.cluster_n; }
+  __device__ bool splits() const { return a.splits.value > 1; }
+  __device__ int place_n() const { return a.cluster_n.remainder(rank); }
+  __device__ int place_m() const { return splits() ? 0 : a.cluster_n.quotient(rank); }
 
   struct Corner {
     int pair, token;  // the first pair of weight rows, and the first token
   };
 
   __device__ Corner corner_of(int tile) const {
-    const int per_band = a.band * a.tiles_n, top = tile / per_band * a.band, within = tile % per_band;
-    const int height = min(a.band, a.tiles_m - top);
-    return {(within / height * a.cluster_n + place_n()) * (kRows / 16),
-            ((top + within % height) * a.cluster_m + place_m()) * kTokens};
+    const int top = a.per_band.quotient(tile) * a.band.value, within = a.per_band.remainder(tile);
+    const Divisor height = top + a.band.value > a.tiles_m ? a.last_band : a.band;
+    return {(height.quotient(within) * a.cluster_n.value + place_n()) * (kRows / 16),
+            ((top + height.remainder(within)) * a.cluster_m + place_m()) * kTokens};
   }
 
   template <typename Visit>
   __device__ void for_each_tile(Visit visit) const {
-    const int step = gridDim.x / cluster;
 #pragma unroll 1
-    for (int tile = blockIdx.x / cluster; tile < a.tiles_n * a.tiles_m; tile += step) visit(tile);
+    for (int tile = a.cluster.quotient(blockIdx.x); tile < a.tiles; tile += a.clusters) visit(tile);
   }
 
   __device__ void set_up() const {
@@ -131,10 +136,10 @@ struct DenseTile {
   // Does not wait for the kernel before, on which the weights do not depend. Each block of a
   // cluster loads its share of a tile for all the blocks that need that tile.
   __device__ void load_weights() const {
-    const int offset = place_m() * (kRows / 16 / a.cluster_m);
+    const int offset = place_m() * a.own_pairs;
     uint16_t blocks = 0;
 #pragma unroll 1
-    for (int i = 0; a.cluster_m > 1 && i < a.cluster_m; ++i) blocks |= 1 << (i * a.cluster_n + place_n());
+    for (int i = 0; a.cluster_m > 1 && i < a.cluster_m; ++i) blocks |= 1 << (i * a.cluster_n.value + place_n());
     const uint64_t policy = a.tiles_m == 1 ? kEvictFirst : kEvictNormal;
     int stage = 0, parity = 1;
     for_each_tile([&](int tile) {
@@ -151,8 +156,9 @@ struct DenseTile {
   }
 
   __device__ void load_tokens() const {
-    const int offset = place_n() * (kTokens / a.cluster_n);
-    const uint16_t blocks = a.cluster_n > 1 ? ((1 << a.cluster_n) - 1) << place_m() * a.cluster_n : 0;
+    const int offset = place_n() * a.own_tokens;
+    const int count = a.cluster_n.value;
+    const uint16_t blocks = count > 1 ? ((1 << count) - 1) << place_m() * count : 0;
     int stage = 0, parity = 1;
     for_each_tile([&](int tile) {
       const int token = corner_of(tile).token + offset;
@@ -200,7 +206,7 @@ struct DenseTile {
   // Also waits until the staging buffer, or for a split the whole ring, may be overwritten.
   __device__ void apply(const Factors& f, float (&sum)[kSums], int group) const {
     const int thread = threadIdx.x % 128;
-    float* const columns = reinterpret_cast<float*>(memory + large_bytes(a)) + group * kColumnFloats;
+    float* const columns = reinterpret_cast<float*>(memory + a.large_bytes) + group * kColumnFloats;
 #pragma unroll
     for (int i = 0; i < Factors::kColumns; ++i) {
       if (128 * i + thread >= WIDTH) continue;
@@ -208,7 +214,7 @@ struct DenseTile {
       if (FLIPPED) columns[WIDTH + 128 * i + thread] = float(f.column_bias[i]);
     }
     if (thread == 0) wait_until_stores_have_read();
-    a.splits > 1 ? sync_threads<1, kConsumers>() : sync_warpgroup(group);
+    splits() ? sync_threads<1, kConsumers>() : sync_warpgroup(group);
 #pragma unroll
     for (int j = 0; j < WIDTH / 8; ++j) {
       const float2* const own = reinterpret_cast<const float2*>(columns) + 4 * j + thread % 4;
@@ -224,7 +230,7 @@ struct DenseTile {
 
   __device__ void consume() const {
     const int group = __shfl_sync(~0u, threadIdx.x / 128, 0), lane = threadIdx.x % 32;
-    const uint32_t release = in_block(empty, sharers > 1 ? lane % sharers : rank);
+    const uint32_t release = in_block(empty, sharers > 1 ? min(lane, sharers - 1) : rank);
     int stage = 0, parity = 0;
     await_inputs();
 
@@ -234,8 +240,9 @@ struct DenseTile {
       if (!kWide) fetch(factors, tile);
       float sum[kSums] = {};
       uint32_t carried[kCarries ? kSums / 2 : 1] = {};
-      for (int k = first_k;;) {
-        const int end = min(last_k, k + a.span);
+      // The groups carry at different times, so that the tensor core has another to work for.
+      for (int k = first_k, lead = min(2 * group, a.spare);; lead = 0) {
+        const int end = min(last_k, k + a.span + lead);
         int previous = -1;
         pin(sum);
 #pragma unroll 1
@@ -270,7 +277,7 @@ struct DenseTile {
       const Corner corner = factors.corner;
       if constexpr (FLIPPED) {
         store_flipped(sum, group, corner.pair, corner.token);
-      } else if (a.splits > 1) {
+      } else if (splits()) {
         add_splits(sum, corner.pair, corner.token);
       } else if (a.gated) {
         store<true>(sum, group, corner.pair, corner.token);
@@ -299,7 +306,7 @@ struct DenseTile {
   }
 
   __device__ uint32_t staging_of(int group) const {
-    return ring + a.stages * kStageBytes + group * staging_bytes(a);
+    return ring + a.stages * kStageBytes + group * a.staging_bytes;
   }
 
   __device__ void store_box(int column, int token, uint32_t from) const {
@@ -310,19 +317,20 @@ struct DenseTile {
   // Lays a group's 64 tokens out in boxes of 32 columns, which the copy engine stores.
   __device__ void store_flipped(const float (&sum)[kSums], int group, int pair, int token) const {
     constexpr int kBoxBytes = 64 * 64;
+    const uint32_t staging = staging_of(group);
     const int thread = threadIdx.x % 128, row = thread / 32 * 16 + thread % 16;
 #pragma unroll
     for (int j = 0; j < WIDTH / 8; ++j) {
       const int unit = j % 4 ^ row / 2 % 4;  // the swizzle
       const float* s = sum + 4 * j;
-      const uint32_t to = staging_of(group) + j / 4 * kBoxBytes + 64 * row + 16 * unit;
+      const uint32_t to = staging + j / 4 * kBoxBytes + 64 * row + 16 * unit;
       store_matrices(to, pack(s[0], s[1]), pack(s[2], s[3]));
     }
     publish_to_copy_engine();
     sync_warpgroup(group);
 #pragma unroll 1
     for (int box = 0; thread == 0 && box < WIDTH / 32; ++box) {
-      store_box(16 * pair + 32 * box, token + 64 * group, staging_of(group) + box * kBoxBytes);
+      store_box(16 * pair + 32 * box, token + 64 * group, staging + box * kBoxBytes);
     }
   }
 
@@ -370,12 +378,12 @@ struct DenseTile {
     constexpr int kPerToken = kRows / 8;  // an item is 4 rows from each half of a pair
     const int items = min(kTokens, a.m - token) * kPerToken;
 #pragma unroll 1
-    for (int item = rank * kConsumers + threadIdx.x; item < items; item += a.splits * kConsumers) {
+    for (int item = rank * kConsumers + threadIdx.x; item < items; item += a.splits.value * kConsumers) {
       const int t = item / kPerToken, pair = item % kPerToken / 2, quad = item % 2 * 4;
       const uint32_t at = ring + 4 * (t * kPartialPitch + 16 * pair + quad);
       float4 parts[2] = {};
 #pragma unroll 4
-      for (int split = 0; split < a.splits; ++split) {
+      for (int split = 0; split < a.splits.value; ++split) {
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
           const float4 v = load_from_cluster(in_block(at + 32 * i, split));
@@ -415,31 +423,30 @@ __global__ void __launch_bounds__(DenseTile<GROUPS, WIDTH, FLIPPED>::kThreads,
     if (warp == 4 * GROUPS && elected()) tile.load_weights();
     if (warp == 4 * GROUPS + 1 && elected()) tile.load_tokens();
     __syncwarp();
-    if (a.splits > 1) sync_cluster();
-    if (tile.cluster > 1) meet_cluster();
+    if (tile.splits()) sync_cluster();
+    if (a.cluster.value > 1) meet_cluster();
   } else {
     if constexpr (Tile::kWide) {
       asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Tile::kConsumerRegisters));
     }
     tile.consume();
     // No block may leave while another can still reach into its shared memory.
-    if (tile.cluster > 1) meet_cluster();
+    if (a.cluster.value > 1) meet_cluster();
   }
 }
 
 // What the launcher needs to know of one instantiation.
 struct DenseKernel {
   void (*function)(DenseArguments);
-  int groups, width, flipped, threads, small_bytes;
+  int groups, width, flipped, threads, stage_bytes, partial_bytes, small_bytes;
   bool carries;
-  int (*large_bytes)(const DenseArguments&);
 };
 
 template <int GROUPS, int WIDTH, bool FLIPPED>
 DenseKernel describe_dense_kernel() {
   using Tile = DenseTile<GROUPS, WIDTH, FLIPPED>;
-  return {dense_gemm_kernel<GROUPS, WIDTH, FLIPPED>, GROUPS, WIDTH, FLIPPED, Tile::kThreads, Tile::kSmallBytes,
-          Tile::kCarries, Tile::large_bytes};
+  return {dense_gemm_kernel<GROUPS, WIDTH, FLIPPED>, GROUPS, WIDTH, FLIPPED, Tile::kThreads,
+          Tile::kStageBytes, Tile::kTokens * Tile::kPartialPitch * 4, Tile::kSmallBytes, Tile::kCarries};
 }
 
 void register_dense_kernel(const DenseKernel& kernel);
