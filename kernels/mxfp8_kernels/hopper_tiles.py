@@ -129,19 +129,22 @@ def predicted_microseconds(device: Device, tile: HopperTile, m: int, n: int, k: 
     room = _SHARED_BYTES // (tile.shared_bytes + 1024)
     together = min(per_sm, room if splits > 1 else blocks_per_sm)
     rounds, leaves_no_room = _ceil(per_sm, together), room <= together
+    bytes_from_l2 = (0.087 * tile.rows / cluster_m + 0.0715 * tile.tokens / cluster_n) * _BLOCK_K
     stage = _smooth_max(
-        2.7,
-        0.00122 * groups * max(width, 40.7),
-        0.691 / (stages - 1) / together,
-        8.1e-8 * active * (tile.rows / cluster_m + tile.tokens / cluster_n) * _BLOCK_K,
-        0.0791 / together,
+        3.32,
+        0.00117 * groups * max(width, 45.5),  # the tensor core
+        0.67 / (stages - 1) / together,  # a load's latency
+        1e-6 * active * bytes_from_l2,
+        0.102 / together,  # the loop itself
     )
-    work = per_sm * (_ceil(_ceil(k, _BLOCK_K), splits) * stage + 0.000853 * groups * width)
-    work += rounds * (0.269 + 0.265 * (passes - 1)) + 2.35 + 0.0555 * leaves_no_room
+    work = per_sm * (_ceil(_ceil(k, _BLOCK_K), splits) * stage + 0.00275 * groups * width)
+    work *= 1 + 0.0167 * (together > 1)
+    work += rounds * (0.04 + 0.224 * (passes - 1)) + 1.85 + 0.152 * leaves_no_room
     in_flight = active * together * (stages - 1) * tile.rows * _BLOCK_K / across / cluster_m
-    memory = 2.89e-7 * n * k * (1 + 6.35e5 / in_flight) + 0.323
-    adding = (splits > 1) * rounds * (0.00988 * groups * width + 0.3 * splits)
-    return _smooth_max(3.18, work, memory) + adding + 0.6 * (cluster_n * cluster_m > 1)
+    memory = 3.57e-7 * n * k * (1 + 1.18e6 / in_flight + 0.216 * (across > 1)) + 0.342
+    adding = rounds * (0.0118 * groups * width + 0.43 * splits + 0.15 * leaves_no_room)
+    sharing = 0.87 * (cluster_n > 1) + 0.429 * (cluster_m > 1)
+    return _smooth_max(4.96, work, memory) + adding * (splits > 1) + sharing
 
 
 def best_guess(device: Device, m: int, n: int, k: int, gated: bool) -> HopperTile:

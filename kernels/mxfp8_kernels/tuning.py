@@ -70,7 +70,7 @@ def fit(tile: Tile, device: Device, k: int) -> Tile:
 
 def should_split(tile: Tile, device: Device, rows: int, n: int, k: int) -> bool:
     tiles = math.ceil(rows / tile.block_m) * math.ceil(n / tile.block_n)
-    return k > MAX_FAST_ACCUMULATION and 3 * tiles <= 2 * device.multiprocessors
+    return k > MAX_FAST_ACCUMULATION and 2 * tiles <= device.multiprocessors
 
 
 @lru_cache(maxsize=16384)

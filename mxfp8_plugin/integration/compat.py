@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import sglang
+import torch
 
 KNOWN_VERSIONS = ("0.5.23", "1.0.1")
 
@@ -22,6 +23,7 @@ NAMES = {
     "model_config_of": ".arg_groups.overrides:model_config_of",
     "resolving_view": ".arg_groups.overrides:resolving_view",
     "resolution_hook": ".arg_groups.resolution_hooks:register_resolution_hook",
+    "attention": ".layers.radix_attention:RadixAttention",
     "server_args": ".runtime_context:get_server_args",
     "load_model": ".model_executor.model_runner:ModelRunner.load_model",
     "get_exec": ".runtime_context:get_exec",
@@ -122,7 +124,11 @@ def qk_norm_may_read_whole_qkv() -> bool:
 
 
 def make_compilable(model: Any) -> None:
-    """Qwen3-MoE's RoPE also stores the KV cache, which its plain-torch form refuses to do."""
+    """Two faults that --enable-torch-compile has with or without mxfp8."""
     for module in model.modules() if worker_flags().enable_torch_compile else ():
+        # Inductor (torch 2.11) copies a V cache that it writes to from the wrong offset.
+        if isinstance(module, get("attention")):
+            module.forward = torch.compiler.disable(module.forward)
+        # Qwen3-MoE's RoPE also stores the KV cache, which its plain-torch form refuses to do.
         if hasattr(module, "compatible_with_fused_kv_buffer"):
             module.compatible_with_fused_kv_buffer = False

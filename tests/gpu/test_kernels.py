@@ -19,7 +19,7 @@ from support.numerics import (
 from support.targets import DEVICE, PLANS
 
 
-@pytest.mark.parametrize("k", [32, 2560, 9728, 28672])
+@pytest.mark.parametrize("k", [32, 2560, 8224, 9728, 14336, 28672])
 @pytest.mark.parametrize("rows", [5, 300])
 def test_activation_quantizers_give_the_definitions_bytes(rows, k):
     x = activations(rows, k, torch.bfloat16)

@@ -60,21 +60,31 @@ def _row_scaled_kernel(
     K: tl.constexpr,
     ACTIVATION: tl.constexpr,
     WIDTH: tl.constexpr,
+    TAIL: tl.constexpr,
     HOPPER: tl.constexpr,
 ) -> None:
+    """Keeps the first WIDTH columns in registers and, if that covers the row, TAIL more."""
     await_inputs(HOPPER)
     row_ptr = _source_row(x_ptr, gather_ptr, stride)
     columns = tl.arange(0, WIDTH)
     head = _load(row_ptr, columns, K, ACTIVATION)
     amax = magnitude_bits(head)
-    for start in range(WIDTH, K, WIDTH):
-        amax = tl.maximum(amax, magnitude_bits(_load(row_ptr, start + columns, K, ACTIVATION)))
-    byte = scale_byte(tl.max(amax), True)
+    if TAIL is None:
+        for start in range(WIDTH, K, WIDTH):
+            amax = tl.maximum(amax, magnitude_bits(_load(row_ptr, start + columns, K, ACTIVATION)))
+        largest = tl.max(amax)
+    else:
+        tail = _load(row_ptr, WIDTH + tl.arange(0, TAIL), K, ACTIVATION)
+        largest = tl.maximum(tl.max(amax), tl.max(magnitude_bits(tail)))
+    byte = scale_byte(largest, True)
     tl.store(scales_ptr + tl.program_id(0), scale_value(byte))
     _store_e4m3(out_ptr, columns, head * inverse_scale(byte), K, HOPPER)
-    for start in range(WIDTH, K, WIDTH):
-        x = _load(row_ptr, start + columns, K, ACTIVATION)
-        _store_e4m3(out_ptr, start + columns, x * inverse_scale(byte), K, HOPPER)
+    if TAIL is None:
+        for start in range(WIDTH, K, WIDTH):
+            x = _load(row_ptr, start + columns, K, ACTIVATION)
+            _store_e4m3(out_ptr, start + columns, x * inverse_scale(byte), K, HOPPER)
+    else:
+        _store_e4m3(out_ptr, WIDTH + tl.arange(0, TAIL), tail * inverse_scale(byte), K, HOPPER)
 
 
 @triton.jit
@@ -171,7 +181,9 @@ def prepare(
     k = x.shape[1] if activation is None else x.shape[1] // 2
     if compute == "folded":
         operand = _empty_operand(rows, k, x.device)
-        width = power_of_two_above(k) if k <= _LONGEST_RESIDENT_ROW else 4096
+        width, tail = power_of_two_above(k) if k <= _LONGEST_RESIDENT_ROW else 4096, None
+        if width > 8192 and k <= 12288:  # padded to 16,384, fewer rows would fit on the chip
+            width, tail = 8192, power_of_two_above(k - 8192)
         launch(
             _row_scaled_kernel,
             (rows,),
@@ -179,6 +191,7 @@ def prepare(
             K=k,
             ACTIVATION=activation,
             WIDTH=width,
+            TAIL=tail,
             num_warps=_warps(rows, width),
         )
         return operand

@@ -38,31 +38,6 @@ def tile_options(tile: Tile, k: int) -> dict[str, Any]:
 
 
 @triton.jit
-def _fp8_sum(
-    left: tl.tensor,
-    left_inside: tl.tensor,
-    right: tl.tensor,
-    right_inside: tl.tensor,
-    acc: tl.tensor,
-    length: int,
-    BLOCK_K: tl.constexpr,
-    EVEN_K: tl.constexpr,
-) -> tl.tensor:
-    """acc plus the products of `length` elements of the rows that `left` and `right` point to."""
-    ks = tl.arange(0, BLOCK_K)
-    left_ptrs, right_ptrs = left[:, None] + ks[None, :], right[None, :] + ks[:, None]
-    for k in range(0, length, BLOCK_K):
-        left_mask, right_mask = left_inside[:, None], right_inside[None, :]
-        if not EVEN_K:
-            left_mask = left_mask & (ks < length - k)[None, :]
-            right_mask = right_mask & (ks < length - k)[:, None]
-        acc = tl.dot(tl.load(left_ptrs, left_mask, 0.0), tl.load(right_ptrs, right_mask, 0.0), acc)
-        left_ptrs += BLOCK_K
-        right_ptrs += BLOCK_K
-    return acc
-
-
-@triton.jit
 def _pack_tops(x: tl.tensor) -> tl.tensor:
     """The top 16 bits of neighbouring floats in one word. Triton gives a bfloat16 a whole one."""
     even, odd = x.to(tl.int32, bitcast=True).reshape(x.shape[0], x.shape[1] // 2, 2).split()
@@ -81,25 +56,31 @@ def _fp8_product(
     left_inside: tl.tensor,
     right: tl.tensor,
     right_inside: tl.tensor,
-    K: int,
+    length: int,
     BLOCK_K: tl.constexpr,
     EVEN_K: tl.constexpr,
     SPAN: tl.constexpr,
 ) -> tl.tensor:
+    """Inner products of `length` elements between the rows that `left` and `right` point to."""
+    ks = tl.arange(0, BLOCK_K)
+    left_ptrs, right_ptrs = left[:, None] + ks[None, :], right[None, :] + ks[:, None]
     acc = tl.zeros((left.shape[0], right.shape[0]), tl.float32)
-    if SPAN is None:
-        acc = _fp8_sum(left, left_inside, right, right_inside, acc, K, BLOCK_K, EVEN_K)
-    else:
-        # The top bits move aside, at half a register each, and the sum goes on from the rest.
-        carried = tl.zeros((acc.shape[0], acc.shape[1] // 2), tl.int32)
-        for k in range(0, K, SPAN):
-            length = tl.multiple_of(tl.minimum(K - k, SPAN), 32)
-            acc = _fp8_sum(
-                left + k, left_inside, right + k, right_inside, acc, length, BLOCK_K, EVEN_K
-            )
-            acc += _unpack_tops(carried)
-            carried = _pack_tops(acc)
-            acc -= _unpack_tops(carried)
+    carried = tl.zeros((left.shape[0], right.shape[0] // 2), tl.int32)
+    for k in range(0, length, BLOCK_K):
+        left_mask, right_mask = left_inside[:, None], right_inside[None, :]
+        if not EVEN_K:
+            left_mask = left_mask & (ks < length - k)[None, :]
+            right_mask = right_mask & (ks < length - k)[:, None]
+        acc = tl.dot(tl.load(left_ptrs, left_mask, 0.0), tl.load(right_ptrs, right_mask, 0.0), acc)
+        left_ptrs += BLOCK_K
+        right_ptrs += BLOCK_K
+        if SPAN is not None:  # noqa: SIM102
+            if (k + BLOCK_K) % SPAN == 0:
+                # The top bits move aside, at half a register each; the sum goes on from the rest.
+                acc += _unpack_tops(carried)
+                carried = _pack_tops(acc)
+                acc -= _unpack_tops(carried)
+    if SPAN is not None:
         acc += _unpack_tops(carried)
     return acc
 
