@@ -85,6 +85,8 @@ def served(request, tmp_path_factory):
         "MXFP8_COMPUTE": launch.compute,
         "MXFP8_FUSE": "0" if "FUSE" in launch.quantizers else "",
     }
+    if COMPILED in launch.flags:
+        env["TORCH_LOGS"] = "graph_code"
     with serve(folder, path, *MXFP8, *launch.flags.split(), env=env) as server:
         yield server, path, launch
 
@@ -104,6 +106,7 @@ def test_as_near_to_float32_as_plain_torch(served):
         assert kl.served == pytest.approx(kl.plain_torch, rel=0.15)
     if ON_GPU:
         assert "cuda graph: True" in server.log
+    assert ("torch.ops.mxfp8.linear" in server.log) == (COMPILED in launch.flags)
 
 
 def test_a_reload_equals_a_fresh_start(served, tmp_path):
