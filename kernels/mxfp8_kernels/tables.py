@@ -2,16 +2,18 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib import resources
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from mxfp8_kernels.device import Device
 from mxfp8_kernels.hopper_tiles import HopperTile
 
 FORMAT = 1
+_SHIPPED_MULTIPROCESSORS = 132
 # "dense" and "grouped" hold Triton's tiles, and "cuda" those of the CUDA dense GEMM. "layer" has
 # that kernel's tiles again, as tuned between its neighbours in a fused decoder layer.
 _FILE_NAME = re.compile(r"sm\d+_(dense|grouped|cuda|layer)\.json")
@@ -125,6 +127,10 @@ def shipped(sm: int, op: str) -> Table:
         return read(path) if path.is_file() else {}
 
 
-def entries(sm: int, op: str, n: int, k: int) -> list[Entry]:
-    shape = f"{n}x{k}"
-    return _users.get(file_name(sm, op), {}).get(shape) or shipped(sm, op).get(shape, [])
+def entries(gpu: Device, ops: Sequence[str], n: int, k: int) -> Iterator[list[Entry]]:
+    """What each table has for a shape: the user's tables first, and `ops` in order."""
+    found = [_users.get(file_name(gpu.sm, op), {}) for op in ops]
+    # The CUDA kernel's tiles are chosen to fill one chip's waves.
+    if gpu.multiprocessors == _SHIPPED_MULTIPROCESSORS or "cuda" not in ops:
+        found += (shipped(gpu.sm, op) for op in ops)
+    return filter(None, (table.get(f"{n}x{k}") for table in found))

@@ -78,7 +78,7 @@ def choose(device: Device, op: str, compute: str, rows: int, n: int, k: int) -> 
     """`op` is "dense" or "grouped", whose `rows` is the mean per expert, rounded down."""
     if compute != "folded":
         return Choice(Tile(_block_m(rows, 128), 64, 128 if rows <= 32 else 64, 4, 3, True), False)
-    if entries := tables.entries(device.sm, op, n, k):
+    if entries := next(tables.entries(device, [op], n, k), None):
         entry = next((entry for entry in entries if rows <= entry.rows), entries[-1])
         choice = Choice(Tile(*entry.tile), entry.library_is_faster)
     elif op == "dense":
@@ -99,8 +99,8 @@ def choose_for_hopper(
     device: Device, rows: int, n: int, k: int, gated: bool = False, in_layer: bool = False
 ) -> HopperChoice:
     """How many waves a tile takes changes quickly with the rows, so only a near entry counts."""
-    for op in ("layer", "cuda") if in_layer else ("cuda",):
-        entry = next((e for e in tables.entries(device.sm, op, n, k) if rows <= e.rows), None)
+    for entries in tables.entries(device, ["layer", "cuda"] if in_layer else ["cuda"], n, k):
+        entry = next((e for e in entries if rows <= e.rows), None)
         if entry is not None and (rows > 0.75 * entry.rows or entry.rows <= min(128, 8 * rows)):
             tile = HopperTile(*entry.tile)
             if not (gated and tile.flipped):

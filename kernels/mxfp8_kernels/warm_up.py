@@ -9,7 +9,7 @@ from mxfp8_kernels.formats import PackedTensor
 
 QUANTIZER_ROW_COUNTS = (1, 257)
 # Past this many rows, in all or per expert, no kernel changes any more.
-_MOST_ROWS, _MOST_ROWS_PER_EXPERT = 8200, 600
+_MOST_ROWS, _MOST_ROWS_PER_EXPERT = 20000, 600
 
 
 def dense_row_counts(weight: PackedTensor, dtype: torch.dtype) -> list[int]:

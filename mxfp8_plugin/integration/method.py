@@ -12,11 +12,13 @@ from mxfp8_plugin.checkpoint.stream import WeightStream
 from mxfp8_plugin.coverage import Coverage
 from mxfp8_plugin.integration.parameters import QuantizedWeight
 from mxfp8_plugin.integration.transaction import current_transaction
+from mxfp8_plugin.update.architecture import Architecture
 
 logger = logging.getLogger(__name__)
 
 
 class Planner(Protocol):
+    architecture: Architecture
     coverage: Coverage
     stream: WeightStream
     unpadded_sizes: set[int]

@@ -70,7 +70,7 @@ def _load_model(original: Callable[..., Any], runner: Any, *args: Any, **kwargs:
     config = getattr(runner.model, "mxfp8_config", None)
     if config is not None and config.device.kind == "cuda":
         torch.cuda.synchronize()  # a GEMM starts on its weights before the kernels ahead have ended
-        review.warm_up(runner.model, config.dtype)
+        review.warm_up(runner.model, config.dtype, "cuda")
     return result
 
 

@@ -98,7 +98,11 @@ class Mxfp8MoEMethod(Mxfp8Method, FusedMoEMethodBase):
         return fused_moe(*arguments, activation=config.activation, routed_scaling_factor=factor)
 
     def warm_up(self, layer: Any, dtype: torch.dtype) -> None:
-        data, top_k = self.weights[0].packed().data, self.moe_runner_config.top_k
+        # Some models tell only their router.
+        top_k = self.moe_runner_config.top_k or self.quant_config.architecture.experts_per_token
+        if top_k is None:
+            return
+        data = self.weights[0].packed().data
         flags = compat.worker_flags()
         chunk = flags.chunked_prefill_size or 0
         most = (chunk if chunk > 0 else flags.max_prefill_tokens) * flags.attn_dp_size

@@ -101,12 +101,12 @@ def _why_unfused(model: nn.Module, config: Any) -> str | None:
     )
 
 
-def warm_up(model: nn.Module, dtype: torch.dtype) -> None:
+def warm_up(model: nn.Module, dtype: torch.dtype, device_type: str) -> None:
     """Runs one layer of each kind, unless it is offloaded."""
     kinds: dict[object, Callable[[], None]] = {}
     for _, layer, method in quantized_layers(model):
         weights = [weight.packed() for weight in method.weights]
-        if weights[0].data.is_cuda:
+        if weights[0].data.device.type == device_type:
             chain = getattr(method, "chain", None)
             kind = (weights[0].shape, getattr(layer, "bias", None) is None, chain and chain.gated)
             kinds[kind] = partial(method.warm_up, layer, dtype)

@@ -81,6 +81,11 @@ class Architecture:
         shapes.update({matrix.name: matrix.shape for matrix in manifest.matrices})
         return cls(served, manifest.config, shapes)
 
+    @property
+    def experts_per_token(self) -> int | None:
+        count = _fixed_settings(self.served).get("num_experts_per_tok")
+        return count if isinstance(count, int) else None
+
     def check_config(self, config: Mapping[str, Any], file: Path) -> None:
         served, stored = _fixed_settings(self.served), _fixed_settings(self.stored)
         for key, value in _fixed_settings(config).items():

@@ -127,7 +127,7 @@ def test_the_fused_norm_compiles(compiled, sm):
 
 @pytest.mark.parametrize("sm", [90])
 @pytest.mark.parametrize("compute", ["folded", "weight-only"])
-@pytest.mark.parametrize(("n", "k"), [(1536, 2048), (5120, 2048), (14336, 8704)])
+@pytest.mark.parametrize(("n", "k"), [(1536, 2048), (256, 7168), (14336, 8704)])
 @pytest.mark.parametrize(("experts", "top_k"), [(128, 8), (10, 3)])
 def test_warming_up_leaves_nothing_to_compile(imagined, monkeypatch, compute, n, k, experts, top_k):
     variants = set()

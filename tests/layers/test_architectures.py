@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from mxfp8_evals.cli import main
-from mxfp8_kernels import quantize
+from mxfp8_kernels import quantize, reference
+from mxfp8_plugin.integration import review
 from support.layers import load, loaded_model, served_weights
 from support.models import ARCHITECTURES, architecture_checkpoint
 
@@ -73,3 +74,22 @@ def test_a_layer_whose_loader_the_model_replaces_stays_unquantized(tmp_path, mon
     monkeypatch.setattr(LlamaMLP, "__init__", build)
     path = architecture_checkpoint(tmp_path, "llama", {})
     assert len(check(load(path, quantization="mxfp8"), load(path)[0])) == 6
+
+
+WITH_EXPERTS = {
+    # It tells top_k to its router only.
+    "olmoe": {"num_experts": 4, "num_experts_per_tok": 2, "num_key_value_heads": 4},
+    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64},
+}
+
+
+@pytest.mark.parametrize("kind", [*ARCHITECTURES, *WITH_EXPERTS])
+def test_the_gpus_warm_up_runs_every_kind_of_layer(tmp_path, monkeypatch, kind):
+    monkeypatch.setenv("MXFP8_COMPUTE", "folded")
+    path = architecture_checkpoint(tmp_path, kind, WITH_EXPERTS.get(kind) or ARCHITECTURES[kind][0])
+    ran, matmul = set(), reference.matmul
+    monkeypatch.setattr(reference, "matmul", lambda x, w, *e: ran.add(w.shape) or matmul(x, w, *e))
+    with loaded_model(path, quantization="mxfp8") as model:
+        review.warm_up(model, torch.bfloat16, "cpu")
+        methods = [method for _, _, method in review.quantized_layers(model)]
+        assert ran == {weight.packed().shape for method in methods for weight in method.weights}

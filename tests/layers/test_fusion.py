@@ -28,7 +28,9 @@ MODELS = {
 TOKENS = torch.randint(3, 256, (96,), generator=torch.Generator().manual_seed(0))
 
 
-def attend(layer, q, k, v, *args, **kwargs):
+def attend(layer, q, k, v, *args, positions=None, **kwargs):
+    if positions is not None:  # SGLang 1.0.1 leaves RoPE to attention in some models
+        q, k = layer.rotary_emb(positions, q, k)
     heads = (t.reshape(len(t), -1, layer.head_dim).transpose(0, 1)[None].float() for t in (q, k, v))
     out = F.scaled_dot_product_attention(
         *heads, is_causal=True, scale=layer.scaling, enable_gqa=True
@@ -55,7 +57,9 @@ def calls(monkeypatch):
     for name in vars(counts):
         monkeypatch.setattr(ReferenceBackend, name, counted(name, getattr(ReferenceBackend, name)))
     monkeypatch.setattr(RadixAttention, "forward", attend)
-    monkeypatch.setattr("sglang.srt.models.qwen3_moe.enable_fused_set_kv_buffer", lambda _: False)
+    monkeypatch.setattr(
+        "sglang.srt.models.qwen3_moe.enable_fused_set_kv_buffer", lambda _: False, raising=False
+    )
     monkeypatch.setattr("sglang.srt.models.qwen2_moe.fused_gate_sigmoid_mul_add", add_shared)
     monkeypatch.setenv("MXFP8_COMPUTE", "folded")
     return counts

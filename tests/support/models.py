@@ -78,6 +78,6 @@ def architecture_checkpoint(folder, kind, sizes, seed=0):
     from transformers import AutoConfig, AutoModelForCausalLM
 
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **SIZES, **sizes))
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **{**SIZES, **sizes}))
     model.bfloat16().save_pretrained(folder)
     return folder

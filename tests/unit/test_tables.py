@@ -40,6 +40,7 @@ def test_a_users_table_comes_before_the_shipped_one(tmp_path):
         return list(tuning.choose_for_hopper(H100, rows, 6144, 2560, **options).tile)
 
     assert (tile(3), tile(900)) == (NARROW, FLIPPED)
+    assert tile(3, in_layer=True) == NARROW
     assert FLIPPED not in (tile(100), tile(1001), tile(900, gated=True))
     assert tuning.choose(H100, "dense", "folded", 99, 6144, 2560).tile.stages == 2
     assert tuning.choose_for_hopper(H100, 8, 2560, 4096) == shipped

@@ -29,6 +29,16 @@ class Client:
     def tokens(self, count: int) -> list[int]:
         return self._random.choices(range(self._vocabulary), k=count)
 
+    def check(self) -> None:
+        """Dummy weights have no right answer, but a wrong kernel seldom gives finite ones."""
+        sampling = {"temperature": 0, "max_new_tokens": 4, "ignore_eos": True}
+        text, _ = self._server.post(
+            "/generate", input_ids=self.tokens(64), sampling_params=sampling, return_logprob=True
+        )
+        logprobs = [entry[0] for entry in json.loads(text)["meta_info"]["output_token_logprobs"]]
+        if not all(value is not None and -1e4 < value <= 0 for value in logprobs):
+            raise ValueError(f"the server's logprobs are {logprobs}")
+
     def seconds(self, prompts: list[list[int]], new_tokens: int) -> float:
         sampling = {"temperature": 0, "max_new_tokens": new_tokens, "ignore_eos": True}
         text, seconds = self._server.post("/generate", input_ids=prompts, sampling_params=sampling)
@@ -96,6 +106,7 @@ def run(
                         f"{name} {started}, with {' '.join(launches[name]) or 'no flags'}"
                     )
                     client = Client(server, vocabulary)
+                    client.check()
                     for case in suite.cases:
                         case.figures[name] = measure(server, client, LOADS[case.size])
             except (ValueError, OSError) as error:

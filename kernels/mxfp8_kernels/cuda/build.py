@@ -64,12 +64,13 @@ def build(name: str, files: Mapping[str, str], defines: Sequence[str] = ()) -> P
     The compiler's version is not in the key, so a library built ahead serves where there is none.
     """
     key = repr((sorted(files.items()), _FLAGS, _HOST_FLAGS, tuple(defines), os.uname().machine))
-    target = cache_folder() / f"{name}-{hashlib.sha256(key.encode()).hexdigest()[:16]}.so"
-    if target.exists():
-        return target
-    if find_nvcc() is None:
-        raise BuildError("nvcc is neither on the PATH nor under CUDA_HOME")
+    digest = hashlib.sha256(key.encode()).hexdigest()[:16]
     try:
+        target = cache_folder() / f"{name}-{digest}.so"
+        if target.exists():
+            return target
+        if find_nvcc() is None:
+            raise BuildError("nvcc is neither on the PATH nor under CUDA_HOME")
         target.parent.mkdir(parents=True, exist_ok=True)
         with target.with_suffix(".lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)  # one rank builds, and the others wait for it
@@ -78,6 +79,6 @@ def build(name: str, files: Mapping[str, str], defines: Sequence[str] = ()) -> P
                 began = time.monotonic()
                 _compile(target, files, defines)
                 logger.warning("Built them in %.0f s", time.monotonic() - began)
-    except OSError as error:
-        raise BuildError(f"cannot build in {target.parent} (see XDG_CACHE_HOME): {error}") from None
+    except (OSError, RuntimeError) as error:  # the latter if there is no home folder
+        raise BuildError(f"there is no folder to build in (set XDG_CACHE_HOME): {error}") from None
     return target

@@ -53,16 +53,18 @@ def library_file(dtype: torch.dtype) -> Path:
 
 @cache
 def load(dtype: torch.dtype) -> Library:
-    """For activations of this type. Raises BuildError."""
+    """For activations of this type. Raises BuildError, also if the driver cannot run it."""
     path = library_file(dtype)
     try:
         library = ctypes.PyDLL(str(path))  # the calls are too short to be worth releasing the GIL
     except OSError as error:
         raise BuildError(f"{error}; delete that file to have it built again") from None
-    functions = library.mxfp8_dense, library.mxfp8_rows
+    functions = library.mxfp8_dense, library.mxfp8_rows, library.mxfp8_probe
     for function in functions:
         function.argtypes, function.restype = [ctypes.c_char_p], ctypes.c_char_p
-    return Library(*functions)
+    if fault := library.mxfp8_probe(b""):
+        raise BuildError(f"{path} cannot run: {fault.decode()}. Delete it, and use an older nvcc")
+    return Library(*functions[:2])
 
 
 def current_stream(device_index: int) -> int:

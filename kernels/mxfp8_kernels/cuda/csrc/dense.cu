@@ -147,3 +147,10 @@ void register_dense_kernel(const DenseKernel& kernel) { kernels().push_back(kern
 MXFP8_EXPORT const char* mxfp8_dense(const void* call) {
   return mxfp8::run(*static_cast<const mxfp8::DenseCall*>(call));
 }
+
+// The same for whether this driver can run the library at all.
+MXFP8_EXPORT const char* mxfp8_probe(const void*) {
+  cudaFuncAttributes attributes;
+  const cudaError_t error = cudaFuncGetAttributes(&attributes, mxfp8::kernels().front().function);
+  return error ? cudaGetErrorString(error) : nullptr;
+}
