@@ -8,11 +8,17 @@ import sys
 
 import torch
 
-from mxfp8_evals import bench, tune
+from mxfp8_evals import accuracy, bench, tune
 from mxfp8_plugin.commands import console, inspect, quantize
 
 # Each has add_arguments(parser), run(args) -> a dict for JSON, and render(that dict) -> text.
-_COMMANDS = {"quantize": quantize, "inspect": inspect, "bench": bench, "tune": tune}
+_COMMANDS = {
+    "quantize": quantize,
+    "inspect": inspect,
+    "eval": accuracy,
+    "bench": bench,
+    "tune": tune,
+}
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 

@@ -1,5 +1,6 @@
 """Published models through the real server."""
 
+import json
 import shutil
 import subprocess
 import sys
@@ -8,12 +9,26 @@ from pathlib import Path
 import pytest
 from transformers import AutoTokenizer
 
+from mxfp8_evals.accuracy import runs
+from mxfp8_evals.cli import main
 from support import drift
 from support.models import GRANITE, SMOLLM, download
 from support.server import serve
 from support.targets import ON_GPU
 
 PASSAGES = Path(__file__).with_name("passages.txt").read_text().splitlines()
+
+
+def check_eval(folder, server):
+    for split, n in (("train", 1), ("test", 2)):
+        row = {"question": f"What is {n} + {n}?", "answer": f"#### {2 * n}"}
+        (folder / f"{split}.jsonl").write_text(json.dumps(row))
+    for prompt in ("chat", "completion"):
+        command = ["eval", "gsm8k", "--url", server.url, "--data", str(folder), "--prompt", prompt]
+        command += ["--num-shots", "1", "--max-tokens", "8", "--save", str(folder / prompt)]
+        assert main(command) == 0
+        (answer,) = runs.read(folder / prompt)[1].values()
+        assert answer.text and 0 < answer.tokens <= 8
 
 
 def check(tmp_path, name, flags, env, compute, layers):
@@ -26,6 +41,8 @@ def check(tmp_path, name, flags, env, compute, layers):
         online = server.logprobs(prompts[0])
         assert "Paris" in server.chat("What is the capital of France?")
         replies = server.generate(prompts, top=50)
+        if name == SMOLLM:
+            check_eval(tmp_path, server)
 
     subprocess.run(
         [sys.executable, "-m", "mxfp8_evals.cli", "quantize", path, converted], check=True
