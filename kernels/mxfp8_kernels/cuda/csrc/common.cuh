@@ -42,7 +42,9 @@ __device__ inline float swiglu(float gate, float up) {
 
 // Until this returns the kernels before may still run, so only weights may be read.
 __device__ inline void await_inputs() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
-__device__ inline void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
+__device__ inline void let_next_kernel_start() {
+  asm volatile("griddepcontrol.launch_dependents;");
+}
 
 template <typename T>
 __host__ __device__ constexpr T ceil_div(T a, T b) {
@@ -73,7 +75,8 @@ struct Launch {
     attributes[0].val.programmaticStreamSerializationAllowed = 1;
     attributes[1].id = cudaLaunchAttributeClusterDimension;
     attributes[1].val.clusterDim = {unsigned(cluster), 1, 1};
-    config = {dim3(blocks), dim3(threads), size_t(shared_bytes), stream, attributes, 1u + (cluster > 1)};
+    config = {dim3(blocks), dim3(threads), size_t(shared_bytes),
+              stream,       attributes,    1u + (cluster > 1)};
   }
   Launch(const Launch&) = delete;
 };

@@ -20,7 +20,8 @@ struct DenseCall {
   Half* out[2];
   cudaStream_t stream;
   int m, n, k, gated, cut, device, multiprocessors, longest_sum;
-  int groups, width, flipped, stages, splits, cluster_n, cluster_m, passes, blocks_per_sm, lookahead;
+  int groups, width, flipped, stages, splits, cluster_n, cluster_m, passes, blocks_per_sm,
+      lookahead;
 };
 
 std::vector<DenseKernel>& kernels() {
@@ -41,16 +42,21 @@ bool describe(CUtensorMap& map, void* data, int element_bytes, std::initializer_
   }();
   cuuint64_t sizes[4], strides[4];
   cuuint32_t box[4], steps[4] = {1, 1, 1, 1}, rank = 0;
-  for (const Extent& dim : dims) sizes[rank] = dim.size, strides[rank] = dim.stride, box[rank++] = dim.box;
-  const auto type = element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
-  const auto swizzle = box[0] * element_bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B;
-  return encode && encode(&map, type, rank, data, sizes, strides + 1, box, steps,
-                          CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-                          CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
+  for (const Extent& dim : dims)
+    sizes[rank] = dim.size, strides[rank] = dim.stride, box[rank++] = dim.box;
+  const auto type =
+      element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
+  const auto swizzle =
+      box[0] * element_bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B;
+  return encode &&
+         encode(&map, type, rank, data, sizes, strides + 1, box, steps,
+                CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
 }
 
 // How many clusters run at once. They cannot span the chip's partitions, so only the driver knows.
-cudaError_t resident_clusters(const DenseKernel& kernel, int device, int cluster, int bytes, int& count) {
+cudaError_t resident_clusters(const DenseKernel& kernel, int device, int cluster, int bytes,
+                              int& count) {
   static std::mutex mutex;
   static std::map<std::tuple<const DenseKernel*, int, int, int>, int> known;
   const std::lock_guard lock(mutex);
@@ -60,7 +66,8 @@ cudaError_t resident_clusters(const DenseKernel& kernel, int device, int cluster
     if (auto error = cudaFuncSetAttribute(kernel.function, most, kMostSharedBytes)) return error;
     Launch launch(cluster, kernel.threads, bytes, cluster, nullptr);
     launch.config.attrs = launch.attributes + 1, launch.config.numAttrs = 1;
-    if (auto error = cudaOccupancyMaxActiveClusters(&entry, kernel.function, &launch.config)) return error;
+    if (auto error = cudaOccupancyMaxActiveClusters(&entry, kernel.function, &launch.config))
+      return error;
   }
   count = entry;
   return cudaSuccess;
@@ -71,7 +78,8 @@ const char* run(const DenseCall& c) {
     return k.groups == c.groups && k.width == c.width && k.flipped == c.flipped;
   });
   if (kernel == kernels().end()) return "no kernel has that tile";
-  const int rows = c.flipped ? c.width : 64 * c.groups, tokens = c.flipped ? 64 * c.groups : c.width;
+  const int rows = c.flipped ? c.width : 64 * c.groups,
+            tokens = c.flipped ? 64 * c.groups : c.width;
   const int sharers = c.cluster_n * c.cluster_m, cluster = sharers * c.splits;
   const int k_blocks = ceil_div(c.k, kBlockK), own_blocks = ceil_div(k_blocks, c.splits);
   const int spans = ceil_div(own_blocks, c.longest_sum / kBlockK);
@@ -88,14 +96,16 @@ const char* run(const DenseCall& c) {
   a.bias = static_cast<Half*>(c.bias), a.out_data[0] = c.out[0], a.out_data[1] = c.out[1];
   a.cut = c.cut ? c.cut : INT_MAX;
   a.widths[0] = c.cut ? c.cut : c.gated ? c.n / 2 : c.n, a.widths[1] = c.n - c.cut;
-  a.m = c.m, a.n = c.n, a.k_blocks = k_blocks, a.span = ceil_div(own_blocks, spans), a.gated = c.gated;
+  a.m = c.m, a.n = c.n, a.k_blocks = k_blocks, a.span = ceil_div(own_blocks, spans),
+  a.gated = c.gated;
   a.stages = c.stages, a.lookahead = c.lookahead, a.passes = c.gated ? 1 : c.passes;
   a.spare = c.longest_sum / kBlockK - a.span;
   a.splits = c.splits, a.cluster_n = c.cluster_n, a.cluster_m = c.cluster_m, a.cluster = cluster;
   a.own_pairs = rows / 16 / c.cluster_m, a.own_tokens = tokens / c.cluster_n;
   const int tiles_n = ceil_div(c.n, rows * c.cluster_n);
   a.tiles_m = ceil_div(c.m, tokens * c.cluster_m);
-  if (int64_t(tiles_n) * a.tiles_m * cluster > Divisor::kMostDividend) return "there are too many tiles";
+  if (int64_t(tiles_n) * a.tiles_m * cluster > Divisor::kMostDividend)
+    return "there are too many tiles";
   const int band = ceil_div(a.tiles_m, ceil_div(a.tiles_m * tokens * c.cluster_m, kBandTokens));
   a.tiles = tiles_n * a.tiles_m, a.band = band, a.per_band = band * tiles_n;
   a.last_band = (a.tiles_m - 1) % band + 1;
@@ -119,7 +129,8 @@ const char* run(const DenseCall& c) {
   const cuuint64_t m = c.m, n = c.n, k = c.k;
   const auto describe_out = [&](int part) {
     const cuuint64_t width = a.widths[part];
-    const cuuint32_t columns = c.gated || c.flipped ? 32 : 64, height = c.flipped ? 64 : tokens / a.passes;
+    const cuuint32_t columns = c.gated || c.flipped ? 32 : 64,
+                     height = c.flipped ? 64 : tokens / a.passes;
     return describe(a.out[part], c.out[part], 2, {{width, 2, columns}, {m, 2 * width, height}});
   };
   const bool described =

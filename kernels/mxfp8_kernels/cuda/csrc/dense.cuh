@@ -38,16 +38,16 @@ struct DenseArguments {
   Half* out_data[2];
   int widths[2], cut;
   int m, n, k_blocks;
-  int span;  // blocks of K that the tensor core may sum before the sum is carried
+  int span;   // blocks of K that the tensor core may sum before the sum is carried
   int spare;  // how many more it could
   int gated;
   int stages;
   int lookahead;  // how many blocks of K ahead of the ring the weights are fetched into L2
-  int passes;  // 2 halves the output's staging buffer
-  int staging_bytes, large_bytes;  // of one group, and of the ring and all staging
-  Divisor splits, cluster_n, cluster;  // the last counts all of a cluster's blocks
+  int passes;     // 2 halves the output's staging buffer
+  int staging_bytes, large_bytes;        // of one group, and of the ring and all staging
+  Divisor splits, cluster_n, cluster;    // the last counts all of a cluster's blocks
   int cluster_m, own_pairs, own_tokens;  // and what each block loads for the others
-  int tiles, tiles_m, clusters;  // a tile here is a whole cluster's
+  int tiles, tiles_m, clusters;          // a tile here is a whole cluster's
   // So that blocks share L2, a band of tiles along M is walked before moving along N.
   Divisor band, last_band, per_band;
 };
@@ -63,8 +63,10 @@ struct DenseTile {
   static constexpr int kThreads = kConsumers + (kWide ? 128 : 64);
   static constexpr int kConsumerRegisters = GROUPS == 2 ? 232 : WIDTH <= 128 ? 152 : 160;
   static constexpr int kProducerRegisters = GROUPS == 2 ? 40 : 512 - 3 * kConsumerRegisters;
-  static constexpr int kBlocksPerSm =
-      WIDTH > 64 ? 1 : GROUPS == 1 ? 4 : GROUPS == 2 || WIDTH <= 32 ? 2 : 1;
+  static constexpr int kBlocksPerSm = WIDTH > 64                   ? 1
+                                      : GROUPS == 1                ? 4
+                                      : GROUPS == 2 || WIDTH <= 32 ? 2
+                                                                   : 1;
   static constexpr bool kCarries = GROUPS < 3 || WIDTH <= 160;
   static constexpr int kWeightBytes = kRows * kBlockK;
   static constexpr int kStageBytes = kWeightBytes + kTokens * kBlockK;
@@ -139,7 +141,8 @@ struct DenseTile {
     const int offset = place_m() * a.own_pairs;
     uint16_t blocks = 0;
 #pragma unroll 1
-    for (int i = 0; a.cluster_m > 1 && i < a.cluster_m; ++i) blocks |= 1 << (i * a.cluster_n.value + place_n());
+    for (int i = 0; a.cluster_m > 1 && i < a.cluster_m; ++i)
+      blocks |= 1 << (i * a.cluster_n.value + place_n());
     const uint64_t policy = a.tiles_m == 1 ? kEvictFirst : kEvictNormal;
     int stage = 0, parity = 1;
     for_each_tile([&](int tile) {
@@ -253,7 +256,8 @@ struct DenseTile {
           wait_barrier(full + 8 * stage, parity);
           begin_products();
 #pragma unroll
-          for (int i = 0; i < kBlockK / 32; ++i) multiply<WIDTH>(sum, rows + 2 * i, columns + 2 * i);
+          for (int i = 0; i < kBlockK / 32; ++i)
+            multiply<WIDTH>(sum, rows + 2 * i, columns + 2 * i);
           commit_products();
           if (kWide && k == first_k) fetch(factors, tile);  // the tensor core need not wait for it
           wait_for_products<1>();
@@ -372,13 +376,15 @@ struct DenseTile {
     float* const own = reinterpret_cast<float*>(memory) + 2 * (lane % 4) * kPartialPitch +
                        16 * (threadIdx.x / 32) + lane / 4;
 #pragma unroll
-    for (int i = 0; i < kSums; ++i) own[(i / 4 * 8 + i % 2) * kPartialPitch + i / 2 % 2 * 8] = sum[i];
+    for (int i = 0; i < kSums; ++i)
+      own[(i / 4 * 8 + i % 2) * kPartialPitch + i / 2 % 2 * 8] = sum[i];
     sync_cluster();
 
     constexpr int kPerToken = kRows / 8;  // an item is 4 rows from each half of a pair
     const int items = min(kTokens, a.m - token) * kPerToken;
 #pragma unroll 1
-    for (int item = rank * kConsumers + threadIdx.x; item < items; item += a.splits.value * kConsumers) {
+    for (int item = rank * kConsumers + threadIdx.x; item < items;
+         item += a.splits.value * kConsumers) {
       const int t = item / kPerToken, pair = item % kPerToken / 2, quad = item % 2 * 4;
       const uint32_t at = ring + 4 * (t * kPartialPitch + 16 * pair + quad);
       float4 parts[2] = {};
@@ -398,7 +404,8 @@ struct DenseTile {
                                                  (second ? a.cut : 0));
       const float4 p = parts[0], q = parts[1];
       if (a.gated) {
-        to[0] = {pack(swiglu(p.x, q.x), swiglu(p.y, q.y)), pack(swiglu(p.z, q.z), swiglu(p.w, q.w))};
+        to[0] = {pack(swiglu(p.x, q.x), swiglu(p.y, q.y)),
+                 pack(swiglu(p.z, q.z), swiglu(p.w, q.w))};
       } else {
         to[0] = {pack(p.x, p.y), pack(p.z, p.w)};
         to[2] = {pack(q.x, q.y), pack(q.z, q.w)};
@@ -445,8 +452,15 @@ struct DenseKernel {
 template <int GROUPS, int WIDTH, bool FLIPPED>
 DenseKernel describe_dense_kernel() {
   using Tile = DenseTile<GROUPS, WIDTH, FLIPPED>;
-  return {dense_gemm_kernel<GROUPS, WIDTH, FLIPPED>, GROUPS, WIDTH, FLIPPED, Tile::kThreads,
-          Tile::kStageBytes, Tile::kTokens * Tile::kPartialPitch * 4, Tile::kSmallBytes, Tile::kCarries};
+  return {dense_gemm_kernel<GROUPS, WIDTH, FLIPPED>,
+          GROUPS,
+          WIDTH,
+          FLIPPED,
+          Tile::kThreads,
+          Tile::kStageBytes,
+          Tile::kTokens * Tile::kPartialPitch * 4,
+          Tile::kSmallBytes,
+          Tile::kCarries};
 }
 
 void register_dense_kernel(const DenseKernel& kernel);

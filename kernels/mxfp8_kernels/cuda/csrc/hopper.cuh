@@ -19,7 +19,8 @@ __device__ inline uint32_t rank_in_cluster() {
 // True in one thread of the warp. Unlike a test of the lane, the compiler knows that it is one.
 __device__ inline bool elected() {
   uint32_t chosen;
-  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(chosen));
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
+               : "=r"(chosen));
   return chosen;
 }
 
@@ -45,7 +46,9 @@ __device__ inline void sync_threads() {
 
 // A barrier named by a register would make the kernel reserve all sixteen.
 __device__ inline void sync_warpgroup(int group) {
-  group == 0 ? sync_threads<1, 128>() : group == 1 ? sync_threads<2, 128>() : sync_threads<3, 128>();
+  group == 0   ? sync_threads<1, 128>()
+  : group == 1 ? sync_threads<2, 128>()
+               : sync_threads<3, 128>();
 }
 
 __device__ inline void init_barrier(uint32_t barrier, uint32_t arrivals) {

@@ -108,7 +108,8 @@ __global__ void __launch_bounds__(kMostThreads) quantize_rows_kernel(const RowsC
   }
   reduce_block<NORM>(largest, squares);
 
-  // Scaling and rounding keep the order of magnitudes, so the largest is known without a second pass.
+  // Scaling and rounding keep the order of magnitudes, so the largest is known without a second
+  // pass.
   const float inverse_rms = NORM ? rsqrtf(squares / c.k + c.epsilon) : 1.0f;
   if (NORM) largest = magnitude(unpack(pack(__uint_as_float(largest) * inverse_rms, 0.0f)).x);
   const int exponent = max(0, int(largest >> 23) - 8 + ((largest & 0x7FFFFF) > 0x600000));
@@ -144,7 +145,8 @@ const char* launch_rows(const RowsCall& c) {
   }
   const OnDevice on_device(c.device);
   const Launch launch(c.rows, threads, 0, 1, c.stream);
-  const cudaError_t error = cudaLaunchKernelEx(&launch.config, quantize_rows_kernel<VECTORS, NORM>, c);
+  const cudaError_t error =
+      cudaLaunchKernelEx(&launch.config, quantize_rows_kernel<VECTORS, NORM>, c);
   return error ? cudaGetErrorString(error) : nullptr;
 }
 
