@@ -112,8 +112,9 @@ def test_quantizers_convert_in_hardware_from_hopper_on(sm, compiled):
 def test_hopper_gemms_load_16_bytes_at_a_time_asynchronously(compiled, rows, k):
     assert tuning.choose(device.describe(META), "dense", "folded", rows, 4096, k).tile.stages > 2
     linear(tokens(rows, k), packed("folded", 4096, k))
+    (gemm,) = [kernel for kernel in compiled if kernel.name == "_dense_kernel"]
     copies = re.findall(
-        r"cp\.async\.c[ag]\.shared\.global \[.*?\], \[.*?\], (\w+)", compiled[-1].asm["ptx"]
+        r"cp\.async\.c[ag]\.shared\.global \[.*?\], \[.*?\], (\w+)", gemm.asm["ptx"]
     )
     assert set(copies) == {"0x10"}
 
@@ -131,6 +132,7 @@ def test_the_fused_norm_compiles(compiled, sm):
 @pytest.mark.parametrize(("experts", "top_k"), [(128, 8), (10, 3)])
 def test_warming_up_leaves_nothing_to_compile(imagined, monkeypatch, compute, n, k, experts, top_k):
     variants = set()
+    monkeypatch.setattr(triton.runtime.driver.active, "get_current_device", lambda: "none compiled")
     hook = lambda *, key, fn, **_: variants.add((fn.name, key)) or True  # noqa: E731
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", hook)  # True skips the compiler
     dense = packed(compute, n, k)

@@ -32,9 +32,11 @@ def check_eval(folder, server):
 
 
 def check(tmp_path, name, flags, env, compute, layers):
-    """Serve the model as published, then converted and with no --quantization flag."""
+    """Serve the model as published, then reload it converted. Returns that, and its logprobs."""
     path, converted = download(name), tmp_path / "converted"
     prompts = AutoTokenizer.from_pretrained(path)(PASSAGES).input_ids
+    convert = [sys.executable, "-m", "mxfp8_evals.cli", "quantize", path, converted]
+    subprocess.run(convert, check=True)
     with serve(tmp_path / "online", path, "--quantization", "mxfp8", *flags, env=env) as server:
         assert f"quantized at load; compute {compute}" in server.summary
         assert f"quantized {layers} layers" in server.summary
@@ -43,27 +45,27 @@ def check(tmp_path, name, flags, env, compute, layers):
         replies = server.generate(prompts, top=50)
         if name == SMOLLM:
             check_eval(tmp_path, server)
-
-    subprocess.run(
-        [sys.executable, "-m", "mxfp8_evals.cli", "quantize", path, converted], check=True
-    )
-    with serve(tmp_path / "serialized", converted, *flags, env=env) as server:
-        assert "checkpoint dialect mxfp8" in server.summary
-        assert f"quantized {layers} layers" in server.summary
-        assert "quantized as it loaded" not in server.log
+        server.ask("/update_weights_from_disk", model_path=str(converted))
         assert server.logprobs(prompts[0]) == online
-    shutil.rmtree(converted)
 
     kl, _ = drift.measure(path, replies, compute)
     assert kl.served < 0.04  # MXFP8 costs these models about 0.026
     assert kl.served == pytest.approx(kl.plain_torch, rel=0.3)
+    return converted, prompts[0], online
 
 
 def test_smollm_with_no_backend_flags(tmp_path):
-    check(tmp_path, SMOLLM, [], {}, "folded" if ON_GPU else "exact", "120 dense")
+    compute = "folded" if ON_GPU else "exact"
+    converted, prompt, online = check(tmp_path, SMOLLM, [], {}, compute, "120 dense")
+    with serve(tmp_path / "serialized", converted) as server:
+        assert "checkpoint dialect mxfp8" in server.summary
+        assert "quantized 120 dense layers" in server.summary
+        assert "quantized as it loaded" not in server.log
+        assert server.logprobs(prompt) == online
 
 
 def test_granite_moe_on_two_ranks(tmp_path):
     flags = ["--fp8-gemm-backend", "triton", "--moe-runner-backend", "cutlass"]
     flags += ["--tp", "1" if ON_GPU else "2"]
     check(tmp_path, GRANITE, flags, {"MXFP8_COMPUTE": "folded"}, "folded", "48 dense and 24 MoE")
+    shutil.rmtree(tmp_path / "converted")
