@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from mxfp8_kernels.device import Device
 from mxfp8_kernels.formats import MAX_FAST_ACCUMULATION
+from mxfp8_kernels.integers import ceil_div
 
 _WIDTHS = {
     1: (8, 16, 32, 64, 96, 128),
@@ -60,7 +61,7 @@ class HopperTile(NamedTuple):
     def fits(self, k: int) -> bool:
         if self[:3] not in KERNELS or min(self[3:-1]) < 1 or not 0 <= self.lookahead <= 64:
             return False
-        k_blocks, sharers = _ceil(k, _BLOCK_K), self.cluster_n * self.cluster_m
+        k_blocks, sharers = ceil_div(k, _BLOCK_K), self.cluster_n * self.cluster_m
         has_room_to_carry = self.groups < 3 or self.width <= 160
         return (
             2 <= self.stages <= _MOST_STAGES
@@ -74,7 +75,7 @@ class HopperTile(NamedTuple):
             and self.shared_bytes + 1024 <= _SHARED_BYTES
             and (
                 has_room_to_carry
-                or _ceil(k_blocks, self.splits) * _BLOCK_K <= MAX_FAST_ACCUMULATION
+                or ceil_div(k_blocks, self.splits) * _BLOCK_K <= MAX_FAST_ACCUMULATION
             )
         )
 
@@ -86,10 +87,6 @@ def _deepest(tile: HopperTile, share: int) -> HopperTile:
     return tile._replace(stages=min(stages, _MOST_STAGES))
 
 
-def _ceil(a: int, b: int) -> int:
-    return -(-a // b)
-
-
 def candidates(device: Device, m: int, n: int, k: int, gated: bool) -> Iterator[HopperTile]:
     """The tiles that could be the fastest for a shape."""
     for groups, width, flipped in KERNELS:
@@ -98,8 +95,8 @@ def candidates(device: Device, m: int, n: int, k: int, gated: bool) -> Iterator[
         narrowest = min(widest // 4, 64 if m <= 1024 else 128)
         if not narrowest <= plain.tokens <= widest or (flipped and gated):
             continue
-        across = _ceil(m, plain.tokens)
-        tiles = _ceil(n, plain.rows) * across
+        across = ceil_div(m, plain.tokens)
+        tiles = ceil_div(n, plain.rows) * across
         room = device.multiprocessors * (2 if width <= 64 else 1)
         clusters = [(splits, 1, 1) for splits in (2, 3, 4, 6) if tiles * splits <= room]
         clusters += [(1, 1, 1), (1, 2, 1), (1, 4, 1)][: 3 if m >= 64 else 1]
@@ -122,13 +119,13 @@ def _smooth_max(power: float, *times: float) -> float:
 def predicted_microseconds(device: Device, tile: HopperTile, m: int, n: int, k: int) -> float:
     """For ranking tiles. The constants are fitted to `mxfp8 tune`'s timings on an H100."""
     groups, width, _, stages, splits, cluster_n, cluster_m, passes, blocks_per_sm, _ = tile
-    across = _ceil(m, tile.tokens * cluster_m)
-    blocks = _ceil(n, tile.rows * cluster_n) * cluster_n * across * cluster_m * splits
+    across = ceil_div(m, tile.tokens * cluster_m)
+    blocks = ceil_div(n, tile.rows * cluster_n) * cluster_n * across * cluster_m * splits
     usable = int(device.multiprocessors * _USABLE.get(splits * cluster_n * cluster_m, 1.0))
-    active, per_sm = min(blocks, usable), _ceil(blocks, usable)
+    active, per_sm = min(blocks, usable), ceil_div(blocks, usable)
     room = _SHARED_BYTES // (tile.shared_bytes + 1024)
     together = min(per_sm, room if splits > 1 else blocks_per_sm)
-    rounds, leaves_no_room = _ceil(per_sm, together), room <= together
+    rounds, leaves_no_room = ceil_div(per_sm, together), room <= together
     bytes_from_l2 = (0.087 * tile.rows / cluster_m + 0.0715 * tile.tokens / cluster_n) * _BLOCK_K
     stage = _smooth_max(
         3.32,
@@ -137,7 +134,7 @@ def predicted_microseconds(device: Device, tile: HopperTile, m: int, n: int, k: 
         1e-6 * active * bytes_from_l2,
         0.102 / together,  # the loop itself
     )
-    work = per_sm * (_ceil(_ceil(k, _BLOCK_K), splits) * stage + 0.00275 * groups * width)
+    work = per_sm * (ceil_div(ceil_div(k, _BLOCK_K), splits) * stage + 0.00275 * groups * width)
     work *= 1 + 0.0167 * (together > 1)
     work += rounds * (0.04 + 0.224 * (passes - 1)) + 1.85 + 0.152 * leaves_no_room
     in_flight = active * together * (stages - 1) * tile.rows * _BLOCK_K / across / cluster_m

@@ -10,6 +10,7 @@ from mxfp8_kernels import hopper_tiles, tables
 from mxfp8_kernels.device import Device
 from mxfp8_kernels.formats import MAX_FAST_ACCUMULATION
 from mxfp8_kernels.hopper_tiles import HopperTile
+from mxfp8_kernels.integers import ceil_div, power_of_two_above
 from mxfp8_kernels.tables import Tile
 
 
@@ -34,7 +35,7 @@ _ONE_WAVE_TILES = (
 
 
 def _block_m(rows: int, most: int) -> int:
-    return min(most, max(16, 1 << (rows - 1).bit_length()))
+    return min(most, max(16, power_of_two_above(rows)))
 
 
 def _dense_heuristic(device: Device, rows: int, n: int) -> Choice:
@@ -106,7 +107,7 @@ def choose_for_hopper(
             if not (gated and tile.flipped):
                 return HopperChoice(tile, entry.library_is_faster)
     step = max(8, 1 << max(0, rows.bit_length() - 5))
-    return HopperChoice(_best_guess(device, -(-rows // step) * step, n, k, gated), False)
+    return HopperChoice(_best_guess(device, ceil_div(rows, step) * step, n, k, gated), False)
 
 
 def use_tables(folder: Path | None) -> None:

@@ -53,7 +53,7 @@ def expert_shape(layer: Any, shard: object) -> Shape | None:
 
 def check_shape(name: str, shape: Shape, expected: Shape | None, unpadded: set[int]) -> None:
     """`unpadded` are the sizes in the model's config, which SGLang may have rounded up."""
-    if expected is None:
+    if expected is None or shape == expected:
         return
     step = BLOCK * compat.get("get_parallel")().tp_size
     if len(shape) != len(expected) or not all(

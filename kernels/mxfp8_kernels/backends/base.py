@@ -20,11 +20,7 @@ class Backend(Protocol):
         """The folded operand for x's RMSNorm."""
 
     def product(
-        self,
-        x: Operand,
-        weight: PackedTensor,
-        bias: Tensor | None,
-        dtype: torch.dtype,
+        self, x: Operand, weight: PackedTensor, bias: Tensor | None, dtype: torch.dtype
     ) -> Tensor:
         """x @ weight.T + bias."""
 
@@ -32,13 +28,11 @@ class Backend(Protocol):
         self, x: Operand, weight: PackedTensor, bias: Tensor | None, dtype: torch.dtype, cut: int
     ) -> tuple[Tensor, Tensor]:
         """The product's first `cut` columns and the rest, each contiguous if that is free."""
+        y = self.product(x, weight, bias, dtype)
+        return y[:, :cut], y[:, cut:]
 
     def gated_product(
-        self,
-        x: Operand,
-        weight: PackedTensor,
-        bias: Tensor | None,
-        dtype: torch.dtype,
+        self, x: Operand, weight: PackedTensor, bias: Tensor | None, dtype: torch.dtype
     ) -> Operand:
         """The folded operand for silu(gate) * up, where those are the halves of the product."""
 

@@ -40,11 +40,7 @@ class CutlassBackend(TritonBackend):
         return None
 
     def product(
-        self,
-        x: Operand,
-        weight: PackedTensor,
-        bias: Tensor | None,
-        dtype: torch.dtype,
+        self, x: Operand, weight: PackedTensor, bias: Tensor | None, dtype: torch.dtype
     ) -> Tensor:
         one_group = torch.full((1,), len(x.values), dtype=torch.int32, device=x.values.device)
         y = _scaled_grouped_mm(x, weight.data[None], weight.scales[None], one_group).to(dtype)

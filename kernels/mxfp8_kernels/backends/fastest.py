@@ -64,11 +64,7 @@ class FastestBackend(CutlassBackend):
         return super().normalized(x, norm)
 
     def product(
-        self,
-        x: Operand,
-        weight: PackedTensor,
-        bias: Tensor | None,
-        dtype: torch.dtype,
+        self, x: Operand, weight: PackedTensor, bias: Tensor | None, dtype: torch.dtype
     ) -> Tensor:
         if has_cuda_kernels(dtype):
             tile, library_is_faster = self._choice(x, weight, False)
@@ -86,11 +82,7 @@ class FastestBackend(CutlassBackend):
         return dense_gemm_in_two(x, weight, bias, dtype, self._choice(x, weight, False).tile, cut)
 
     def gated_product(
-        self,
-        x: Operand,
-        weight: PackedTensor,
-        bias: Tensor | None,
-        dtype: torch.dtype,
+        self, x: Operand, weight: PackedTensor, bias: Tensor | None, dtype: torch.dtype
     ) -> Operand:
         if not has_cuda_kernels(dtype) or weight.data.shape[0] > 2 * rows.LONGEST_ROW:
             return super().gated_product(x, weight, bias, dtype)

@@ -4,11 +4,12 @@ import torch
 from torch import Tensor
 
 from mxfp8_kernels import reference
+from mxfp8_kernels.backends.base import Backend
 from mxfp8_kernels.device import Device
 from mxfp8_kernels.formats import Norm, Operand, PackedTensor, Routing
 
 
-class ReferenceBackend:
+class ReferenceBackend(Backend):
     def why_not(self, device: Device, compute: str, shape: tuple[int, ...] | None) -> str | None:
         return None
 
@@ -20,27 +21,13 @@ class ReferenceBackend:
         return self.operand(reference.rms_norm(x, norm), "folded")
 
     def product(
-        self,
-        x: Operand,
-        weight: PackedTensor,
-        bias: Tensor | None,
-        dtype: torch.dtype,
+        self, x: Operand, weight: PackedTensor, bias: Tensor | None, dtype: torch.dtype
     ) -> Tensor:
         y = reference.matmul(x.values, weight)
         return (y if bias is None else y.add_(bias)).to(dtype)
 
-    def product_in_two(
-        self, x: Operand, weight: PackedTensor, bias: Tensor | None, dtype: torch.dtype, cut: int
-    ) -> tuple[Tensor, Tensor]:
-        y = self.product(x, weight, bias, dtype)
-        return y[:, :cut], y[:, cut:]
-
     def gated_product(
-        self,
-        x: Operand,
-        weight: PackedTensor,
-        bias: Tensor | None,
-        dtype: torch.dtype,
+        self, x: Operand, weight: PackedTensor, bias: Tensor | None, dtype: torch.dtype
     ) -> Operand:
         gate_up = self.product(x, weight, bias, dtype)
         return self.operand(reference.gated_activation(gate_up, "silu"), "folded")

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from mxfp8_kernels import device, tuning
+from mxfp8_kernels.backends.base import Backend
 from mxfp8_kernels.device import Device
 from mxfp8_kernels.formats import Norm, Operand, PackedTensor, Routing
 from mxfp8_kernels.triton import routing
@@ -19,7 +20,7 @@ def choice_for(x: Tensor, weight: PackedTensor, gather: Tensor | None = None) ->
     return tuning.choose(device.describe(x.device), op, weight.compute, rows, n, k)
 
 
-class TritonBackend:
+class TritonBackend(Backend):
     def why_not(self, device: Device, compute: str, shape: tuple[int, ...] | None) -> str | None:
         if device.sm < 80:
             return "it needs an NVIDIA GPU of SM80 or newer"
@@ -37,27 +38,13 @@ class TritonBackend:
         return normalize(x, norm)
 
     def product(
-        self,
-        x: Operand,
-        weight: PackedTensor,
-        bias: Tensor | None,
-        dtype: torch.dtype,
+        self, x: Operand, weight: PackedTensor, bias: Tensor | None, dtype: torch.dtype
     ) -> Tensor:
         tile, _, split = self._choose(x.values, weight, None)
         return dense_gemm(x, weight, bias, dtype, tile, split)
 
-    def product_in_two(
-        self, x: Operand, weight: PackedTensor, bias: Tensor | None, dtype: torch.dtype, cut: int
-    ) -> tuple[Tensor, Tensor]:
-        y = self.product(x, weight, bias, dtype)
-        return y[:, :cut], y[:, cut:]
-
     def gated_product(
-        self,
-        x: Operand,
-        weight: PackedTensor,
-        bias: Tensor | None,
-        dtype: torch.dtype,
+        self, x: Operand, weight: PackedTensor, bias: Tensor | None, dtype: torch.dtype
     ) -> Operand:
         return prepare(self.product(x, weight, bias, dtype), "folded", activation="silu")
 

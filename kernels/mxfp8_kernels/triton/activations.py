@@ -6,7 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from mxfp8_kernels.formats import E4M3, Norm, Operand
-from mxfp8_kernels.triton.launch import await_inputs, ceil_div, launch, power_of_two_above
+from mxfp8_kernels.integers import ceil_div, power_of_two_above
+from mxfp8_kernels.triton.launch import await_inputs, launch
 from mxfp8_kernels.triton.numerics import (
     decode_e4m3,
     encode_e4m3,

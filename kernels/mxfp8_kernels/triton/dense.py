@@ -6,8 +6,9 @@ import triton.language as tl
 from torch import Tensor
 
 from mxfp8_kernels.formats import Operand, PackedTensor
+from mxfp8_kernels.integers import ceil_div
 from mxfp8_kernels.tables import Tile
-from mxfp8_kernels.triton.launch import await_inputs, ceil_div, launch
+from mxfp8_kernels.triton.launch import await_inputs, launch
 from mxfp8_kernels.triton.tile import product, tile_options, weight_bytes
 
 _ADDED_WIDTH = 512

@@ -24,15 +24,6 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> No
         kernel[grid](*args, HOPPER=hopper, launch_pdl=hopper, **options)
 
 
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def power_of_two_above(n: int) -> int:
-    """The smallest power of two that is at least n. Triton's own costs microseconds a call."""
-    return 1 << (n - 1).bit_length()
-
-
 @triton.jit
 def await_inputs(HOPPER: tl.constexpr) -> None:
     """With dependent launch a kernel starts early, and must touch no memory before this."""

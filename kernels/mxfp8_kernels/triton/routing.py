@@ -6,7 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from mxfp8_kernels.formats import Routing
-from mxfp8_kernels.triton.launch import await_inputs, ceil_div, launch, power_of_two_above
+from mxfp8_kernels.integers import ceil_div, power_of_two_above
+from mxfp8_kernels.triton.launch import await_inputs, launch
 
 
 @triton.jit

@@ -8,8 +8,8 @@ import triton.language as tl
 from torch import Tensor
 
 from mxfp8_kernels.formats import MAX_FAST_ACCUMULATION, PackedTensor
+from mxfp8_kernels.integers import ceil_div
 from mxfp8_kernels.tables import Tile
-from mxfp8_kernels.triton.launch import ceil_div
 from mxfp8_kernels.triton.numerics import decode_e4m3, scale_value
 
 
