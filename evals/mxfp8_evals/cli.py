@@ -8,7 +8,7 @@ import sys
 
 import torch
 
-from mxfp8_evals import accuracy, bench, tune
+from mxfp8_evals import accuracy, bench, build, tune
 from mxfp8_plugin.commands import console, inspect, quantize
 
 # Each has add_arguments(parser), run(args) -> a dict for JSON, and render(that dict) -> text.
@@ -18,6 +18,7 @@ _COMMANDS = {
     "eval": accuracy,
     "bench": bench,
     "tune": tune,
+    "build": build,
 }
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 

@@ -21,15 +21,15 @@ from mxfp8_evals.timing import (
 )
 from mxfp8_kernels import PackedTensor, device, hopper_tiles, pack, quantize, tuning
 from mxfp8_kernels.backends.fastest import cublas_product
-from mxfp8_kernels.backends.selection import BACKENDS
 from mxfp8_kernels.cuda import dense as cuda
 from mxfp8_kernels.cuda.rows import quantize_rows
-from mxfp8_kernels.formats import Routing
+from mxfp8_kernels.formats import Projection, Routing
 from mxfp8_kernels.hopper_tiles import HopperTile
 from mxfp8_kernels.tables import Entry, Tile
 from mxfp8_kernels.triton.activations import prepare
 from mxfp8_kernels.triton.dense import dense_gemm
 from mxfp8_kernels.triton.grouped import grouped_gemm
+from mxfp8_kernels.triton.routing import route
 
 _CUDA_ROWS = (8, 16, 32, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 1280, 1536, 2048, 4096, 8192)
 ROWS = {
@@ -93,21 +93,22 @@ def _run_dense(x: Tensor, weight: PackedTensor, tile: Tile | None) -> Tensor:
     return dense_gemm(prepare(x, "folded"), weight, None, x.dtype, tile, split)
 
 
-def _run_grouped(x: Tensor, routing: Routing, weight: PackedTensor, tile: Tile | None) -> Tensor:
-    first = len(x) == len(routing.rows) and x.shape[1] == weight.shape[2]
-    gather, activation = (routing.tokens, None) if first else (None, "silu")
-    if tile is None:
-        return BACKENDS["cutlass"].grouped(x, weight, routing.ends, gather, activation)
-    operand = prepare(x, "folded", activation=activation)
-    return grouped_gemm(operand, weight, routing.ends, gather, x.dtype, tile)
+def _run_grouped(x: Tensor, routing: Routing, projection: Projection, tile: Tile) -> Tensor:
+    return grouped_gemm(prepare(x, "folded"), projection, routing, x.dtype, tile)
+
+
+def _expert_calls(
+    experts: Experts, tokens: int, first: bool, weights: list[PackedTensor]
+) -> list[Call]:
+    ids = skewed_routes(tokens, experts.number, experts.top_k)[1]
+    x = random(tokens if first else ids.numel(), weights[0].shape[2])
+    routing = route(ids, experts.number)
+    projections = (Projection(w, None, "first" if first else "second", first) for w in weights)
+    return [partial(_run_grouped, x, routing, projection) for projection in projections]
 
 
 def random_weights(copies: int, *shape: int) -> list[PackedTensor]:
     return [pack(quantize(random(*shape)), "folded", "triton") for _ in range(copies)]
-
-
-def _routing(tokens: int, experts: Experts) -> Routing:
-    return BACKENDS["triton"].route(skewed_routes(tokens, *experts[:2])[1], experts.number)
 
 
 def compile_triton(job: tuple[Tile, int, Experts | None]) -> None:
@@ -117,14 +118,16 @@ def compile_triton(job: tuple[Tile, int, Experts | None]) -> None:
         for rows in (16, 8192):  # split, if K is long, and not
             _run_dense(random(rows, k), random_weights(1, 1024, k)[0], tile)
     else:
-        x = random(2, k) if k == experts.hidden else random(2 * experts.top_k, 2 * k)
-        _run_grouped(x, _routing(2, experts), random_weights(1, experts.number, 64, k)[0], tile)
+        weights = random_weights(1, experts.number, 64, k)
+        _expert_calls(experts, 2, k == experts.hidden, weights)[0](tile)
 
 
-def _search(rows: int, tiles: list[Any], current: Any, calls: list[Call]) -> Search:
+def _search(
+    rows: int, tiles: list[Any], current: Any, calls: list[Call], dense: bool = True
+) -> Search:
     """`current` is the tile in use. Every result is checked against its result before timing."""
     want, times = calls[0](current).float(), {}
-    has_library = device.describe(GPU).sm == 90 and want.shape[1] % 16 == 0
+    has_library = dense and device.describe(GPU).sm == 90 and want.shape[1] % 16 == 0
 
     def bound(tile: Any) -> list[Callable[[], object]]:
         return [partial(call, tile) for call in calls]
@@ -170,8 +173,6 @@ def search_grouped(experts: Experts, n: int, k: int) -> Iterator[Search]:
     for rows in ROWS["grouped"]:
         tokens = max(1, rows * experts.number // experts.top_k)
         first = (n, k) == (2 * experts.intermediate, experts.hidden)
-        x = random(tokens, k) if first else random(tokens * experts.top_k, 2 * k)
-        routing, used = _routing(tokens, experts), weights if rows == 0 else weights[:3]
+        calls = _expert_calls(experts, tokens, first, weights if rows == 0 else weights[:3])
         current = tuning.choose(device.describe(GPU), "grouped", "folded", rows, n, k).tile
-        calls: list[Call] = [partial(_run_grouped, x, routing, w) for w in used]
-        yield _search(rows, [*triton_candidates("grouped", rows, k)], current, calls)
+        yield _search(rows, [*triton_candidates("grouped", rows, k)], current, calls, dense=False)

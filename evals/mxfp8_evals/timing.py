@@ -16,6 +16,7 @@ from mxfp8_kernels.device import Device
 T = TypeVar("T")
 
 COLD_BYTES = 200 << 20
+SKEW = 0.3  # the spread of the experts' own logits, where a token's have a spread of 1
 GPU = torch.device("cuda", 0)
 
 
@@ -32,9 +33,11 @@ def random(*shape: int) -> torch.Tensor:
     return torch.randn(shape, dtype=torch.bfloat16, device=GPU)
 
 
-def skewed_routes(tokens: int, experts: int, top_k: int) -> tuple[torch.Tensor, torch.Tensor]:
+def skewed_routes(
+    tokens: int, experts: int, top_k: int, skew: float = SKEW
+) -> tuple[torch.Tensor, torch.Tensor]:
     """Weights and ids from a router that likes some experts better, as trained ones do."""
-    top = (random(tokens, experts).float() + 0.3 * random(experts)).topk(top_k)
+    top = (random(tokens, experts).float() + skew * random(experts)).topk(top_k)
     return top.values.softmax(-1), top.indices.int()
 
 

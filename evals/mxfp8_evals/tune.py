@@ -12,7 +12,7 @@ import triton
 from mxfp8_evals import layer_search, models, tile_search, timing
 from mxfp8_evals.tile_search import ROWS
 from mxfp8_kernels import tables, tuning
-from mxfp8_kernels.backends.fastest import has_cuda_kernels
+from mxfp8_kernels.backends.cutlass import has_cuda_kernels
 from mxfp8_kernels.formats import LONGEST_NORMALIZED_ROW
 from mxfp8_plugin.commands import console
 
@@ -79,7 +79,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         raise ValueError("nothing to tune: name a model, or a layer with --shape")
     gpu = timing.gpu_with_fp8()
     has_cuda = gpu.sm == 90 and has_cuda_kernels(torch.bfloat16)
-    kernels = args.kernels or [*(("cuda", "layer") if has_cuda else ("dense",)), "grouped"]
+    kernels = args.kernels or (["cuda", "layer"] if has_cuda else ["dense", "grouped"])
     if {"cuda", "layer"} & {*kernels} and not has_cuda:
         raise ValueError("--kernels cuda and layer need a Hopper GPU and nvcc")
     jobs = [job for job in jobs if job.op in kernels]

@@ -4,7 +4,8 @@ The names in `__all__` are the public interface. Every submodule is private.
 """
 
 from mxfp8_kernels.formats import FoldedTensor, MXTensor, PackedTensor
-from mxfp8_kernels.matmul import fused_moe, grouped_gemm, linear
+from mxfp8_kernels.matmul import grouped_gemm, linear
+from mxfp8_kernels.moe import fused_moe
 from mxfp8_kernels.quantization import dequantize, fold, pack, per_token_group_quant, quantize
 
 __all__ = [

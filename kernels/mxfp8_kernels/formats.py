@@ -1,7 +1,8 @@
 """The number formats, and the values that kernels pass to each other."""
 
+import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,7 +16,7 @@ FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 COMPUTE_MODES = ("exact", "folded", "weight-only")
 ROUNDINGS = ("rceil", "floor")
-ACTIVATIONS = ("silu", "gelu")
+ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu2")
 
 # Keeps the scale of an all-zero group from being zero in `per_token_group_quant`.
 MIN_GROUP_AMAX = 1e-10
@@ -124,13 +125,52 @@ class Norm(NamedTuple):
     out: Tensor | None = None  # gets the 16-bit result too, for a reader that is no GEMM of ours
 
 
-class Routing(NamedTuple):
-    """Slots (token * top_k + choice) sorted by expert, stably, with skipped slots last.
+class Activation(NamedTuple):
+    """min(f(min(gate, gate_limit)), result_limit), times (clamp(up, up_limit) + up_offset).
 
-    All int32. `ends[e]` is the first sorted row past expert e, `tokens[r]` the token in sorted
-    row r, and `rows[token, choice]` that slot's sorted row, or -1 if it is skipped.
+    Without a gate the second factor is left out. The default is SwiGLU.
     """
 
-    ends: Tensor
-    tokens: Tensor
-    rows: Tensor
+    function: str = "silu"
+    gated: bool = True
+    interleaved: bool = False  # whether gate and up take turns by column, or are the two halves
+    alpha: float = 1.0  # silu is x * sigmoid(alpha * x)
+    gate_limit: float = math.inf
+    result_limit: float = math.inf
+    up_limit: float = math.inf
+    up_offset: float = 0.0
+
+
+SWIGLU = Activation()
+
+
+class Routing(NamedTuple):
+    """Which expert each row of a grouped GEMM meets. A slot is token * top_k + choice.
+
+    Usually the slots are sorted by expert, stably, with skipped slots last. Then `ends[e]` is the
+    first row past expert e, `tokens[r]` the token in row r, and `rows[token, choice]` that slot's
+    row, or -1 if it is skipped; all int32. A few slots are not worth sorting. Then row r is slot r,
+    and there is only `ids`, in which a number that is no expert's means skipped.
+    """
+
+    experts: int
+    ends: Tensor | None = None
+    tokens: Tensor | None = None
+    rows: Tensor | None = None
+    ids: Tensor | None = None  # int32 or int64 [tokens, top_k]
+
+
+class Projection(NamedTuple):
+    """The weights of a grouped GEMM, and its place in a mixture of experts."""
+
+    weight: PackedTensor
+    bias: Tensor | None = None  # float32 [experts, N]
+    # The first reads a row per token, not per slot. The second comes after a first that had the
+    # same routing, which is therefore complete even while the kernel just ahead still runs.
+    place: Literal["first", "second", "alone"] = "alone"
+    swiglu: bool = False  # whether the result is silu of its first half times its second
+
+    def result_shape(self, x: Tensor, routing: Routing) -> tuple[int, int]:
+        slots = routing.tokens if routing.ids is None else routing.ids
+        rows = slots.numel() if self.place == "first" and slots is not None else x.shape[0]
+        return rows, self.weight.data.shape[1] // (2 if self.swiglu else 1)

@@ -1,5 +1,7 @@
 """Every operation in plain torch. This is the definition that the GPU kernels must match."""
 
+from itertools import pairwise
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -11,10 +13,13 @@ from mxfp8_kernels.formats import (
     E4M3_NAN,
     E8M0_NAN,
     MIN_GROUP_AMAX,
+    SWIGLU,
+    Activation,
     FoldedTensor,
     MXTensor,
     Norm,
     PackedTensor,
+    Projection,
     Routing,
     decode_scales,
 )
@@ -71,10 +76,22 @@ def quantize_groups(x: Tensor, group_size: int, ue8m0: bool) -> tuple[Tensor, Te
     return _to_e4m3(groups / scales.unsqueeze(-1)).flatten(-2), scales
 
 
-def gated_activation(x: Tensor, activation: str) -> Tensor:
-    """act(gate) * up in float32, where x holds gate then up along its last dimension."""
-    gate, up = x.float().chunk(2, dim=-1)
-    return (F.silu(gate) if activation == "silu" else F.gelu(gate)) * up
+def activate(x: Tensor, activation: Activation) -> Tensor:
+    """In float32, along x's last dimension."""
+    gate = up = x.float()
+    if activation.gated:
+        gate, up = (up[..., ::2], up[..., 1::2]) if activation.interleaved else up.chunk(2, dim=-1)
+    gate = gate.clamp(max=activation.gate_limit)
+    if activation.function == "silu":
+        y = F.silu(gate) if activation.alpha == 1 else gate * (activation.alpha * gate).sigmoid()
+    elif activation.function == "relu2":
+        y = gate.relu().square()
+    else:
+        y = F.gelu(gate, approximate="none" if activation.function == "gelu" else "tanh")
+    y = y.clamp_(max=activation.result_limit)
+    if activation.gated:
+        y *= up.clamp(-activation.up_limit, activation.up_limit).add_(activation.up_offset)
+    return y
 
 
 def rms_norm(x: Tensor, norm: Norm) -> Tensor:
@@ -118,15 +135,28 @@ def matmul(x: Tensor, weight: PackedTensor, expert: int | None = None) -> Tensor
     return out.mul_(256.0)
 
 
-def grouped_matmul(x: Tensor, weight: PackedTensor, ends: Tensor) -> Tensor:
-    """Rows up to ends[e] meet expert e; rows past the last end are zero."""
+def _groups(routing: Routing) -> list[tuple[int, slice]]:
+    """Experts, each with some rows that meet it."""
+    if routing.ids is not None:
+        ids = enumerate(routing.ids.flatten().tolist())
+        return [(e, slice(row, row + 1)) for row, e in ids if 0 <= e < routing.experts]
+    assert routing.ends is not None
+    spans = enumerate(pairwise([0, *routing.ends.tolist()]))
+    return [(e, slice(start, end)) for e, (start, end) in spans if end > start]
+
+
+def grouped_matmul(x: Tensor, projection: Projection, routing: Routing) -> Tensor:
+    """All in float32. Rows that meet no expert are zero."""
+    weight, bias, place, swiglu = projection
+    if place == "first":
+        ids = routing.ids
+        x = x[routing.tokens] if ids is None else x.repeat_interleave(ids.shape[1], 0)
     out = x.new_zeros(x.shape[0], weight.shape[1])
-    start = 0
-    for expert, end in enumerate(ends.tolist()):
-        if end > start:
-            out[start:end] = matmul(x[start:end], weight, expert)
-        start = end
-    return out
+    for expert, rows in _groups(routing):
+        out[rows] = matmul(x[rows], weight, expert)
+        if bias is not None:
+            out[rows] += bias[expert]
+    return activate(out, SWIGLU) if swiglu else out
 
 
 def route(topk_ids: Tensor, experts: int) -> Routing:
@@ -136,10 +166,16 @@ def route(topk_ids: Tensor, experts: int) -> Routing:
     slots = ids.argsort(stable=True)
     ends = ids.bincount(minlength=experts)[:experts].cumsum(0)
     rows = slots.argsort().masked_fill_(skipped, -1).view(topk_ids.shape)
-    return Routing(ends.int(), (slots // topk_ids.shape[1]).int(), rows.int())
+    return Routing(experts, ends.int(), (slots // topk_ids.shape[1]).int(), rows.int())
 
 
-def combine(y: Tensor, rows: Tensor, weights: Tensor, scale: float) -> Tensor:
+def combine(y: Tensor, routing: Routing, weights: Tensor, scale: float) -> Tensor:
     """Each token's weighted sum of its experts' rows of y, in float32."""
+    rows, ids = routing.rows, routing.ids
+    if ids is not None:
+        rows = torch.arange(ids.numel(), device=y.device).view(ids.shape)
+        rows.masked_fill_((ids < 0) | (ids >= routing.experts), -1)
+    assert rows is not None
+    rows = rows.view(weights.shape)
     weighted = y[rows.clamp(min=0)].float() * weights.float().unsqueeze(-1)
     return weighted.masked_fill_((rows < 0).unsqueeze(-1), 0.0).sum(1).mul_(scale)

@@ -16,7 +16,7 @@ from mxfp8_kernels.tables import Tile
 
 class Choice(NamedTuple):
     tile: Tile
-    library_is_faster: bool  # `auto` then calls cuBLASLt (dense) or CUTLASS (grouped)
+    library_is_faster: bool  # `auto` then calls cuBLASLt; not read for grouped
     split: bool = False  # whether the spans of a long K run side by side
 
 

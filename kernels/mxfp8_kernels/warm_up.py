@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from mxfp8_kernels import device, tuning
-from mxfp8_kernels.backends.fastest import has_cuda_kernels
+from mxfp8_kernels.backends.cutlass import has_cuda_kernels
 from mxfp8_kernels.formats import PackedTensor
 
 QUANTIZER_ROW_COUNTS = (1, 257)

@@ -50,7 +50,7 @@ def _resolve_backends(server_args: Any, previous: Callable[[Any], None]) -> None
             )
         if backend == "cutlass" and deterministic:
             raise ValueError(
-                f"{_BACKEND_FLAGS[field]} cutlass picks its kernel by the batch's size, so it "
+                f"{_BACKEND_FLAGS[field]} cutlass picks its kernels by the batch's size, so it "
                 "cannot honour --enable-deterministic-inference; use auto or triton"
             )
     # The stock step turns "auto" into a FlashInfer backend and refuses "cutlass" with expert

@@ -26,6 +26,8 @@ NAMES = {
     "attention": ".layers.radix_attention:RadixAttention",
     "server_args": ".runtime_context:get_server_args",
     "load_model": ".model_executor.model_runner:ModelRunner.load_model",
+    "publish_flags": ".runtime_context:publish",
+    "fused_experts": ".layers.moe.moe_runner.triton_utils.fused_moe:fused_experts_impl",
     "get_exec": ".runtime_context:get_exec",
     "get_parallel": ".runtime_context:get_parallel",
     "is_cuda": ".utils:is_cuda",

@@ -96,8 +96,7 @@ def _fuse_experts(norm: Any, block: Any) -> None:
     if (shared := getattr(block, "shared_expert", None)) is not None:
         _fuse_mlp(shared)
     method = block.experts.quant_method
-    # CUTLASS wants its rows gathered, so it quantizes them itself.
-    if isinstance(method, Mxfp8MoEMethod) and method.weights[0].packed().backend != "cutlass":
+    if isinstance(method, Mxfp8MoEMethod):
         handover = Handover()
         if _fuse_norm(norm, method.weights[0].packed().backend, handover):
             method.handover = handover

@@ -1,5 +1,7 @@
 """The method for SGLang's fused MoE layers."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,26 +10,18 @@ from sglang.srt.layers.quantization.base_config import FusedMoEMethodBase
 from sglang.srt.layers.quantization.unquant import UnquantizedFusedMoEMethod
 from torch import Tensor, nn
 
-from mxfp8_kernels import fused_moe, warm_up
-from mxfp8_kernels.formats import ACTIVATIONS, BLOCK
-from mxfp8_kernels.matmul import mixture
+from mxfp8_kernels import warm_up
+from mxfp8_kernels.backends.cutlass import require_cutlass_kernels
+from mxfp8_kernels.formats import BLOCK
+from mxfp8_kernels.moe import Experts, mixture
 from mxfp8_plugin.chains import Handover
 from mxfp8_plugin.integration import compat
 from mxfp8_plugin.integration.method import Mxfp8Method
+from mxfp8_plugin.integration.moe_options import UnsupportedOption, read_activation
 from mxfp8_plugin.integration.parameters import Shard
-from mxfp8_plugin.integration.shapes import expert_shape
+from mxfp8_plugin.integration.shapes import check_shape, expert_shape
 
-# MoeRunnerConfig's fields that change the result, and the values that the kernels implement.
-_SUPPORTED: dict[str, tuple[object, ...]] = {
-    "activation": ACTIVATIONS,
-    "is_gated": (True,),
-    "apply_router_weight_on_input": (False,),
-    "no_combine": (False,),
-    "gemm1_alpha": (None,),
-    "gemm1_beta": (None,),
-    "gemm1_clamp_limit": (None,),
-    "swiglu_limit": (None,),
-}
+_BIASES = ("w13_weight_bias", "w2_weight_bias")
 
 
 # Not an Fp8MoEMethod: SGLang would reorder the weights and move the routed scaling factor.
@@ -51,51 +45,80 @@ class Mxfp8MoEMethod(Mxfp8Method, FusedMoEMethodBase):
                 layer, UnquantizedFusedMoEMethod(), *sizes, params_dtype, **extra
             )
             return
-        stock_loader = extra["weight_loader"]
-        if extra.get("with_bias"):
-            raise self._unsupported("with_bias=True")
-        if stock_loader != layer.weight_loader:
-            raise self._unsupported("use_weight_loader_fused=True")
-
-        def load(
-            param: nn.Parameter,
-            loaded_weight: Tensor,
-            weight_name: str,
-            shard_id: str,
-            expert_id: int,
-        ) -> None:
-            shard = Shard(
-                f"{self.name} expert {expert_id} {shard_id}",
-                expert_shape(layer, shard_id),
-                lambda stand_in, x: stock_loader(stand_in, x, "weight", shard_id, expert_id),
-            )
-            self.weights[shard_id == "w2"].load(shard, loaded_weight)
-
-        self._create(layer, "w13_weight", (num_experts, 2 * intermediate, hidden), load)
+        stock_loader, with_bias = extra["weight_loader"], bool(extra.get("with_bias"))
+        whole_stacks = stock_loader != layer.weight_loader
+        try:
+            self.activation = read_activation(layer.moe_runner_config, with_bias, whole_stacks)
+            if with_bias and not whole_stacks:  # SGLang's loader of single experts takes no bias
+                raise UnsupportedOption(with_bias=True, use_weight_loader_fused=False)
+        except UnsupportedOption as option:
+            raise ValueError(
+                f"{self.name}: mxfp8 does not support experts with {option}. "
+                "MXFP8_IGNORE=experts leaves them unquantized"
+            ) from None
+        load = partial(self._load, layer, stock_loader)
+        rows = (2 if self.activation.gated else 1) * intermediate
+        self._create(layer, "w13_weight", (num_experts, rows, hidden), load)
         self._create(layer, "w2_weight", (num_experts, hidden, intermediate), load)
+        for name, width in zip(_BIASES, (rows, hidden), strict=True) if with_bias else ():
+            bias = torch.zeros((num_experts, width), dtype=torch.float32)
+            layer.register_parameter(name, nn.Parameter(bias, requires_grad=False))
+            vars(getattr(layer, name))["weight_loader"] = load
+        if self.weights[0].packed().backend == "cutlass":
+            require_cutlass_kernels(params_dtype)  # now, and not after the weights have loaded
+
+    def _load(
+        self,
+        layer: Any,
+        stock_loader: Callable[..., None],
+        param: nn.Parameter,
+        loaded_weight: Tensor,
+        weight_name: str,
+        shard_id: str,
+        expert_id: int | None = None,
+    ) -> None:
+        """Without `expert_id`, the tensor is a stack of every expert's."""
+        expert, shape = [expert_id], expert_shape(layer, shard_id)
+        name = f"{self.name} expert {expert_id} {shard_id}"
+        if expert_id is None:
+            expert, name = [], f"{self.name} {shard_id}"
+            shape = shape and (layer.num_local_experts, *shape)
+
+        def load(target: nn.Parameter, tensor: Tensor) -> None:
+            stock_loader(target, tensor, "weight", shard_id, *expert)
+
+        if param.ndim == 2:
+            unpadded = self.quant_config.unpadded_sizes
+            check_shape(f"the bias of {name}", loaded_weight.shape, shape and shape[:-1], unpadded)
+            load(param, loaded_weight)
+        else:
+            self.weights[shard_id == "w2"].load(Shard(name, shape, load), loaded_weight)
 
     def create_moe_runner(self, layer: nn.Module, moe_runner_config: Any) -> None:
         """No runner is made, so routing arrives as plain top-k weights and local expert ids."""
-        for field, supported in _SUPPORTED.items():
-            if (value := getattr(moe_runner_config, field)) not in supported:
-                raise self._unsupported(f"{field}={value!r}")
         self.moe_runner_config = moe_runner_config
         # SGLang's models leave this factor to the kernel on CUDA, and else apply it themselves.
         self._applies_routed_scaling = compat.get("is_cuda")()
 
     def apply(self, layer: nn.Module, dispatch_output: Any) -> Any:
         top_k = dispatch_output.topk_output
-        out = self._mix(dispatch_output.hidden_states, top_k.topk_weights, top_k.topk_ids)
+        out = self._mix(layer, dispatch_output.hidden_states, top_k.topk_weights, top_k.topk_ids)
         return StandardCombineInput(hidden_states=out)
 
-    def _mix(self, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
+    def _mix(self, layer: nn.Module, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
         config = self.moe_runner_config
         factor = config.routed_scaling_factor if self._applies_routed_scaling else None
-        factor = 1.0 if factor is None else factor
-        arguments = x, self.weights[0].packed(), self.weights[1].packed(), weights, ids
-        if self.handover is not None:
-            return mixture(*arguments, config.activation, factor, self.handover.take(x))
-        return fused_moe(*arguments, activation=config.activation, routed_scaling_factor=factor)
+        experts = Experts(
+            self.weights[0].packed(),
+            self.weights[1].packed(),
+            self.activation,
+            1.0 if factor is None else float(factor),
+            bool(config.apply_router_weight_on_input),
+            layer._parameters.get(_BIASES[0]),
+            layer._parameters.get(_BIASES[1]),
+        )
+        operand = None if self.handover is None else self.handover.take(x)
+        return mixture(x, experts, weights, ids, operand)
 
     def warm_up(self, layer: Any, dtype: torch.dtype) -> None:
         # Some models tell only their router.
@@ -108,10 +131,4 @@ class Mxfp8MoEMethod(Mxfp8Method, FusedMoEMethodBase):
         most = (chunk if chunk > 0 else flags.max_prefill_tokens) * flags.attn_dp_size
         for tokens in warm_up.expert_token_counts(len(data), top_k, max(most, 2048)):
             x = torch.zeros((tokens, data.shape[2]), dtype=dtype, device=data.device)
-            self._mix(x, *warm_up.even_routes(tokens, len(data), top_k, data.device))
-
-    def _unsupported(self, option: str) -> ValueError:
-        return ValueError(
-            f"{self.name}: mxfp8 does not support experts with {option}. "
-            "MXFP8_IGNORE=experts leaves them unquantized"
-        )
+            self._mix(layer, x, *warm_up.even_routes(tokens, len(data), top_k, data.device))

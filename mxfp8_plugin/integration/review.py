@@ -15,7 +15,7 @@ from sglang.srt.layers.quantization.fp8 import Fp8KVCacheMethod
 from sglang.srt.layers.radix_attention import RadixAttention
 from torch import nn
 
-from mxfp8_kernels.backends.fastest import has_cuda_kernels
+from mxfp8_kernels.backends.cutlass import has_cuda_kernels, has_cutlass_kernels
 from mxfp8_plugin.chains import FusedNorm
 from mxfp8_plugin.coverage import UNKNOWN
 from mxfp8_plugin.integration import compat, fusion
@@ -108,7 +108,8 @@ def warm_up(model: nn.Module, dtype: torch.dtype, device_type: str) -> None:
         weights = [weight.packed() for weight in method.weights]
         if weights[0].data.device.type == device_type:
             chain = getattr(method, "chain", None)
-            kind = (weights[0].shape, getattr(layer, "bias", None) is None, chain and chain.gated)
+            form = (chain and chain.gated) or getattr(method, "activation", None)
+            kind = (weights[0].shape, getattr(layer, "bias", None) is None, form)
             kinds[kind] = partial(method.warm_up, layer, dtype)
     for name, module in model.named_modules():
         if isinstance(norm := vars(module).get("forward"), FusedNorm):
@@ -126,6 +127,8 @@ def _report(model: nn.Module, config: Any, fusion_state: str) -> None:
     summary = summarize(model)
     if "auto" in summary.backends.get("dense", ()) and not has_cuda_kernels(config.dtype):
         note = " (without our CUDA kernels)"
+    elif "auto" in summary.backends.get("MoE", ()) and not has_cutlass_kernels(config.dtype):
+        note = " (Triton in place of our CUTLASS kernels)"
     line = summary.line(config.source, compute, str(config.device), note)
     logger.info("%s; quantizers %s", line, fusion_state)
     used = (config.settings.ignore.matching(name) for name, _ in model.named_modules())

@@ -45,9 +45,9 @@ def linear_shape(layer: Any, shard: object) -> Shape | None:
 
 
 def expert_shape(layer: Any, shard: object) -> Shape | None:
-    if layer.use_presharded_weights or shard not in ("w1", "w2", "w3"):
+    if layer.use_presharded_weights or shard not in ("w1", "w2", "w3", "w13"):
         return None
-    whole = layer.intermediate_size_per_partition * layer.moe_tp_size
+    whole = layer.intermediate_size_per_partition * layer.moe_tp_size * (2 if shard == "w13" else 1)
     return (layer.hidden_size, whole) if shard == "w2" else (whole, layer.hidden_size)
 
 

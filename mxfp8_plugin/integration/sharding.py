@@ -29,19 +29,26 @@ class _CopyRecorder(TorchFunctionMode):
     ) -> Any:
         if func not in (Tensor.copy_, Tensor.zero_) or not args[0].is_meta:
             return func(*args, **(kwargs or {}))
-        target = args[0]
-        row, column = divmod(target.storage_offset(), self._width)
-        if target.numel() == 0 or (func is Tensor.zero_ and column > 0):
-            return target  # padding to the right of a piece, which is added below
-        values = args[1] if func is Tensor.copy_ else torch.zeros(target.shape, device="cpu")
-        if values.shape != target.shape:
+        self._record(args[0], args[1] if func is Tensor.copy_ else None)
+        return args[0]
+
+    def _record(self, target: Tensor, values: Tensor | None) -> None:
+        """No values means zeros."""
+        row, column = divmod(int(target.storage_offset()), self._width)
+        if target.numel() == 0 or (values is None and column > 0):
+            return  # padding to the right of a piece, which is added below
+        if values is not None and values.shape != target.shape:
             raise ValueError(f"this rank needs {list(target.shape)}, but got {list(values.shape)}")
+        if target.ndim == 3:
+            for expert, part in enumerate(target):
+                self._record(part, None if values is None else values[expert])
+            return
         if target.stride() != (self._width, 1) or column > 0:
             raise ValueError("the layer's loader writes something other than whole rows")
+        values = torch.zeros(target.shape, device="cpu") if values is None else values
         if values.shape[1] < self._width:
             values = F.pad(values, (0, self._width - values.shape[1]))
         self.pieces.append(Piece(range(row, row + len(values)), values))
-        return target
 
 
 def kept_pieces(

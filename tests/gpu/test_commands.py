@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from mxfp8_evals.bench import contenders
+from mxfp8_evals.bench import contenders, kernels, problems
 from mxfp8_evals.cli import main
 from mxfp8_kernels import device, tables, tuning
 from support.targets import DEVICE
@@ -51,7 +51,7 @@ def test_tuned_tables_add_up_and_are_used(tmp_path, capsys, monkeypatch):
 def test_a_wrong_kernel_is_reported_and_not_timed(tmp_path, capsys, monkeypatch):
     dense = {name: contenders.DENSE[name] for name in ("bf16", "mxfp8")}
     dense["wrong"] = contenders.Contender(lambda w: dense["mxfp8"].make(1.02 * w), ours=True)
-    monkeypatch.setattr("mxfp8_evals.bench.kernels.DENSE", dense)
+    monkeypatch.setitem(kernels.SUITES, "dense", (dense, problems.dense))
     arguments = "bench", "dense", "--shape", "2048x1024", "--rows", 3, "--out", tmp_path
     result = run(capsys, *arguments, status=1)
     assert {*result["suites"]["dense"]["cases"][0]["figures"]} == {"bf16", "mxfp8"}

@@ -1,13 +1,14 @@
 """The CUDA kernels: every instantiation, in every form that a table may ask for."""
 
 import logging
+from itertools import product
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 from mxfp8_kernels import device, linear, pack, quantize, reference
-from mxfp8_kernels.backends import fastest
+from mxfp8_kernels.backends import cutlass, fastest
 from mxfp8_kernels.cuda import build, library
 from mxfp8_kernels.cuda.dense import dense_gemm, dense_gemm_in_two
 from mxfp8_kernels.cuda.rows import quantize_rows
@@ -24,6 +25,7 @@ from support.numerics import (
 )
 from support.targets import DEVICE
 
+UNCACHED = cutlass.has_cuda_kernels.__wrapped__
 pytestmark = [
     pytest.mark.skipif(device.describe(DEVICE).sm != 90, reason="needs Hopper"),
     pytest.mark.usefixtures("poisoned_outputs"),
@@ -82,8 +84,10 @@ def test_long_sums_with_an_outlier(k):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize("k", [32, 2560, 9728, 28672, 65536])
-@pytest.mark.parametrize("rows", [5, 300])
+@pytest.mark.parametrize(
+    ("rows", "k"),
+    [*product([5, 300], [32, 2560, 9728, 28672, 65536]), *product([1027], [32, 288, 768, 1024])],
+)
 def test_the_row_quantizer_gives_the_definitions_bytes(rows, k, dtype):
     x = activations(rows, k + 64, dtype, device=DEVICE)[:, 32:-32]
     x[0], x[1, k - 1], x[2], x[3, 0] = 0, 3000, x[2] * 2.0**-100, torch.inf
@@ -139,7 +143,8 @@ def test_without_a_compiler_auto_says_so_and_stays_right(tmp_path, monkeypatch, 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(build, "find_nvcc", lambda: None)
     monkeypatch.setattr(library, "load", library.load.__wrapped__)
-    monkeypatch.setattr(fastest, "has_cuda_kernels", fastest.has_cuda_kernels.__wrapped__)
+    for backend in (cutlass, fastest):
+        monkeypatch.setattr(backend, "has_cuda_kernels", UNCACHED)
     q = quantize(weights(6144, 2560, device=DEVICE))
     for rows in (3, 2000):
         x = activations(rows, 2560, torch.bfloat16, device=DEVICE)

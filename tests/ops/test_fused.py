@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from mxfp8_kernels import fused_moe, linear, pack, quantize, reference
 from mxfp8_kernels.backends.selection import BACKENDS
 from mxfp8_kernels.formats import Norm
-from mxfp8_kernels.matmul import mixture
+from mxfp8_kernels.moe import Experts, mixture
 from support.numerics import activations, decode, operand, randn, routes, weights
 from support.targets import DEVICE, INTERPRETED, ON_GPU, PLANS
 
@@ -80,7 +80,7 @@ def test_experts_take_a_norms_operand(backend, dtype):
     x, choices = activations(9, 96, dtype, device=DEVICE), routes(9, 4, 2, device=DEVICE)
     out = torch.empty_like(x)
     quantized = BACKENDS[backend].normalized(x, Norm(torch.ones_like(x[0]), 1e-6, None, out))
-    got = mixture(out, *packed, *choices, "silu", 1.0, quantized)
+    got = mixture(out, Experts(*packed), *choices, quantized)
     assert torch.equal(got, fused_moe(out, *packed, *choices))
 
 

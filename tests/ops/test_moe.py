@@ -1,30 +1,42 @@
+import math
+
 import pytest
 import torch
+import torch.nn.functional as F
 
 from mxfp8_kernels import fused_moe, grouped_gemm, pack, quantize
 from mxfp8_kernels.backends.selection import BACKENDS
+from mxfp8_kernels.formats import Activation, Projection
+from mxfp8_kernels.moe import Experts
+from mxfp8_kernels.moe import mixture as our_mixture
 from support.numerics import (
     activations,
     decode,
     grouped_product,
+    halves,
+    is_swiglu_of,
     mixture,
     operand,
     randn,
     routes,
+    swiglu,
     tolerance,
     weights,
     worst_row_error,
 )
-from support.targets import DEVICE, INTERPRETED, ON_GPU
+from support.targets import DEVICE, DTYPES, INTERPRETED, ON_GPU
 
 GROUPS = [([0, 1, 17, 0, 3], 48, 96), ([0, 0, 70], 80, 256), ([0, 0], 32, 32)]
-LAYERS = [(1, 8, 2, 64, 32), (19, 5, 3, 160, 96)]  # tokens, experts, top k, hidden, intermediate
+# Tokens, experts, top k, hidden, intermediate. The first two are not sorted.
+LAYERS = [(1, 8, 2, 64, 32), (2, 32, 2, 64, 64), (19, 5, 3, 160, 96)]
 if not INTERPRETED:
     GROUPS += [([0, 1, 257, 2049, 0, 3, 128, 129], 256, 256)]
 if ON_GPU:
     GROUPS += [([3, 0, 200, 41], 1024, 14336), ([1, 0, 2, 0] * 64, 256, 512)]
+    GROUPS += [([0] * 100 + [5000] + [0] * 27, 272, 160), ([*range(1023)], 256, 32)]
     LAYERS += [(t, 128, 8, 2048, 768) for t in (1, 32, 300, 2500)]
-    LAYERS += [(40, 8, 2, 2688, 1856), (700, 8, 2, 2688, 928)]
+    LAYERS += [(40, 8, 2, 2688, 1856), (700, 8, 2, 2688, 928), (4, 256, 8, 7168, 256)]
+    LAYERS += [(600, 256, 8, 512, 256), (3000, 8, 2, 512, 4352)]
 
 
 @pytest.mark.parametrize(("counts", "n", "k"), GROUPS)
@@ -53,7 +65,7 @@ def test_counts_that_do_not_fit_cannot_go_unnoticed(plan, dtype, counts):
 @pytest.mark.parametrize(("tokens", "top_k"), [(1, 1), (50, 3), (700, 2), (2100, 2)])
 def test_routing_is_a_stable_sort_with_skipped_slots_last(plan, ids_dtype, tokens, top_k):
     ids = torch.randint(-1, 7, (tokens, top_k), generator=torch.Generator().manual_seed(0))
-    routing = BACKENDS[plan[1]].route(ids.to(DEVICE, ids_dtype), 6)
+    routing = BACKENDS[plan[1]].route(ids.to(DEVICE, ids_dtype), 6, DTYPES[0])
     flat = [6 if expert < 0 else expert for expert in ids.flatten().tolist()]
     order = sorted(range(len(flat)), key=flat.__getitem__)
     row_of = {slot: row for row, slot in enumerate(order) if flat[slot] < 6}
@@ -62,16 +74,41 @@ def test_routing_is_a_stable_sort_with_skipped_slots_last(plan, ids_dtype, token
     assert routing.rows.flatten().tolist() == [row_of.get(s, -1) for s in range(len(flat))]
 
 
-@pytest.mark.parametrize("activation", ["silu", "gelu"])
-def test_activation_feeds_the_second_gemm(plan, dtype, activation):
-    q = quantize(weights(2, 256, 768, device=DEVICE))
-    gate_up = randn(9, 2 * 768, dtype=dtype, device=DEVICE)
-    ends = torch.tensor([4, 9], dtype=torch.int32, device=DEVICE)
-    y = BACKENDS[plan[1]].grouped(gate_up, pack(q, *plan), ends, activation=activation)
-    gate, up = gate_up.double().chunk(2, dim=-1)
-    hidden = getattr(torch.nn.functional, activation)(gate) * up
-    want = grouped_product(operand(hidden, plan[0]), decode(q), [4, 5])
-    assert worst_row_error(y, want) <= tolerance(768)
+def with_alpha(gate, up):
+    gate = gate.clamp(max=0.75)
+    return gate * (1.702 * gate).sigmoid() * (up.clamp(-0.75, 0.75) + 1)
+
+
+ALPHA = Activation(alpha=1.702, gate_limit=0.75, up_limit=0.75, up_offset=1.0)
+FORMULAS = {
+    Activation(): swiglu,
+    Activation("gelu"): halves(lambda gate, up: F.gelu(gate) * up),
+    Activation("gelu_tanh"): halves(lambda gate, up: F.gelu(gate, approximate="tanh") * up),
+    Activation("silu", gated=False): F.silu,
+    Activation("gelu", gated=False): F.gelu,
+    Activation("relu2", gated=False): lambda x: x.relu().square(),
+    ALPHA: halves(with_alpha),
+    ALPHA._replace(interleaved=True): lambda x: with_alpha(x[:, ::2], x[:, 1::2]),
+    Activation(result_limit=0.5, up_limit=0.5): halves(
+        lambda gate, up: F.silu(gate).clamp(max=0.5) * up.clamp(-0.5, 0.5)
+    ),
+    Activation(gate_limit=0.5, up_limit=0.5): halves(
+        lambda gate, up: F.silu(gate.clamp(max=0.5)) * up.clamp(-0.5, 0.5)
+    ),
+}
+
+
+@pytest.mark.parametrize("index", range(len(FORMULAS)))
+def test_activation_feeds_the_second_gemm(plan, index):
+    activation, formula = list(FORMULAS.items())[index]
+    x = randn(9, 800 * (1 + activation.gated), dtype=DTYPES[0], device=DEVICE)
+    x[8, 0] = math.nan
+    values, scales = BACKENDS[plan[1]].operand(x, plan[0], activation)
+    got = values.double() * (1 if scales is None else scales[:, None])
+    want = formula(x[:8].double())
+    want = operand(want.to(x.dtype) if plan[0] == "weight-only" else want, plan[0])
+    assert worst_row_error(got[:8], want) <= tolerance(800)
+    assert got[8].isnan().any()
 
 
 def layer(plan, experts, hidden, intermediate):
@@ -92,13 +129,19 @@ def test_fused_moe(plan, dtype, tokens, experts, top_k, hidden, intermediate):
     y = fused_moe(x, w13, w2, topk_weights, ids, routed_scaling_factor=2.5)
 
     backend = BACKENDS[w13.backend]
-    routing = backend.route(ids, experts)
+    routing = backend.route(ids, experts, dtype)
     counts = ids.flatten().bincount(minlength=experts).tolist()
-    gate_up = backend.grouped(x, w13, routing.ends, gather=routing.tokens)
+    gate_up, inner = (
+        backend.grouped(
+            backend.operand(x, plan[0]), Projection(w13, None, "first", fused), routing, dtype
+        )
+        for fused in (False, True)
+    )
     want = grouped_product(operand(x, plan[0])[routing.tokens], exact13, counts)
     assert worst_row_error(gate_up, want) <= tolerance(hidden)
-    down = backend.grouped(gate_up, w2, routing.ends, activation="silu")
-    want = 2.5 * (down.double()[routing.rows] * topk_weights[..., None]).sum(1)
+    assert is_swiglu_of(inner, gate_up)
+    down = grouped_product(operand(inner, plan[0]), exact2, counts)
+    want = 2.5 * (down[routing.rows] * topk_weights[..., None]).sum(1)
     assert y.dtype == dtype
     assert worst_row_error(y, want) <= tolerance(intermediate)
 
@@ -109,6 +152,26 @@ def test_fused_moe(plan, dtype, tokens, experts, top_k, hidden, intermediate):
     )
     assert (y - ideal).norm() <= 1.1 * (twin - ideal).norm() + 2 * tolerance(hidden) * ideal.norm()
     assert torch.equal(y, fused_moe(x, w13, w2, topk_weights, ids, routed_scaling_factor=2.5))
+
+
+@pytest.mark.parametrize("tokens", [1, 9])
+@pytest.mark.parametrize("option", ["plain", "biases", "alpha and biases", "weights on input"])
+def test_options_reach_the_kernels(plan, tokens, option):
+    (w13, w2), exact = layer(plan, 4, 96, 64)
+    x = randn(tokens, 96, dtype=DTYPES[0], device=DEVICE)
+    topk_weights, ids = routes(tokens, 4, 3, device=DEVICE)
+    ids[0, 1] = -1 if option == "plain" else 4
+    biases = randn(4, 128, seed=5, device=DEVICE), 0.1 * randn(4, 96, seed=6, device=DEVICE)
+    biases = biases if "biases" in option else (None, None)
+    activation, on_input = ALPHA if "alpha" in option else Activation(), "input" in option
+    y = our_mixture(x, Experts(w13, w2, activation, 2.0, on_input, *biases), topk_weights, ids)
+
+    def rounded(v):
+        return operand(v.to(x.dtype), plan[0])
+
+    want = mixture(x, *exact, topk_weights, ids, FORMULAS[activation], rounded, biases, on_input)
+    # A last bit flips some of the second GEMM's inputs. Without any one option, it is over 0.3.
+    assert worst_row_error(y, 2 * want) <= (0.01 if plan[0] == "weight-only" else 0.08)
 
 
 def test_skipped_ids_add_nothing(plan, dtype):
@@ -129,7 +192,7 @@ def test_gelu_reaches_the_kernels(plan, dtype):
     chosen = routes(16, 4, 2, device=DEVICE)
     y = fused_moe(x, w13, w2, *chosen, activation="gelu")
     gelu, silu = (
-        mixture(x, *exact, *chosen, name, lambda v: operand(v, plan[0]))
+        mixture(x, *exact, *chosen, FORMULAS[Activation(name)], lambda v: operand(v, plan[0]))
         for name in ("gelu", "silu")
     )
     assert (y - gelu).norm() < 0.5 * (y - silu).norm()

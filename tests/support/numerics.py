@@ -60,15 +60,34 @@ def grouped_product(x, w, counts):
     return torch.cat([part @ w[e].T for e, part in enumerate(x.split(list(counts)))])
 
 
-def mixture(x, w13, w2, topk_weights, topk_ids, activation="silu", rounded=lambda x: x.double()):
-    """A gated MoE in float64. `rounded` is applied to each GEMM's input."""
-    act = getattr(torch.nn.functional, activation)
+def halves(formula):
+    return lambda x: formula(*x.chunk(2, dim=-1))
+
+
+swiglu = halves(lambda gate, up: torch.nn.functional.silu(gate) * up)
+
+
+def is_swiglu_of(fused, gate_up):
+    """Element by element, but for three roundings to their type and the GPU's approximate tanh."""
+    (gate, up), kind = gate_up.double().chunk(2, dim=-1), torch.finfo(fused.dtype)
+    rounding = (1.6 * kind.eps + 2.0**-11) * (gate * up).abs()
+    underflow = kind.smallest_normal * kind.eps * (1 + gate.abs() + up.abs())
+    return bool(((fused - swiglu(gate_up.double())).abs() <= rounding + underflow).all())
+
+
+def mixture(
+    x, w13, w2, topk_weights, topk_ids, act=swiglu, rounded=torch.Tensor.double,
+    biases=(None, None), on_input=False,
+):  # fmt: skip
+    """An MoE in float64. `rounded` is applied to each GEMM's input."""
     out = torch.zeros(x.shape, dtype=torch.float64, device=x.device)
     for expert in range(w13.shape[0]):
         token, choice = (topk_ids == expert).nonzero(as_tuple=True)
-        gate, up = (rounded(x[token]) @ w13[expert].double().T).chunk(2, dim=-1)
-        y = rounded(act(gate) * up) @ w2[expert].double().T
-        out.index_add_(0, token, y * topk_weights[token, choice, None].double())
+        weight = topk_weights[token, choice, None].double()
+        first, second = (0 if bias is None else bias[expert].double() for bias in biases)
+        inner = rounded(x[token] * weight if on_input else x[token]) @ w13[expert].double().T
+        y = rounded(act(inner + first)) @ w2[expert].double().T + second
+        out.index_add_(0, token, y if on_input else y * weight)
     return out
 
 

@@ -10,9 +10,14 @@ import triton
 
 from mxfp8_evals import models, timing
 from mxfp8_evals.bench import kernels, report, serving
+from mxfp8_evals.bench.problems import Sizes
 from mxfp8_plugin.commands import console
 
-_KERNEL_SUITES = ("dense", "grouped", "quantizers")
+_KERNEL_SUITES = tuple(kernels.SUITES)
+# Qwen3-4B's four projections and a square, and Qwen3-30B-A3B's experts.
+_SHAPES = ((6144, 2560), (2560, 4096), (19456, 2560), (2560, 9728), (8192, 8192))
+_EXPERTS = (128, 8, 2048, 768)
+_ROWS = (1, 16, 64, 256, 1024, 8192)
 
 render = report.render
 
@@ -39,11 +44,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="*",
         type=_suite,
         metavar="SUITE",
-        help="dense, grouped and quantizers, which are the default, or serving",
+        help="dense, grouped, moe and quantizers, which are the default, or serving",
     )
     add("--out", type=Path, help="a folder for bench.txt, bench.json and a plot of each suite")
     add("--shape", type=console.weight_shape, action="append", help="for dense, as NxK; repeatable")
-    add("--rows", type=console.positive, nargs="+", help="token counts for the kernels")
+    add(
+        "--rows",
+        type=console.positive,
+        nargs="+",
+        default=_ROWS,
+        help="token counts for the kernels",
+    )
+    add(
+        "--experts",
+        type=console.positive,
+        nargs=4,
+        default=_EXPERTS,
+        metavar=("COUNT", "TOP_K", "HIDDEN", "INTERMEDIATE"),
+        help="for grouped and moe, on one rank (default: Qwen3-30B-A3B's)",
+    )
+    add("--skew", type=float, default=timing.SKEW, help="of their router: 0 is even, 1 is strong")
     add(
         "--model",
         default="qwen3-4b",
@@ -61,6 +81,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> dict[str, Any]:
     suites = list(dict.fromkeys(args.suites or _KERNEL_SUITES))
     config = models.read_config(args.model) if "serving" in suites else {}
+    sizes = Sizes(args.shape or _SHAPES, models.Experts(*args.experts), args.skew, args.rows)
+    count, top_k, hidden, inner = sizes.experts
+    if top_k > count or hidden % 32 or inner % 32:
+        raise ValueError("--experts needs TOP_K at most COUNT, and sizes that are multiples of 32")
+    if not 0 <= sizes.skew <= 100:
+        raise ValueError(f"--skew must be from 0 to 100, not {sizes.skew}")
     gpu = timing.gpu_with_fp8() if suites != ["serving"] else None
     if not torch.cuda.is_available():
         raise ValueError("this needs an NVIDIA GPU, and torch sees none")
@@ -77,7 +103,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
             servers = dict(args.server or map(_server, serving.SERVERS))
             suite = serving.run(config, servers, args.loads)
         else:
-            suite = kernels.run(name, args.shape, args.rows)
+            suite = kernels.run(name, sizes)
         result["suites"][name] = suite.as_json()
         result["faults"] += suite.faults
         if args.out is not None:

@@ -77,7 +77,7 @@ LOADS = {
     "batch-1": Load(_decode(1), 256, 3),
     "batch-32": Load(_decode(32), 256, 3),
     "prefill": Load(_prefill, 1, 5),
-    "gsm8k-like": Load(_gsm8k, 140, 1),
+    "gsm8k-like": Load(_gsm8k, 140, 3),
 }
 
 

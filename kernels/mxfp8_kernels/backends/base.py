@@ -6,15 +6,15 @@ import torch
 from torch import Tensor
 
 from mxfp8_kernels.device import Device
-from mxfp8_kernels.formats import Norm, Operand, PackedTensor, Routing
+from mxfp8_kernels.formats import Activation, Norm, Operand, PackedTensor, Projection, Routing
 
 
 class Backend(Protocol):
     def why_not(self, device: Device, compute: str, shape: tuple[int, ...] | None) -> str | None:
         """Why this backend cannot run such weights here, or None. No shape means any shape."""
 
-    def operand(self, x: Tensor, compute: str) -> Operand:
-        """x, quantized as that mode says."""
+    def operand(self, x: Tensor, compute: str, activation: Activation | None = None) -> Operand:
+        """x or its activation, quantized as that mode says."""
 
     def normalized(self, x: Tensor, norm: Norm) -> Operand:
         """The folded operand for x's RMSNorm."""
@@ -36,25 +36,13 @@ class Backend(Protocol):
     ) -> Operand:
         """The folded operand for silu(gate) * up, where those are the halves of the product."""
 
-    def route(self, topk_ids: Tensor, experts: int) -> Routing:
-        """Sort the slots by expert."""
+    def route(self, topk_ids: Tensor, experts: int, dtype: torch.dtype) -> Routing:
+        """Sort the slots by expert, for a model of that type."""
 
     def grouped(
-        self,
-        x: Tensor,
-        weight: PackedTensor,
-        ends: Tensor,
-        gather: Tensor | None = None,
-        activation: str | None = None,
-        operand: Operand | None = None,
+        self, x: Operand, projection: Projection, routing: Routing, dtype: torch.dtype
     ) -> Tensor:
-        """Sorted row r is activation(x[gather[r]]) @ weight[its expert].T.
+        """Each row times its expert's weight. Rows that meet no expert may hold anything."""
 
-        `operand` is x quantized, if that is at hand already.
-        The result has x's type or bfloat16. Rows past the last end may hold anything.
-        """
-
-    def combine(
-        self, y: Tensor, rows: Tensor, weights: Tensor, scale: float, dtype: torch.dtype
-    ) -> Tensor:
-        """Each token's weighted sum of its rows of y, times `scale`."""
+    def combine(self, y: Tensor, routing: Routing, weights: Tensor, scale: float) -> Tensor:
+        """Each token's weighted sum of its rows of y, times `scale`, in y's type."""

@@ -1,30 +1,64 @@
-"""GEMMs by the CUTLASS grouped kernel that torch ships; the steps around them stay in Triton.
+"""Experts by our CUTLASS grouped GEMM, and dense layers by the one that torch ships.
 
-That kernel writes bfloat16 only, so a float16 model's GEMM results pass through bfloat16.
+Torch's writes bfloat16 only, so a float16 model's dense results pass through bfloat16.
 """
+
+import logging
+from collections.abc import Callable
+from functools import cache
 
 import torch
 from torch import Tensor
 
+from mxfp8_kernels import grouped_tiles
 from mxfp8_kernels.backends.triton import TritonBackend
+from mxfp8_kernels.cuda import library as cuda_library
+from mxfp8_kernels.cuda import rows
+from mxfp8_kernels.cuda.build import BuildError
+from mxfp8_kernels.cuda.routing import MOST_EXPERTS, route
+from mxfp8_kernels.cutlass import library as cutlass_library
+from mxfp8_kernels.cutlass.grouped import grouped_gemm
 from mxfp8_kernels.device import Device
-from mxfp8_kernels.formats import MAX_FAST_ACCUMULATION, Operand, PackedTensor
-from mxfp8_kernels.triton.activations import prepare
+from mxfp8_kernels.formats import (
+    MAX_FAST_ACCUMULATION,
+    Activation,
+    Norm,
+    Operand,
+    PackedTensor,
+    Projection,
+    Routing,
+)
 
-_MOST_EXPERTS = 1023
+logger = logging.getLogger(__name__)
 
 
-def _scaled_grouped_mm(x: Operand, data: Tensor, scales: Tensor, ends: Tensor) -> Tensor:
-    assert x.scales is not None
-    return torch._scaled_grouped_mm(
-        x.values,
-        data.transpose(1, 2),
-        x.scales,
-        scales,
-        offs=ends,
-        out_dtype=torch.bfloat16,
-        use_fast_accum=data.shape[2] <= MAX_FAST_ACCUMULATION,
-    )
+def _loads(load: Callable[[torch.dtype], object], dtype: torch.dtype, instead: str) -> bool:
+    try:
+        load(dtype)
+    except BuildError as error:
+        logger.warning("mxfp8 uses %s, which is slower, because %s", instead, error)
+        return False
+    return True
+
+
+@cache
+def has_cuda_kernels(dtype: torch.dtype) -> bool:
+    return _loads(cuda_library.load, dtype, "Triton or a library in place of its CUDA kernels")
+
+
+@cache
+def has_cutlass_kernels(dtype: torch.dtype) -> bool:
+    return _loads(cutlass_library.load, dtype, "Triton for experts")
+
+
+def require_cutlass_kernels(dtype: torch.dtype) -> None:
+    try:
+        cutlass_library.load(dtype)
+    except BuildError as error:
+        raise BuildError(
+            f"backend cutlass cannot run experts: {error}. `mxfp8 build` builds its kernels ahead, "
+            "and backends auto and triton work without them"
+        ) from None
 
 
 class CutlassBackend(TritonBackend):
@@ -35,25 +69,47 @@ class CutlassBackend(TritonBackend):
             return "it runs folded compute only"
         if shape and shape[-2] % 16:
             return f"it needs a multiple of 16 weight rows, not {shape[-2]}"
-        if shape and len(shape) == 3 and shape[0] > _MOST_EXPERTS:
-            return f"it takes at most {_MOST_EXPERTS} experts, not {shape[0]}"
+        if shape and len(shape) == 3 and shape[0] > MOST_EXPERTS:
+            return f"it takes at most {MOST_EXPERTS} experts, not {shape[0]}"
         return None
+
+    def operand(self, x: Tensor, compute: str, activation: Activation | None = None) -> Operand:
+        if activation is None and has_cuda_kernels(x.dtype) and rows.can_read(x):
+            return rows.quantize_rows(x)
+        return super().operand(x, compute, activation)
+
+    def normalized(self, x: Tensor, norm: Norm) -> Operand:
+        if has_cuda_kernels(x.dtype) and rows.can_read(x, norm):
+            return rows.quantize_rows(x, norm)
+        return super().normalized(x, norm)
 
     def product(
         self, x: Operand, weight: PackedTensor, bias: Tensor | None, dtype: torch.dtype
     ) -> Tensor:
-        one_group = torch.full((1,), len(x.values), dtype=torch.int32, device=x.values.device)
-        y = _scaled_grouped_mm(x, weight.data[None], weight.scales[None], one_group).to(dtype)
+        assert x.scales is not None
+        y = torch._scaled_grouped_mm(
+            x.values,
+            weight.data[None].transpose(1, 2),
+            x.scales,
+            weight.scales[None],
+            offs=torch.full((1,), len(x.values), dtype=torch.int32, device=x.values.device),
+            out_dtype=torch.bfloat16,
+            use_fast_accum=x.values.shape[1] <= MAX_FAST_ACCUMULATION,
+        ).to(dtype)
         return y if bias is None else y.add_(bias)
 
+    def route(self, topk_ids: Tensor, experts: int, dtype: torch.dtype) -> Routing:
+        if has_cuda_kernels(dtype):
+            return route(topk_ids, experts, dtype)
+        return super().route(topk_ids, experts, dtype)
+
     def grouped(
-        self,
-        x: Tensor,
-        weight: PackedTensor,
-        ends: Tensor,
-        gather: Tensor | None = None,
-        activation: str | None = None,
-        operand: Operand | None = None,
+        self, x: Operand, projection: Projection, routing: Routing, dtype: torch.dtype
     ) -> Tensor:
-        gathered = prepare(x, "folded", gather, activation)
-        return _scaled_grouped_mm(gathered, weight.data, weight.scales, ends)
+        require_cutlass_kernels(dtype)
+        (count, _), (experts, _, k) = (
+            projection.result_shape(x.values, routing),
+            projection.weight.shape,
+        )
+        tile = grouped_tiles.choose(count, experts, k)
+        return grouped_gemm(x, projection, routing, dtype, tile)

@@ -1,30 +1,14 @@
-"""`auto` on Hopper: per shape, our CUDA or Triton kernel, or a library's if that is faster."""
-
-import logging
-from functools import cache
+"""`auto` on Hopper: our CUDA and CUTLASS kernels, or cuBLASLt where that is faster."""
 
 import torch
 from torch import Tensor
 
 from mxfp8_kernels import device, tuning
-from mxfp8_kernels.backends.cutlass import CutlassBackend
+from mxfp8_kernels.backends.cutlass import CutlassBackend, has_cuda_kernels, has_cutlass_kernels
 from mxfp8_kernels.backends.triton import TritonBackend, choice_for
-from mxfp8_kernels.cuda import library, rows
-from mxfp8_kernels.cuda.build import BuildError
+from mxfp8_kernels.cuda import rows
 from mxfp8_kernels.cuda.dense import CUT_MULTIPLE, dense_gemm, dense_gemm_in_two
-from mxfp8_kernels.formats import MAX_FAST_ACCUMULATION, Norm, Operand, PackedTensor
-
-logger = logging.getLogger(__name__)
-
-
-@cache
-def has_cuda_kernels(dtype: torch.dtype) -> bool:
-    try:
-        library.load(dtype)
-    except BuildError as error:
-        logger.warning("mxfp8 uses Triton and cuBLASLt, which are slower, because %s", error)
-        return False
-    return True
+from mxfp8_kernels.formats import MAX_FAST_ACCUMULATION, Operand, PackedTensor, Projection, Routing
 
 
 def cublas_product(
@@ -53,16 +37,6 @@ class FastestBackend(CutlassBackend):
         gpu = device.describe(values.device)
         return tuning.choose_for_hopper(gpu, values.shape[0], n, k, gated, self._in_layer)
 
-    def operand(self, x: Tensor, compute: str) -> Operand:
-        if has_cuda_kernels(x.dtype) and rows.can_read(x):
-            return rows.quantize_rows(x)
-        return super().operand(x, compute)
-
-    def normalized(self, x: Tensor, norm: Norm) -> Operand:
-        if has_cuda_kernels(x.dtype) and rows.can_read(x, norm):
-            return rows.quantize_rows(x, norm)
-        return super().normalized(x, norm)
-
     def product(
         self, x: Operand, weight: PackedTensor, bias: Tensor | None, dtype: torch.dtype
     ) -> Tensor:
@@ -70,7 +44,7 @@ class FastestBackend(CutlassBackend):
             tile, library_is_faster = self._choice(x, weight, False)
             if not library_is_faster:
                 return dense_gemm(x, weight, bias, dtype, tile)
-        elif not choice_for(x.values, weight).library_is_faster:
+        elif not choice_for(x.values.shape[0], weight).library_is_faster:
             return TritonBackend.product(self, x, weight, bias, dtype)
         return cublas_product(x, weight, bias, dtype)
 
@@ -90,14 +64,7 @@ class FastestBackend(CutlassBackend):
         return rows.quantize_rows(dense_gemm(x, weight, bias, dtype, tile, True))
 
     def grouped(
-        self,
-        x: Tensor,
-        weight: PackedTensor,
-        ends: Tensor,
-        gather: Tensor | None = None,
-        activation: str | None = None,
-        operand: Operand | None = None,
+        self, x: Operand, projection: Projection, routing: Routing, dtype: torch.dtype
     ) -> Tensor:
-        if choice_for(x, weight, gather).library_is_faster:
-            return CutlassBackend.grouped(self, x, weight, ends, gather, activation)
-        return TritonBackend.grouped(self, x, weight, ends, gather, activation, operand)
+        backend = CutlassBackend if has_cutlass_kernels(dtype) else TritonBackend
+        return backend.grouped(self, x, projection, routing, dtype)

@@ -6,16 +6,25 @@ from torch import Tensor
 from mxfp8_kernels import reference
 from mxfp8_kernels.backends.base import Backend
 from mxfp8_kernels.device import Device
-from mxfp8_kernels.formats import Norm, Operand, PackedTensor, Routing
+from mxfp8_kernels.formats import (
+    SWIGLU,
+    Activation,
+    Norm,
+    Operand,
+    PackedTensor,
+    Projection,
+    Routing,
+)
 
 
 class ReferenceBackend(Backend):
     def why_not(self, device: Device, compute: str, shape: tuple[int, ...] | None) -> str | None:
         return None
 
-    def operand(self, x: Tensor, compute: str) -> Operand:
+    def operand(self, x: Tensor, compute: str, activation: Activation | None = None) -> Operand:
         """Always the float32 values that the mode would multiply."""
-        return Operand(reference.round_activations(x, compute, x.dtype), None)
+        values = x if activation is None else reference.activate(x, activation)
+        return Operand(reference.round_activations(values, compute, x.dtype), None)
 
     def normalized(self, x: Tensor, norm: Norm) -> Operand:
         return self.operand(reference.rms_norm(x, norm), "folded")
@@ -29,31 +38,15 @@ class ReferenceBackend(Backend):
     def gated_product(
         self, x: Operand, weight: PackedTensor, bias: Tensor | None, dtype: torch.dtype
     ) -> Operand:
-        gate_up = self.product(x, weight, bias, dtype)
-        return self.operand(reference.gated_activation(gate_up, "silu"), "folded")
+        return self.operand(self.product(x, weight, bias, dtype), "folded", SWIGLU)
 
-    def route(self, topk_ids: Tensor, experts: int) -> Routing:
+    def route(self, topk_ids: Tensor, experts: int, dtype: torch.dtype) -> Routing:
         return reference.route(topk_ids, experts)
 
     def grouped(
-        self,
-        x: Tensor,
-        weight: PackedTensor,
-        ends: Tensor,
-        gather: Tensor | None = None,
-        activation: str | None = None,
-        operand: Operand | None = None,
+        self, x: Operand, projection: Projection, routing: Routing, dtype: torch.dtype
     ) -> Tensor:
-        values = x if activation is None else reference.gated_activation(x, activation)
-        if operand is None:
-            values = reference.round_activations(values, weight.compute, x.dtype)
-        else:
-            values = operand.values
-        if gather is not None:
-            values = values[gather]
-        return reference.grouped_matmul(values, weight, ends).to(x.dtype)
+        return reference.grouped_matmul(x.values, projection, routing).to(dtype)
 
-    def combine(
-        self, y: Tensor, rows: Tensor, weights: Tensor, scale: float, dtype: torch.dtype
-    ) -> Tensor:
-        return reference.combine(y, rows, weights, scale).to(dtype)
+    def combine(self, y: Tensor, routing: Routing, weights: Tensor, scale: float) -> Tensor:
+        return reference.combine(y, routing, weights, scale).to(y.dtype)

@@ -6,18 +6,25 @@ from torch import Tensor
 from mxfp8_kernels import device, tuning
 from mxfp8_kernels.backends.base import Backend
 from mxfp8_kernels.device import Device
-from mxfp8_kernels.formats import Norm, Operand, PackedTensor, Routing
-from mxfp8_kernels.triton import routing
+from mxfp8_kernels.formats import (
+    SWIGLU,
+    Activation,
+    Norm,
+    Operand,
+    PackedTensor,
+    Projection,
+    Routing,
+)
 from mxfp8_kernels.triton.activations import normalize, prepare
 from mxfp8_kernels.triton.dense import dense_gemm
 from mxfp8_kernels.triton.grouped import grouped_gemm
+from mxfp8_kernels.triton.routing import combine, route
 
 
-def choice_for(x: Tensor, weight: PackedTensor, gather: Tensor | None = None) -> tuning.Choice:
-    rows = x.shape[0] if gather is None else gather.shape[0]
+def choice_for(rows: int, weight: PackedTensor) -> tuning.Choice:
     *experts, n, k = weight.data.shape
     op, rows = ("grouped", rows // experts[0]) if experts else ("dense", rows)
-    return tuning.choose(device.describe(x.device), op, weight.compute, rows, n, k)
+    return tuning.choose(device.describe(weight.data.device), op, weight.compute, rows, n, k)
 
 
 class TritonBackend(Backend):
@@ -28,11 +35,11 @@ class TritonBackend(Backend):
             return "folded compute needs FP8 tensor cores, which came with SM89"
         return None
 
-    def _choose(self, x: Tensor, weight: PackedTensor, gather: Tensor | None) -> tuning.Choice:
-        return choice_for(x, weight, gather)
+    def _choose(self, rows: int, weight: PackedTensor) -> tuning.Choice:
+        return choice_for(rows, weight)
 
-    def operand(self, x: Tensor, compute: str) -> Operand:
-        return prepare(x, compute)
+    def operand(self, x: Tensor, compute: str, activation: Activation | None = None) -> Operand:
+        return prepare(x, compute, activation)
 
     def normalized(self, x: Tensor, norm: Norm) -> Operand:
         return normalize(x, norm)
@@ -40,44 +47,35 @@ class TritonBackend(Backend):
     def product(
         self, x: Operand, weight: PackedTensor, bias: Tensor | None, dtype: torch.dtype
     ) -> Tensor:
-        tile, _, split = self._choose(x.values, weight, None)
+        tile, _, split = self._choose(x.values.shape[0], weight)
         return dense_gemm(x, weight, bias, dtype, tile, split)
 
     def gated_product(
         self, x: Operand, weight: PackedTensor, bias: Tensor | None, dtype: torch.dtype
     ) -> Operand:
-        return prepare(self.product(x, weight, bias, dtype), "folded", activation="silu")
+        return prepare(self.product(x, weight, bias, dtype), "folded", SWIGLU)
 
-    def route(self, topk_ids: Tensor, experts: int) -> Routing:
-        return routing.route(topk_ids, experts)
+    def route(self, topk_ids: Tensor, experts: int, dtype: torch.dtype) -> Routing:
+        return route(topk_ids, experts)
 
     def grouped(
-        self,
-        x: Tensor,
-        weight: PackedTensor,
-        ends: Tensor,
-        gather: Tensor | None = None,
-        activation: str | None = None,
-        operand: Operand | None = None,
+        self, x: Operand, projection: Projection, routing: Routing, dtype: torch.dtype
     ) -> Tensor:
-        # Each token is quantized once, and the GEMM gathers.
-        operand = operand or prepare(x, weight.compute, activation=activation)
-        tile = self._choose(x, weight, gather).tile
-        return grouped_gemm(operand, weight, ends, gather, x.dtype, tile)
+        rows, _ = projection.result_shape(x.values, routing)
+        tile = self._choose(rows, projection.weight).tile
+        return grouped_gemm(x, projection, routing, dtype, tile)
 
-    def combine(
-        self, y: Tensor, rows: Tensor, weights: Tensor, scale: float, dtype: torch.dtype
-    ) -> Tensor:
-        return routing.combine(y, rows, weights, scale, dtype)
+    def combine(self, y: Tensor, routing: Routing, weights: Tensor, scale: float) -> Tensor:
+        return combine(y, routing, weights, scale)
 
 
 class BatchInvariantBackend(TritonBackend):
     """A row's result does not depend on the other rows, nor on how many there are."""
 
-    def _choose(self, x: Tensor, weight: PackedTensor, gather: Tensor | None) -> tuning.Choice:
-        gpu, (*experts, n, k) = device.describe(x.device), weight.data.shape
+    def _choose(self, rows: int, weight: PackedTensor) -> tuning.Choice:
+        gpu, (*experts, n, k) = device.describe(weight.data.device), weight.data.shape
         if gpu.sm == 90:  # where every tile is known to sum in the same order
-            choice = choice_for(x, weight, gather)
+            choice = choice_for(rows, weight)
         else:
             choice = tuning.choose(gpu, "grouped" if experts else "dense", weight.compute, 64, n, k)
         return choice._replace(split=False)

@@ -15,7 +15,6 @@ from pathlib import Path
 
 logger = logging.getLogger(__name__)
 
-SOURCES = Path(__file__).parent / "csrc"
 # Without the "a" there is no wgmma.
 _FLAGS = ("-std=c++17", "-O3", "-DNDEBUG", "-gencode", "arch=compute_90a,code=sm_90a")
 _HOST_FLAGS = ("-Xcompiler", "-fPIC,-fvisibility=hidden")
@@ -43,27 +42,36 @@ def _nvcc(folder: str, *arguments: str) -> None:
         raise BuildError(f"{' '.join(command)} failed:\n{(done.stdout + done.stderr)[-2000:]}")
 
 
-def _compile(target: Path, files: Mapping[str, str], defines: Sequence[str]) -> None:
+def _compile(target: Path, files: Mapping[str, str], flags: Sequence[str]) -> None:
     with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
         for name, text in files.items():
             Path(scratch, name).write_text(text)
         units = [name for name in files if name.endswith(".cu")]
         with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
             list(
-                pool.map(
-                    lambda unit: _nvcc(scratch, *defines, "-c", unit, "-o", f"{unit}.o"), units
-                )
+                pool.map(lambda unit: _nvcc(scratch, *flags, "-c", unit, "-o", f"{unit}.o"), units)
             )
         _nvcc(scratch, "-shared", *(f"{unit}.o" for unit in units), "-o", target.name)
         os.replace(Path(scratch, target.name), target)
 
 
-def build(name: str, files: Mapping[str, str], defines: Sequence[str] = ()) -> Path:
+@cache
+def _digest_of_folder(folder: Path) -> str:
+    digest = hashlib.sha256()
+    for path in sorted(filter(Path.is_file, folder.rglob("*"))):
+        digest.update(bytes(path.relative_to(folder)) + b"\0" + path.read_bytes())
+    return digest.hexdigest()
+
+
+def build(
+    name: str, files: Mapping[str, str], flags: Sequence[str] = (), headers: Path | None = None
+) -> Path:
     """The library of these files, given by name and text. Raises BuildError.
 
     The compiler's version is not in the key, so a library built ahead serves where there is none.
     """
-    key = repr((sorted(files.items()), _FLAGS, _HOST_FLAGS, tuple(defines), os.uname().machine))
+    sources = sorted(files.items()), headers and _digest_of_folder(headers)
+    key = repr((sources, _FLAGS, _HOST_FLAGS, tuple(flags), os.uname().machine))
     digest = hashlib.sha256(key.encode()).hexdigest()[:16]
     try:
         target = cache_folder() / f"{name}-{digest}.so"
@@ -75,9 +83,9 @@ def build(name: str, files: Mapping[str, str], defines: Sequence[str] = ()) -> P
         with target.with_suffix(".lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)  # one rank builds, and the others wait for it
             if not target.exists():
-                logger.warning("Building mxfp8's CUDA kernels, once, into %s", target)
+                logger.warning("Building mxfp8's %s kernels, once, into %s", name, target)
                 began = time.monotonic()
-                _compile(target, files, defines)
+                _compile(target, files, [*flags, f"-I{headers}"] if headers else flags)
                 logger.warning("Built them in %.0f s", time.monotonic() - began)
     except (OSError, RuntimeError) as error:  # the latter if there is no home folder
         raise BuildError(f"there is no folder to build in (set XDG_CACHE_HOME): {error}") from None

@@ -1,15 +1,17 @@
 """What goes into the library of Hopper kernels, and how its functions are called."""
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
-from mxfp8_kernels.cuda.build import SOURCES, BuildError, build
+from mxfp8_kernels.cuda.build import BuildError, build
 from mxfp8_kernels.hopper_tiles import KERNELS
+
+SOURCES = Path(__file__).parent / "csrc"
 
 # Takes its packed arguments, and returns None or what went wrong.
 Function = Callable[[bytes], bytes | None]
@@ -18,6 +20,7 @@ Function = Callable[[bytes], bytes | None]
 class Library(NamedTuple):
     dense: Function
     rows: Function
+    route: Function
 
 
 def _instantiation(width: int) -> str:
@@ -44,27 +47,35 @@ static const bool registered = ({kernels}true);
 """
 
 
+def type_flags(dtype: torch.dtype) -> list[str]:
+    return ["-DMXFP8_FLOAT16"] if dtype == torch.float16 else []
+
+
 def library_file(dtype: torch.dtype) -> Path:
     files = {path.name: path.read_text() for path in SOURCES.iterdir()}
     widths = sorted({width for _, width, _ in KERNELS}, reverse=True)
     files |= {f"dense_{width}.cu": _instantiation(width) for width in widths}
-    return build("hopper", files, ["-DMXFP8_FLOAT16"] if dtype == torch.float16 else [])
+    return build("hopper", files, type_flags(dtype))
 
 
-@cache
-def load(dtype: torch.dtype) -> Library:
-    """For activations of this type. Raises BuildError, also if the driver cannot run it."""
-    path = library_file(dtype)
+def functions_in(path: Path, names: Sequence[str]) -> list[Function]:
+    """Raises BuildError if the driver cannot run that library."""
     try:
         library = ctypes.PyDLL(str(path))  # the calls are too short to be worth releasing the GIL
     except OSError as error:
         raise BuildError(f"{error}; delete that file to have it built again") from None
-    functions = library.mxfp8_dense, library.mxfp8_rows, library.mxfp8_probe
+    functions = [getattr(library, f"mxfp8_{name}") for name in (*names, "probe")]
     for function in functions:
         function.argtypes, function.restype = [ctypes.c_char_p], ctypes.c_char_p
     if fault := library.mxfp8_probe(b""):
         raise BuildError(f"{path} cannot run: {fault.decode()}. Delete it, and use an older nvcc")
-    return Library(*functions[:2])
+    return functions[:-1]
+
+
+@cache
+def load(dtype: torch.dtype) -> Library:
+    """For activations of this type. Raises BuildError."""
+    return Library(*functions_in(library_file(dtype), Library._fields))
 
 
 def current_stream(device_index: int) -> int:

@@ -1,11 +1,11 @@
-"""Turns activations into a GEMM's operand in one launch: gather, norm or gate, quantization."""
+"""Turns activations into a GEMM's operand in one launch: norm or activation, quantization."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from mxfp8_kernels.formats import E4M3, Norm, Operand
+from mxfp8_kernels.formats import E4M3, Activation, Norm, Operand
 from mxfp8_kernels.integers import ceil_div, power_of_two_above
 from mxfp8_kernels.triton.launch import await_inputs, launch
 from mxfp8_kernels.triton.numerics import (
@@ -19,27 +19,45 @@ from mxfp8_kernels.triton.numerics import (
 
 # A longer row does not fit in one program's registers, and is read twice.
 _LONGEST_RESIDENT_ROW = 16384
+_LARGEST_FLOAT = tl.constexpr(torch.finfo(torch.float32).max)
 
 
 @triton.jit
-def _source_row(x_ptr: tl.tensor, gather_ptr: tl.tensor, stride: int) -> tl.tensor:
-    row = tl.program_id(0)
-    if gather_ptr is not None:
-        row = tl.load(gather_ptr + row)
-    return x_ptr + row.to(tl.int64) * stride
+def _source_row(x_ptr: tl.tensor, stride: int) -> tl.tensor:
+    return x_ptr + tl.program_id(0).to(tl.int64) * stride
+
+
+@triton.jit
+def _at_most(x: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
+    """Keeps NaN."""
+    if LIMIT <= _LARGEST_FLOAT:
+        x = tl.where(x > LIMIT, LIMIT, x)
+    return x
 
 
 @triton.jit
 def _load(
     row_ptr: tl.tensor, columns: tl.tensor, K: tl.constexpr, ACTIVATION: tl.constexpr
 ) -> tl.tensor:
-    x = tl.load(row_ptr + columns, columns < K, 0.0).to(tl.float32)
+    """Zero past K."""
+    step: tl.constexpr = 2 if ACTIVATION is not None and ACTIVATION.interleaved else 1
+    x = tl.load(row_ptr + step * columns, columns < K, 0.0).to(tl.float32)
     if ACTIVATION is not None:
-        up = tl.load(row_ptr + K + columns, columns < K, 0.0).to(tl.float32)
-        if ACTIVATION == "silu":
-            x = x * tl.sigmoid(x) * up
+        x = _at_most(x, ACTIVATION.gate_limit)
+        if ACTIVATION.function == "silu":
+            x *= tl.sigmoid(ACTIVATION.alpha * x)
+        elif ACTIVATION.function == "gelu":
+            x *= 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
+        elif ACTIVATION.function == "gelu_tanh":
+            x *= tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
         else:
-            x = 0.5 * x * (1.0 + tl.erf(x * 0.7071067811865476)) * up
+            x = tl.where(x < 0, 0.0, x * x)
+        x = _at_most(x, ACTIVATION.result_limit)
+        if ACTIVATION.gated:
+            up_ptr = row_ptr + (1 if ACTIVATION.interleaved else K)
+            up = tl.load(up_ptr + step * columns, columns < K, 0.0).to(tl.float32)
+            up = -_at_most(-_at_most(up, ACTIVATION.up_limit), ACTIVATION.up_limit)
+            x *= up + ACTIVATION.up_offset
     return x
 
 
@@ -54,7 +72,6 @@ def _store_e4m3(
 @triton.jit
 def _row_scaled_kernel(
     x_ptr: tl.tensor,
-    gather_ptr: tl.tensor,
     out_ptr: tl.tensor,
     scales_ptr: tl.tensor,
     stride: int,
@@ -66,7 +83,7 @@ def _row_scaled_kernel(
 ) -> None:
     """Keeps the first WIDTH columns in registers and, if that covers the row, TAIL more."""
     await_inputs(HOPPER)
-    row_ptr = _source_row(x_ptr, gather_ptr, stride)
+    row_ptr = _source_row(x_ptr, stride)
     columns = tl.arange(0, WIDTH)
     head = _load(row_ptr, columns, K, ACTIVATION)
     amax = magnitude_bits(head)
@@ -105,7 +122,7 @@ def _normalize_kernel(
     await_inputs(HOPPER)
     columns = tl.arange(0, WIDTH)
     own = tl.program_id(0).to(tl.int64) * K + columns
-    x = _load(_source_row(x_ptr, None, stride), columns, K, None)
+    x = _load(_source_row(x_ptr, stride), columns, K, None)
     weight = _load(weight_ptr, columns, K, None)
     if residual_ptr is not None:
         x += tl.load(residual_ptr + own, columns < K, 0.0).to(tl.float32)
@@ -122,7 +139,6 @@ def _normalize_kernel(
 @triton.jit
 def _sixteen_bit_kernel(
     x_ptr: tl.tensor,
-    gather_ptr: tl.tensor,
     out_ptr: tl.tensor,
     stride: int,
     K: tl.constexpr,
@@ -134,7 +150,7 @@ def _sixteen_bit_kernel(
     await_inputs(HOPPER)
     block = tl.program_id(1) * BLOCKS + tl.arange(0, BLOCKS)
     columns = block[:, None] * 32 + tl.arange(0, 32)[None, :]
-    x = _load(_source_row(x_ptr, gather_ptr, stride), columns, K, ACTIVATION)
+    x = _load(_source_row(x_ptr, stride), columns, K, ACTIVATION)
     if ROUND_TO_MXFP8:
         byte = scale_byte(tl.max(magnitude_bits(x), 1), True)[:, None]
         x = decode_e4m3(encode_e4m3(x * inverse_scale(byte), HOPPER)) * scale_value(byte)
@@ -169,17 +185,16 @@ def normalize(x: Tensor, norm: Norm) -> Operand:
     return operand
 
 
-def prepare(
-    x: Tensor, compute: str, gather: Tensor | None = None, activation: str | None = None
-) -> Operand:
-    """The operand for x [M, K], or for act(gate) * up where x is [M, 2K], gate first.
+def prepare(x: Tensor, compute: str, activation: Activation | None = None) -> Operand:
+    """The operand for x [M, K] or for its activation, for which a gated x is [M, 2K].
 
-    x is 16-bit with unit stride along K, and M > 0. With `gather` (int32), output row r comes from
-    x[gather[r]]. "folded" gives E4M3 under one scale per row; "exact" gives MXFP8's values in
-    bfloat16, which holds them all; "weight-only" keeps x's type. Safe under CUDA graph capture.
+    x is 16-bit with unit stride along K, and M > 0. "folded" gives E4M3 under one scale per row;
+    "exact" gives MXFP8's values in bfloat16, which holds them all; "weight-only" keeps x's type.
+    Safe under CUDA graph capture.
     """
-    rows = x.shape[0] if gather is None else gather.shape[0]
-    k = x.shape[1] if activation is None else x.shape[1] // 2
+    rows, k = x.shape
+    if activation is not None and activation.gated:
+        k //= 2
     if compute == "folded":
         operand = _empty_operand(rows, k, x.device)
         width, tail = power_of_two_above(k) if k <= _LONGEST_RESIDENT_ROW else 4096, None
@@ -188,7 +203,7 @@ def prepare(
         launch(
             _row_scaled_kernel,
             (rows,),
-            *(x, gather, *operand, x.stride(0)),
+            *(x, *operand, x.stride(0)),
             K=k,
             ACTIVATION=activation,
             WIDTH=width,
@@ -196,14 +211,14 @@ def prepare(
             num_warps=_warps(rows, width),
         )
         return operand
-    if compute == "weight-only" and gather is None and activation is None:
+    if compute == "weight-only" and activation is None:
         return Operand(x.contiguous(), None)
     dtype = torch.bfloat16 if compute == "exact" else x.dtype
     values = torch.empty((rows, k), dtype=dtype, device=x.device)
     launch(
         _sixteen_bit_kernel,
         (rows, ceil_div(k, 1024)),
-        *(x, gather, values, x.stride(0)),
+        *(x, values, x.stride(0)),
         K=k,
         ACTIVATION=activation,
         ROUND_TO_MXFP8=compute == "exact",

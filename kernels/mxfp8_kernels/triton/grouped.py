@@ -1,15 +1,35 @@
-"""The grouped GEMM: rows sorted by expert, each run of rows against its expert's weight."""
+"""The grouped GEMM: each run of rows against its expert's weight."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from mxfp8_kernels.formats import Operand, PackedTensor
+from mxfp8_kernels.formats import Operand, Projection, Routing
 from mxfp8_kernels.integers import ceil_div, power_of_two_above
 from mxfp8_kernels.tables import Tile
 from mxfp8_kernels.triton.launch import await_inputs, launch
 from mxfp8_kernels.triton.tile import product, tile_options, weight_bytes
+
+
+@triton.jit
+def _find_tile(
+    ends_ptr: tl.tensor,
+    row_tile: tl.tensor,
+    EXPERTS: tl.constexpr,
+    PADDED_EXPERTS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The expert, or -1, and the first row. Row tiles are numbered expert by expert."""
+    each = tl.arange(0, PADDED_EXPERTS)
+    ends = tl.load(ends_ptr + each, each < EXPERTS, 0)
+    starts = tl.load(ends_ptr + each - 1, (each > 0) & (each < EXPERTS), 0)
+    tiles = tl.cdiv(ends - starts, BLOCK_M)
+    nth = row_tile - (tl.cumsum(tiles, 0) - tiles)
+    # One reduction carries both.
+    place = (each.to(tl.int64) << 32) | (starts + nth * BLOCK_M).to(tl.int64)
+    place = tl.max(tl.where((nth >= 0) & (nth < tiles), place, -1))
+    return place >> 32, place - (place >> 32 << 32)
 
 
 @triton.jit
@@ -18,11 +38,15 @@ def _grouped_kernel(
     x_scales_ptr: tl.tensor,
     w_ptr: tl.tensor,
     w_scales_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
     ends_ptr: tl.tensor,
+    ids_ptr: tl.tensor,
     gather_ptr: tl.tensor,
     out_ptr: tl.tensor,
     N: int,
     K: int,
+    REPEAT: tl.constexpr,
+    SWIGLU: tl.constexpr,
     EXPERTS: tl.constexpr,
     PADDED_EXPERTS: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -36,58 +60,67 @@ def _grouped_kernel(
     column_tiles = tl.cdiv(N, BLOCK_N)
     row_tile, column_tile = tl.program_id(0) // column_tiles, tl.program_id(0) % column_tiles
     await_inputs(HOPPER)
-
-    # Row tiles are numbered expert by expert. Each program finds its own from the ends.
-    each = tl.arange(0, PADDED_EXPERTS)
-    ends = tl.load(ends_ptr + each, each < EXPERTS, 0)
-    starts = tl.load(ends_ptr + each - 1, (each > 0) & (each < EXPERTS), 0)
-    tiles = tl.cdiv(ends - starts, BLOCK_M)
-    nth = row_tile - (tl.cumsum(tiles, 0) - tiles)
-    # One reduction carries both the expert and the tile's first row.
-    place = (each.to(tl.int64) << 32) | (starts + nth * BLOCK_M).to(tl.int64)
-    place = tl.max(tl.where((nth >= 0) & (nth < tiles), place, -1))
-    if place < 0:
+    if ids_ptr is None:
+        expert, first = _find_tile(ends_ptr, row_tile, EXPERTS, PADDED_EXPERTS, BLOCK_M)
+    else:
+        expert, first = tl.load(ids_ptr + row_tile).to(tl.int64), row_tile.to(tl.int64)
+    if (expert < 0) | (expert >= EXPERTS):
         return
-    expert = place >> 32
-    rows = (place - (expert << 32)) + tl.arange(0, BLOCK_M)
-    rows_inside = rows < tl.load(ends_ptr + expert)
-
-    sources = rows
-    if gather_ptr is not None:
+    rows = first + tl.arange(0, BLOCK_M)
+    if ids_ptr is None:
+        rows_inside = rows < tl.load(ends_ptr + expert)
+    else:
+        rows_inside = rows == first
+    if gather_ptr is None:
+        sources = rows // REPEAT
+    else:
         sources = tl.load(gather_ptr + rows, rows_inside, 0).to(tl.int64)
+
     columns = column_tile * BLOCK_N + tl.arange(0, BLOCK_N)
+    w_rows = columns
+    if SWIGLU:  # 8 rows of the gate, then the same 8 of up, so that one thread gets both
+        w_rows = columns // 16 * 8 + columns % 8 + columns // 8 % 2 * (N // 2)
     out = product(
         x_ptr, x_scales_ptr, sources, rows_inside,
-        w_ptr, w_scales_ptr, expert * N + columns, columns < N,
+        w_ptr, w_scales_ptr, expert * N + w_rows, columns < N,
         K, K, BLOCK_K, SWAP, EVEN_K, SPAN,
     )  # fmt: skip
-    inside = rows_inside[:, None] & (columns < N)[None, :]
-    tl.store(out_ptr + rows[:, None] * N + columns[None, :], out, inside)
+    if bias_ptr is not None:
+        out += tl.load(bias_ptr + expert * N + w_rows, columns < N, 0.0)[None, :]
+    width = N
+    if SWIGLU:
+        gate, up = out.reshape(BLOCK_M, BLOCK_N // 16, 2, 8).permute(0, 1, 3, 2).split()
+        out = (gate * tl.sigmoid(gate) * up).reshape(BLOCK_M, BLOCK_N // 2)
+        columns = column_tile * (BLOCK_N // 2) + tl.arange(0, BLOCK_N // 2)
+        width = tl.multiple_of(N // 2, 8)
+    inside = rows_inside[:, None] & (columns < width)[None, :]
+    tl.store(out_ptr + rows[:, None] * width + columns[None, :], out, inside)
 
 
 def grouped_gemm(
-    x: Operand,
-    weight: PackedTensor,
-    ends: Tensor,
-    gather: Tensor | None,
-    dtype: torch.dtype,
-    tile: Tile,
+    x: Operand, projection: Projection, routing: Routing, dtype: torch.dtype, tile: Tile
 ) -> Tensor:
-    """out[r] = x[gather[r]] @ weight[e].T for ends[e - 1] <= r < ends[e], rounded to `dtype`.
+    """Each row times its expert's weight [N, K], plus its bias, rounded once to `dtype`.
 
-    weight is [E, N, K]. `ends` (int32 [E]) never falls and stays within the rows, of which there is
-    at least one; rows past the last end are left unwritten. Without `gather`, row r reads x[r].
-    Repeats are bit-identical. Safe under CUDA graph capture: the grid is the worst case's.
+    Everything is contiguous and there is at least one row; rows that meet no expert are left
+    unwritten. With SwiGLU, N is a multiple of 16. Repeats are bit-identical. Safe under CUDA graph
+    capture: the grid is the worst case's.
     """
+    weight, ids, first = projection.weight, routing.ids, projection.place == "first"
     experts, n, k = weight.data.shape
-    rows = x.values.shape[0] if gather is None else gather.shape[0]
-    out = torch.empty((rows, n), dtype=dtype, device=x.values.device)
-    busy = min(rows, experts)
+    out = torch.empty(
+        projection.result_shape(x.values, routing), dtype=dtype, device=x.values.device
+    )
+    rows = len(out)
+    busy = min(rows, experts) if ids is None else rows
     row_tiles = busy + (rows - busy) // tile.block_m
     launch(
         _grouped_kernel,
         (row_tiles * ceil_div(n, tile.block_n),),
-        *(*x, weight_bytes(weight), weight.scales, ends, gather, out, n, k),
+        *(*x, weight_bytes(weight), weight.scales, projection.bias),
+        *(routing.ends, ids, routing.tokens if first else None, out, n, k),
+        REPEAT=ids.shape[1] if first and ids is not None else 1,
+        SWIGLU=projection.swiglu,
         EXPERTS=experts,
         PADDED_EXPERTS=power_of_two_above(experts),
         **tile_options(tile, k),

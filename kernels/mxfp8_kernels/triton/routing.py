@@ -52,6 +52,7 @@ def route(topk_ids: Tensor, experts: int) -> Routing:
     """topk_ids is int32 or int64 [T, top_k], contiguous, T > 0. Safe under CUDA graph capture."""
     slots, where = topk_ids.numel(), topk_ids.device
     routing = Routing(
+        experts,
         torch.empty((experts,), dtype=torch.int32, device=where),
         torch.empty((slots,), dtype=torch.int32, device=where),
         torch.empty(topk_ids.shape, dtype=torch.int32, device=where),
@@ -60,7 +61,7 @@ def route(topk_ids: Tensor, experts: int) -> Routing:
     launch(
         _route_kernel,
         (experts + 1,),
-        *(topk_ids, *routing, slots),
+        *(topk_ids, routing.ends, routing.tokens, routing.rows, slots),
         EXPERTS=experts,
         TOP_K=topk_ids.shape[1],
         WIDTH=width,
@@ -73,10 +74,12 @@ def route(topk_ids: Tensor, experts: int) -> Routing:
 def _combine_kernel(
     y_ptr: tl.tensor,
     rows_ptr: tl.tensor,
+    ids_ptr: tl.tensor,
     weights_ptr: tl.tensor,
     out_ptr: tl.tensor,
     scale: float,
     N: tl.constexpr,
+    EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
     WIDTH: tl.constexpr,
     HOPPER: tl.constexpr,
@@ -86,26 +89,34 @@ def _combine_kernel(
     columns = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
     total = tl.zeros((WIDTH,), tl.float32)
     for choice in tl.static_range(TOP_K):
-        row = tl.load(rows_ptr + token * TOP_K + choice).to(tl.int64)
-        weight = tl.load(weights_ptr + token * TOP_K + choice).to(tl.float32)
-        y = tl.load(y_ptr + row * N + columns, (row >= 0) & (columns < N), 0.0)
-        total += tl.where(row >= 0, weight, 0.0) * y.to(tl.float32)
+        row = token * TOP_K + choice
+        weight = tl.load(weights_ptr + row).to(tl.float32)
+        if ids_ptr is None:
+            row = tl.load(rows_ptr + row).to(tl.int64)
+            kept = row >= 0
+            y = tl.load(y_ptr + row * N + columns, kept & (columns < N), 0.0)
+        else:  # neither load waits for the other
+            y = tl.load(y_ptr + row * N + columns, columns < N, 0.0)
+            expert = tl.load(ids_ptr + row)
+            kept = (expert >= 0) & (expert < EXPERTS)
+        total = tl.where(kept, tl.fma(weight, y.to(tl.float32), total), total)
     tl.store(out_ptr + token * N + columns, total * scale, columns < N)
 
 
-def combine(y: Tensor, rows: Tensor, weights: Tensor, scale: float, dtype: torch.dtype) -> Tensor:
-    """out[t] = scale * sum over j of weights[t, j] * y[rows[t, j]], in float32, in order of j.
+def combine(y: Tensor, routing: Routing, weights: Tensor, scale: float) -> Tensor:
+    """out[t] = scale * sum over j of weights[t, j] * y[that slot's row], in float32, in order of j.
 
-    Slots whose row is -1 add nothing. All contiguous, T > 0. Safe under CUDA graph capture.
+    Skipped slots add nothing. All contiguous, T > 0. Safe under CUDA graph capture.
     """
-    (tokens, top_k), n = rows.shape, y.shape[1]
-    out = torch.empty((tokens, n), dtype=dtype, device=y.device)
+    (tokens, top_k), n = weights.shape, y.shape[1]
+    out = torch.empty((tokens, n), dtype=y.dtype, device=y.device)
     width = min(1024, power_of_two_above(n))
     launch(
         _combine_kernel,
         (tokens, ceil_div(n, width)),
-        *(y, rows, weights, out, scale),
+        *(y, routing.rows, routing.ids, weights, out, scale),
         N=n,
+        EXPERTS=routing.experts,
         TOP_K=top_k,
         WIDTH=width,
     )

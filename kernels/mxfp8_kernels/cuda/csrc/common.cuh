@@ -51,6 +51,36 @@ __host__ __device__ constexpr T ceil_div(T a, T b) {
   return (a + b - 1) / b;
 }
 
+// A division takes the GPU a few hundred cycles, which a short kernel would notice.
+struct Divisor {
+  static constexpr int kMostDividend = 1 << 21;
+  uint64_t reciprocal;
+  int value;
+
+  Divisor() = default;
+  Divisor(int divisor) : reciprocal(ceil_div<uint64_t>(1ull << 42, divisor)), value(divisor) {}
+  __device__ int quotient(int x) const { return x * reciprocal >> 42; }
+  __device__ int remainder(int x) const { return x - quotient(x) * value; }
+};
+
+// Calls store(i, count(0) + ... + count(i)) for each i below `size` rounded up to 32. The block's
+// warps share the work, and none waits for another.
+template <typename Count, typename Store>
+__device__ void running_sums(int size, Count count, Store store) {
+  const int lane = threadIdx.x % 32;
+  for (int first = threadIdx.x - lane; first < size; first += blockDim.x) {
+    int sum = first + lane < size ? count(first + lane) : 0, before = 0;
+#pragma unroll 4
+    for (int i = lane; i < first; i += 32) before += count(i);
+#pragma unroll
+    for (int step = 1; step < 32; step *= 2) {
+      const int other = __shfl_up_sync(~0u, sum, step);
+      if (lane >= step) sum += other;
+    }
+    store(first + lane, sum + __reduce_add_sync(~0u, before));
+  }
+}
+
 class OnDevice {
  public:
   explicit OnDevice(int device) : device_(device) {

@@ -1,6 +1,4 @@
 // Checks a dense GEMM's tile, describes its tensors to the copy engine, and launches it.
-#include "dense.cuh"
-
 #include <algorithm>
 #include <climits>
 #include <map>
@@ -8,10 +6,11 @@
 #include <tuple>
 #include <vector>
 
+#include "dense.cuh"
+
 namespace mxfp8 {
 namespace {
 
-constexpr int kMostSharedBytes = 227 * 1024;
 constexpr int kBandTokens = 2048;
 
 // As dense.py packs it.
@@ -27,31 +26,6 @@ struct DenseCall {
 std::vector<DenseKernel>& kernels() {
   static std::vector<DenseKernel> all;
   return all;
-}
-
-struct Extent {
-  cuuint64_t size, stride;  // in elements, and in bytes
-  cuuint32_t box;
-};
-
-bool describe(CUtensorMap& map, void* data, int element_bytes, std::initializer_list<Extent> dims) {
-  static const auto encode = [] {
-    void* function = nullptr;
-    cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
-    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
-  }();
-  cuuint64_t sizes[4], strides[4];
-  cuuint32_t box[4], steps[4] = {1, 1, 1, 1}, rank = 0;
-  for (const Extent& dim : dims)
-    sizes[rank] = dim.size, strides[rank] = dim.stride, box[rank++] = dim.box;
-  const auto type =
-      element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
-  const auto swizzle =
-      box[0] * element_bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B;
-  return encode &&
-         encode(&map, type, rank, data, sizes, strides + 1, box, steps,
-                CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-                CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
 }
 
 // How many clusters run at once. They cannot span the chip's partitions, so only the driver knows.

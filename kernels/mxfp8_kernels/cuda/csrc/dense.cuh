@@ -10,25 +10,13 @@
 #pragma once
 
 #include "common.cuh"
+#include "gemm.cuh"
 #include "hopper.cuh"
 
 namespace mxfp8 {
 
-constexpr int kBlockK = 128;
 constexpr int kMostStages = 32;
 constexpr int kMostSplits = 8;
-
-// A division takes the GPU a few hundred cycles, which a short kernel would notice.
-struct Divisor {
-  static constexpr int kMostDividend = 1 << 21;
-  uint64_t reciprocal;
-  int value;
-
-  Divisor() = default;
-  Divisor(int divisor) : reciprocal(ceil_div<uint64_t>(1ull << 42, divisor)), value(divisor) {}
-  __device__ int quotient(int x) const { return x * reciprocal >> 42; }
-  __device__ int remainder(int x) const { return x - quotient(x) * value; }
-};
 
 struct DenseArguments {
   CUtensorMap w, x;
@@ -290,23 +278,6 @@ struct DenseTile {
       }
     });
     if (threadIdx.x % 128 == 0) wait_until_stores_have_read();
-  }
-
-  __device__ static float carried_part(const uint32_t* carried, int i) {
-    return __uint_as_float(i % 2 ? carried[i / 2] & 0xFFFF0000 : carried[i / 2] << 16);
-  }
-
-  // The tensor core drops the low bits of what it adds to a large sum. So the sum's top 16 bits
-  // move aside, at half a register each, and it goes on from the small rest. Nothing is lost.
-  __device__ static void carry(float (&sum)[kSums], uint32_t* carried) {
-#pragma unroll
-    for (int i = 0; i < kSums; i += 2) {
-      const float low = sum[i] + carried_part(carried, i);
-      const float high = sum[i + 1] + carried_part(carried, i + 1);
-      carried[i / 2] = __byte_perm(__float_as_uint(low), __float_as_uint(high), 0x7632);
-      sum[i] = low - carried_part(carried, i);
-      sum[i + 1] = high - carried_part(carried, i + 1);
-    }
   }
 
   __device__ uint32_t staging_of(int group) const {

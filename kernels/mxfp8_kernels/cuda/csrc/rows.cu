@@ -1,5 +1,6 @@
 // Quantizes each row to E4M3 under one power of two, alone or after RMSNorm with its residual.
-// A block keeps a whole row in registers, so everything is read once.
+// A block keeps a whole row in registers, so everything is read once. Many short rows would be
+// bound by the rate at which blocks start, so there each warp of a block takes a row.
 #include <cuda_fp8.h>
 
 #include "common.cuh"
@@ -7,7 +8,7 @@
 namespace mxfp8 {
 namespace {
 
-constexpr int kMostThreads = 512;
+constexpr int kMostThreads = 512, kShortRowsPerBlock = 8;
 
 // As rows.py packs it.
 struct RowsCall {
@@ -54,6 +55,7 @@ __device__ void reduce_block(uint32_t& largest, float& squares) {
   };
   const int lane = threadIdx.x % 32;
   reduce_warp();
+  if (blockDim.x == 32) return;
   if (lane == 0) largests[threadIdx.x / 32] = largest, sums[threadIdx.x / 32] = squares;
   __syncthreads();
   const bool exists = lane < blockDim.x / 32;
@@ -66,13 +68,14 @@ __global__ void __launch_bounds__(kMostThreads) quantize_rows_kernel(const RowsC
   // Before the wait, so that the GEMM after this loads its weights while the one before still runs.
   let_next_kernel_start();
   const int vectors = c.k / 8;
-  const int64_t row = blockIdx.x;
+  const int64_t row = blockIdx.x * blockDim.y + threadIdx.y;
   if (NORM && row == 0) {
     for (int at = 8 * threadIdx.x; at < vectors; at += 8 * blockDim.x) {
       asm volatile("prefetch.global.L2 [%0];" ::"l"(c.weight + at));
     }
   }
   await_inputs();
+  if (row >= c.rows) return;
 
   uint4 x[VECTORS] = {}, residual[NORM ? VECTORS : 1] = {}, weight[NORM ? VECTORS : 1] = {};
 #pragma unroll
@@ -139,12 +142,15 @@ template <int VECTORS, bool NORM>
 const char* launch_rows(const RowsCall& c) {
   const int threads = ceil_div(c.k / 8, 32 * VECTORS) * 32;
   // Few rows are bound by latency and want many threads; many rows want more loads per thread.
-  if (threads > kMostThreads || (c.rows > 256 && threads > 128 && VECTORS < (NORM ? 2 : 4))) {
+  const int per_block = !NORM && c.rows > 1024 && c.k <= 1024 ? kShortRowsPerBlock : 1;
+  if (threads > (per_block > 1 ? 32 : kMostThreads) ||
+      (c.rows > 256 && threads > 128 && VECTORS < (NORM ? 2 : 4))) {
     if constexpr (VECTORS < (NORM ? 4 : 16)) return launch_rows<2 * VECTORS, NORM>(c);
     return "the row is too long";
   }
   const OnDevice on_device(c.device);
-  const Launch launch(c.rows, threads, 0, 1, c.stream);
+  Launch launch(ceil_div(c.rows, per_block), threads, 0, 1, c.stream);
+  launch.config.blockDim.y = per_block;
   const cudaError_t error =
       cudaLaunchKernelEx(&launch.config, quantize_rows_kernel<VECTORS, NORM>, c);
   return error ? cudaGetErrorString(error) : nullptr;

@@ -1,0 +1,124 @@
+"""What the kernel suites time: inputs, their right result, and the floor."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from mxfp8_evals import timing
+from mxfp8_evals.bench.contenders import expert_stacks
+from mxfp8_evals.bench.report import Case
+from mxfp8_evals.models import Experts
+from mxfp8_evals.timing import microseconds, random
+from mxfp8_kernels import quantize, reference
+from mxfp8_kernels.formats import SWIGLU
+
+_QUANTIZED_WIDTH = 8192
+# Against the unquantized result, two E4M3 operands are about 0.04 off.
+PEER_TOLERANCE = 0.07
+
+
+class Sizes(NamedTuple):
+    shapes: Sequence[tuple[int, int]]  # of dense weights
+    experts: Experts
+    skew: float
+    rows: Sequence[int]
+
+
+class Problem(NamedTuple):
+    case: Case
+    weight: Tensor
+    inputs: tuple[Tensor, ...]
+    # The result in float32: from bfloat16 operands, or with True from the ones that we multiply.
+    expected: Callable[[bool], Tensor]
+    elements_read: int  # of the weight
+    tolerance: float  # for our own kernels
+
+
+@cache
+def ceilings() -> tuple[float, float]:
+    """Bytes and FP8 operations a microsecond: of a large copy, and of a large cuBLASLt product."""
+    source = random(1 << 28)
+    bandwidth = 2 * source.nbytes / microseconds([source.neg])
+    a, one = random(8192, 8192).to(torch.float8_e4m3fn), torch.ones((), device=timing.GPU)
+    product = partial(
+        torch._scaled_mm, a, a.t(), one, one, out_dtype=torch.bfloat16, use_fast_accum=True
+    )
+    return bandwidth, 2 * 8192**3 / microseconds([product])
+
+
+def _floor(nbytes: int, operations: int = 0) -> float:
+    bandwidth, rate = ceilings()
+    return round(max(nbytes / bandwidth, operations / rate), 2)
+
+
+def _product(x: Tensor, w: Tensor, quantized: bool) -> Tensor:
+    if quantized:
+        return reference.quantize_rows(x).dequantize() @ quantize(w).dequantize().T
+    return x.float() @ w.float().T
+
+
+def _grouped_product(x: Tensor, w: Tensor, counts: Tensor, quantized: bool) -> Tensor:
+    parts = enumerate(x.split(counts.tolist()))
+    return torch.cat([_product(part, w[e], quantized) for e, part in parts if len(part)])
+
+
+def _gemm_tolerance(k: int) -> float:
+    return 5e-3 if k <= 16384 else 1e-2
+
+
+def _mixture(x: Tensor, w: Tensor, weights: Tensor, ids: Tensor, quantized: bool) -> Tensor:
+    out, (w13, w2) = torch.zeros_like(x, dtype=torch.float32), expert_stacks(w)
+    for expert in ids.unique().tolist():
+        token, choice = (ids == expert).nonzero(as_tuple=True)
+        inner = reference.activate(_product(x[token], w13[expert], quantized), SWIGLU).to(x.dtype)
+        out[token] += _product(inner, w2[expert], quantized) * weights[token, choice, None]
+    return out
+
+
+def dense(sizes: Sizes) -> Iterator[Problem]:
+    for n, k in sizes.shapes:
+        w = random(n, k)
+        for m in sizes.rows:
+            x, floor = random(m, k), _floor(n * k + m * k + 2 * m * n, 2 * m * n * k)
+            case = Case(f"{n}x{k}", str(m), floor=floor)
+            yield Problem(case, w, (x,), partial(_product, x, w), n * k, _gemm_tolerance(k))
+
+
+def grouped(sizes: Sizes) -> Iterator[Problem]:
+    experts, top_k, hidden, inner = sizes.experts
+    for n, k in ((2 * inner, hidden), (hidden, inner)):
+        w = random(experts, n, k)
+        for tokens in sizes.rows:
+            ids = timing.skewed_routes(tokens, experts, top_k, sizes.skew)[1]
+            counts, m = ids.flatten().bincount(minlength=experts), tokens * top_k
+            x, touched = random(m, k), int(counts.count_nonzero()) * n * k
+            floor = _floor(touched + m * k + 2 * m * n, 2 * m * n * k)
+            case = Case(f"{experts}x{n}x{k}", str(tokens), floor=floor)
+            inputs, expected = (x, counts.cumsum(0).int()), partial(_grouped_product, x, w, counts)
+            yield Problem(case, w, inputs, expected, touched, _gemm_tolerance(k))
+
+
+def moe(sizes: Sizes) -> Iterator[Problem]:
+    experts, top_k, hidden, inner = sizes.experts
+    w = random(experts, 3 * inner, hidden).mul_(hidden**-0.5)
+    for tokens in sizes.rows:
+        x, choices = (
+            random(tokens, hidden),
+            timing.skewed_routes(tokens, experts, top_k, sizes.skew),
+        )
+        touched = len(choices[1].unique()) * w[0].numel()
+        floor = _floor(touched + 2 * x.nbytes, 2 * tokens * top_k * w[0].numel())
+        case = Case(f"top {top_k} of {experts}x{hidden}x{inner}", str(tokens), floor=floor)
+        # A last bit after the first GEMM flips roundings before the second.
+        expected = partial(_mixture, x, w, *choices)
+        yield Problem(case, w, (x, *choices), expected, touched, PEER_TOLERANCE)
+
+
+def quantizers(sizes: Sizes) -> Iterator[Problem]:
+    for m in sizes.rows:
+        x = random(m, _QUANTIZED_WIDTH)
+        case = Case(f"K = {_QUANTIZED_WIDTH}", str(m), floor=_floor(3 * x.numel()))
+        yield Problem(case, x, (), partial(lambda x, _: x.float(), x), x.numel(), PEER_TOLERANCE)

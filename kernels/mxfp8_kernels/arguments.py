@@ -1,0 +1,41 @@
+"""Checks of what the public products are given."""
+
+import torch
+from torch import Tensor
+
+from mxfp8_kernels.formats import FLOAT_DTYPES, PackedTensor
+
+INDEX_DTYPES = (torch.int32, torch.int64)
+
+
+def checked_rows(x: Tensor, weight: PackedTensor, weight_dims: int) -> Tensor:
+    """Check x against the weight, and view it as [rows, K] with unit stride along K."""
+    if not isinstance(weight, PackedTensor):
+        raise TypeError(f"weights must come from pack(), not be a {type(weight).__name__}")
+    data = weight.data
+    if data.ndim != weight_dims:
+        wanted = "[N, K]" if weight_dims == 2 else "[experts, N, K]"
+        raise ValueError(f"the weights must be {wanted}, not {list(data.shape)}")
+    if x.ndim == 0 or x.shape[-1] != data.shape[-1]:
+        raise ValueError(f"x is {list(x.shape)}, but the weights have K = {data.shape[-1]}")
+    if x.device != data.device:
+        raise ValueError(f"x is on {x.device}, but the weights are on {data.device}")
+    dtypes = FLOAT_DTYPES if weight.backend == "reference" else FLOAT_DTYPES[:2]
+    if x.dtype not in dtypes:
+        raise ValueError(f"x is {x.dtype}, but backend {weight.backend} takes {dtypes}")
+    if x.requires_grad:
+        x = x.detach()
+    if x.ndim != 2:
+        x = x.reshape(-1, x.shape[-1])
+    return x if x.stride(1) == 1 else x.contiguous()
+
+
+def checked(
+    name: str, tensor: Tensor, x: Tensor, shape: tuple[int, ...], dtypes: tuple[torch.dtype, ...]
+) -> Tensor:
+    if tensor.shape != shape or tensor.dtype not in dtypes or tensor.device != x.device:
+        raise ValueError(
+            f"{name} must be {list(shape)} of {' or '.join(map(str, dtypes))} on {x.device}, "
+            f"not {list(tensor.shape)} of {tensor.dtype} on {tensor.device}"
+        )
+    return tensor.detach().contiguous()

@@ -1,0 +1,430 @@
+// out[r] = (x[source(r)] @ w[e].T) * x_scales[source(r)] * w_scales[e] + bias[e], where row r
+// belongs to expert e, with E4M3 operands.
+//
+// Built from CUTLASS's parts, since its stock grouped kernels can neither gather nor vary a tile.
+// The weights take the tensor core's 64-row side, and each tile runs the narrowest instruction that
+// holds its tokens. One warp feeds the weights through the copy engine, three gather the tokens,
+// and GROUPS warpgroups multiply SLABS times 64 rows each.
+//
+// Weights are read as pairs of 8 rows, which puts both rows of a pair in one thread. When gated, a
+// pair is 8 rows of the gate and the same 8 of the up projection, and out is silu(gate) * up.
+#pragma once
+
+#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED
+
+#include <cute/tensor.hpp>
+// The rest depends on that one.
+#include <cutlass/arch/barrier.h>
+#include <cutlass/arch/reg_reconfig.h>
+
+#include <cute/arch/cluster_sm90.hpp>
+#include <cute/arch/copy_sm80.hpp>
+#include <cute/arch/copy_sm90.hpp>
+#include <cute/atom/mma_atom.hpp>
+
+#include "grouped_launch.cuh"
+
+namespace mxfp8 {
+
+// One tile: some of an expert's weight rows, and some of its tokens.
+struct Work {
+  int expert, pair;  // the first pair of weight rows
+  int row, count;    // of out
+  int source;        // the first row of x, unless the rows are gathered
+  bool alone;        // whether no other tile reads these weights
+};
+
+// Walks this block's tiles. All lanes of a warp take part, and get the same answers.
+template <int PAIRS>
+class Schedule {
+ public:
+  // For each group, the token tiles up to its end, and its last row's end or its expert.
+  __device__ static void fill(const GroupedArguments& a, int2* table) {
+    const int* const routes = static_cast<const int*>(a.routes);
+    const int own = threadIdx.x;
+    if (a.id_bytes == 0) {
+      const int end = own < a.groups ? __ldcg(routes + own) : 0;  // along with the other loads
+      const auto tiles_of = [&](int group) {
+        const int rows = __ldcg(routes + group) - (group ? __ldcg(routes + group - 1) : 0);
+        return a.capacity.quotient(rows + a.capacity.value - 1);
+      };
+      running_sums(a.groups, tiles_of, [&](int group, int tiles) {
+        table[group] = {tiles, group == own ? end : __ldcg(routes + min(group, a.groups - 1))};
+      });
+    } else if (own < 32) {
+      const int64_t id = own >= a.groups   ? -1
+                         : a.id_bytes == 4 ? __ldcg(routes + own)
+                                           : __ldcg(static_cast<const long long*>(a.routes) + own);
+      table[own] = {__popc(__ballot_sync(~0u, id >= 0 && id < a.experts) << (31 - own)), int(id)};
+    }
+  }
+
+  __device__ Schedule(const GroupedArguments& arguments, const int2* table)
+      : a(arguments), table_(table), total_(uniform(table[a.groups - 1].x * a.tiles_n)) {}
+
+  // Gives a count of 0 after the last. An expert's token tiles run side by side, to share L2.
+  __device__ Work next() {
+    if (tile_ >= total_) return {};
+    uint32_t past;
+    while (!(past = __ballot_sync(~0u, table_[first_ + threadIdx.x % 32].x * a.tiles_n > tile_)))
+      first_ += 32;
+    const int group = first_ + __ffs(past) - 1;
+    const int2 end = table_[group], start = group ? table_[group - 1] : int2{};
+    const uint32_t tiles = end.x - start.x, within = tile_ - start.x * a.tiles_n;
+    tile_ += gridDim.x;
+    Work work = {group, int(within) * PAIRS, start.y, end.y - start.y, start.y, true};
+    if (a.id_bytes) {
+      work = {end.y, work.pair, group, 1, a.repeat.quotient(group), true};
+    } else if (tiles > 1) {
+      const int width = ceil_div<uint32_t>(work.count, kWidthStep * tiles) * kWidthStep;
+      const int skipped = within % tiles * width, row = work.row + skipped;
+      work = {group, int(within / tiles) * PAIRS, row, min(width, work.count - skipped), row};
+    }
+    work.count = uniform(work.count);
+    return work;
+  }
+
+  // The row of x for every STEP-th of a tile's tokens from `first`, or -1 past the last.
+  template <int STEP, int COUNT>
+  __device__ void find_sources(int (&sources)[COUNT], const Work& work, int first) const {
+    const int* const gather = a.gather + work.row + first;
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) {
+      const bool exists = STEP * i < work.count - first;
+      sources[i] = exists ? work.source + first + STEP * i : -1;
+      if (exists && a.gather) sources[i] = __ldcg(gather + STEP * i);
+    }
+  }
+
+ private:
+  __device__ static int uniform(int value) { return __shfl_sync(~0u, value, 0); }
+
+  const GroupedArguments& a;
+  const int2* const table_;
+  const int total_;
+  int tile_ = blockIdx.x, first_ = 0;
+};
+
+template <int GROUPS, int SLABS, int WIDEST>
+struct GroupedTile {
+  using Element = cutlass::float_e4m3_t;
+  using Full = cutlass::arch::ClusterTransactionBarrier;
+  using Empty = cutlass::arch::ClusterBarrier;
+
+  static constexpr int kRows = 64 * GROUPS * SLABS, kWeightBytes = kRows * kBlockK;
+  static constexpr int kSums = SLABS * WIDEST / 2;
+  static constexpr bool kWide = GROUPS == 2;  // which needs the loading warps' registers
+  static constexpr int kConsumers = 128 * GROUPS, kGatherers = 96, kThreads = kConsumers + 128;
+  static constexpr int kPitch = 128 * SLABS;  // of a token's results, on their way out
+  static constexpr int kColumns = ceil_div(WIDEST, 128);
+
+  // What follows the ring. The schedule's table comes last.
+  struct Small {
+    uint4 staging[GROUPS][2][kWidthStep * kPitch / 16];
+    float token_scales[GROUPS][WIDEST];
+    uint64_t full[kMostGroupedStages], empty[kMostGroupedStages];
+  };
+
+  struct Cursor {
+    int stage, parity;
+    __device__ void advance(int stages) {
+      if (++stage == stages) stage = 0, parity ^= 1;
+    }
+  };
+
+  const GroupedArguments& a;
+  char* const ring;
+  Small& small;
+
+  __device__ GroupedTile(const GroupedArguments& arguments, char* shared)
+      : a(arguments),
+        ring(shared),
+        small(*reinterpret_cast<Small*>(shared + a.stages * a.stage_bytes)) {}
+
+  __device__ int2* table() const { return reinterpret_cast<int2*>(&small + 1); }
+  __device__ Schedule<kRows / 16> schedule() const { return {a, table()}; }
+
+  __device__ void set_up() const {
+    if (threadIdx.x == kConsumers) cute::prefetch_tma_descriptor(&a.w);
+    if (threadIdx.x < a.stages) {
+      Full::init(small.full + threadIdx.x, 1 + kGatherers);
+      Empty::init(small.empty + threadIdx.x, 4 * GROUPS);
+      cutlass::arch::fence_barrier_init();
+    }
+    if (!a.routed_earlier) await_inputs();
+    Schedule<kRows / 16>::fill(a, table());
+    __syncthreads();
+  }
+
+  // If the routing is known already, this runs while the kernels before still do.
+  __device__ void load_weights() const {
+    using Hint = cute::TMA::CacheHintSm90;
+    auto tiles = schedule();
+    Cursor at = {0, 1};
+    for (Work work = tiles.next(); work.count; work = tiles.next()) {
+      const auto hint = uint64_t(work.alone ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL);
+#pragma unroll 1
+      for (int k = 0; k < a.k; k += kBlockK, at.advance(a.stages)) {
+        Empty::wait(small.empty + at.stage, at.parity);
+        if (!cute::elect_one_sync()) continue;
+        Full::arrive_and_expect_tx(small.full + at.stage, kWeightBytes);
+        cute::SM90_TMA_LOAD_5D::copy(&a.w, small.full + at.stage, hint,
+                                     ring + at.stage * a.stage_bytes, k, 0, 0, work.pair,
+                                     work.expert);
+      }
+    }
+  }
+
+  // Eight threads copy a token's 128 bytes. Rows past the count keep whatever they held, which
+  // reaches only sums that are never stored.
+  __device__ void gather_tokens() const {
+    constexpr int kPerPass = kGatherers / 8, kPasses = ceil_div(WIDEST, kPerPass);
+    using Copy = cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<uint4>;
+    const int thread = threadIdx.x - kConsumers - 32, token = thread / 8, unit = thread % 8;
+    auto tiles = schedule();
+    Cursor at = {0, 1};
+    Work work = tiles.next();
+    await_inputs();
+    // Only now, so that the kernels after this may count on the routing.
+    let_next_kernel_start();
+    for (; work.count; work = tiles.next()) {
+      int sources[kPasses];
+      tiles.template find_sources<kPerPass>(sources, work, token);
+#pragma unroll 1
+      for (int k = 16 * unit; k < a.k + 16 * unit; k += kBlockK, at.advance(a.stages)) {
+        const char* const from = a.x + (k < a.k ? k : 0);
+        char* const to = ring + at.stage * a.stage_bytes + kWeightBytes + token * kBlockK;
+        char* const swizzled[2] = {to + 16 * (unit ^ token % 8), to + 16 * (unit ^ token % 8 ^ 4)};
+        Empty::wait(small.empty + at.stage, at.parity);
+#pragma unroll
+        for (int i = 0; i < kPasses; ++i) {
+          if (i % 4 == 2 && kPerPass * i >= work.count) break;
+          // Spelled out, or the compiler would keep every address, in more registers than there
+          // are.
+          const uint4* row;
+          asm volatile("mad.wide.s32 %0, %1, %2, %3;"
+                       : "=l"(row)
+                       : "r"(sources[i]), "r"(a.k), "l"(from));
+          uint4& place = *reinterpret_cast<uint4*>(swizzled[i % 2] + kPerPass * i * kBlockK);
+          if (sources[i] >= 0) Copy::copy(*row, place, k < a.k);
+        }
+        cutlass::arch::cpasync_barrier_arrive_noinc(small.full + at.stage);
+      }
+    }
+    cute::cp_async_fence();
+    cute::cp_async_wait<0>();
+  }
+
+  template <int ROWS>
+  __device__ static auto operand(char* address) {
+    using namespace cute;
+    const auto layout =
+        tile_to_shape(GMMA::Layout_K_SW128_Atom<Element>{}, Shape<Int<ROWS>, Int<kBlockK>>{});
+    return make_tensor(make_smem_ptr(reinterpret_cast<Element*>(address)), layout);
+  }
+
+  // Adds that many stages to the sums, or begins them, with the narrowest instruction for `count`.
+  template <int WIDTH = kWidthStep>
+  __device__ void multiply(float (&sum)[kSums], Cursor& at, int group, int count, int blocks,
+                           bool begins) const {
+    using namespace cute;
+    if constexpr (WIDTH < WIDEST) {
+      if (count > WIDTH) return multiply<WIDTH + kWidthStep>(sum, at, group, count, blocks, begins);
+    }
+    using Size = Shape<_64, Int<WIDTH>, Int<kBlockK>>;
+    auto mma = make_tiled_mma(GMMA::ss_op_selector<Element, Element, float, Size>());
+    const auto slice = mma.get_slice(0);
+    const auto w =
+        slice.partition_fragment_A(operand<64 * SLABS>(ring + group * kWeightBytes / GROUPS));
+    const auto x = slice.partition_fragment_B(operand<WIDTH>(ring + kWeightBytes));
+    auto sums =
+        make_tensor(make_rmem_ptr(sum), Layout<Shape<Shape<_2, _2, Int<WIDTH / 8>>, Int<SLABS>, _1>,
+                                               Stride<Stride<_1, _2, _4>, Int<WIDEST / 2>, _0>>{});
+    mma.accumulate_ = begins ? GMMA::ScaleOut::Zero : GMMA::ScaleOut::One;
+    const bool releases = threadIdx.x % 32 == 0;
+    int previous = -1;
+    warpgroup_fence_operand(sums);
+#pragma unroll 1
+    do {
+      const int offset = at.stage * a.stage_bytes / 16;
+      const auto stage_w = make_tensor(w.data() + offset, w.layout());
+      const auto stage_x = make_tensor(x.data() + offset, x.layout());
+      Full::wait(small.full + at.stage, at.parity);
+      warpgroup_arrive();
+#pragma unroll
+      for (int i = 0; i < kBlockK / 32; ++i) {
+        gemm(mma, stage_w(_, _, i), stage_x(_, _, i), sums);
+        mma.accumulate_ = GMMA::ScaleOut::One;
+      }
+      warpgroup_commit_batch();
+      warpgroup_wait<1>();
+      if (previous >= 0 && releases) Empty::arrive(small.empty + previous);
+      previous = at.stage;
+      at.advance(a.stages);
+    } while (--blocks);
+    warpgroup_wait<0>();
+    warpgroup_fence_operand(sums);
+    if (releases) Empty::arrive(small.empty + previous);
+  }
+
+  // Scale and bias of the two rows that a thread has in each slab.
+  struct Factors {
+    float scale[SLABS][2], bias[SLABS][2];
+  };
+
+  __device__ Factors factors_of(const Work& work, int group) const {
+    Factors f = {};
+#pragma unroll
+    for (int i = 0; i < 2 * SLABS; ++i) {
+      const int pair = work.pair + 4 * (SLABS * group + i / 2) + threadIdx.x / 32 % 4, half = i % 2;
+      const int row = a.gated ? 8 * pair + half * (a.n / 2) : 16 * pair + 8 * half;
+      const int64_t at = int64_t(work.expert) * a.n + row + threadIdx.x % 32 / 4;
+      if (16 * pair < a.n) f.scale[i / 2][half] = a.w_scales[at];
+      if (16 * pair < a.n && a.bias) f.bias[i / 2][half] = a.bias[at];
+    }
+    return f;
+  }
+
+  // A barrier named by a register would make the kernel reserve all sixteen.
+  __device__ static void sync_group(int group) {
+    using Id = cutlass::arch::ReservedNamedBarriers;
+    group == 0 ? cutlass::arch::NamedBarrier::sync(128, Id::EpilogueBarrier)
+               : cutlass::arch::NamedBarrier::sync(128, Id::TransposeBarrier);
+  }
+
+  // Transposes 16 tokens at a time through shared memory. Ordinary stores then write them, because
+  // the copy engine could not stop at an expert's last row.
+  template <bool GATED>
+  __device__ void store(const float (&sum)[kSums], const Factors& f, const Work& work,
+                        int group) const {
+    constexpr int kUnits = (GATED ? 4 : 8) * SLABS;  // of 16 bytes, per token
+    constexpr int kTokensAtOnce = 128 / kUnits, kStores = ceil_div(kWidthStep, kTokensAtOnce);
+    const int thread = threadIdx.x % 128, warp = thread / 32, lane = thread % 32;
+    const int token = thread / kUnits, unit = thread % kUnits, width = GATED ? a.n / 2 : a.n;
+    const int column = (work.pair + 4 * SLABS * group) * (GATED ? 8 : 16) + 8 * unit;
+    const int own_tokens = column < width && token < kWidthStep ? work.count - token : 0;
+    Half* out = a.out + int64_t(work.row + token) * width + column;
+    uint4 read[kStores];
+    const auto write = [&](int first) {
+#pragma unroll
+      for (int i = 0; i < kStores; ++i) {
+        if (first + i * kTokensAtOnce < own_tokens)
+          *reinterpret_cast<uint4*>(out + int64_t(first + i * kTokensAtOnce) * width) = read[i];
+      }
+    };
+    const auto place = [&](int chunk, int row, int unit) -> uint4& {
+      return small.staging[group][chunk % 2][row * kPitch / 16 + (unit ^ row % 8)];
+    };
+    int chunk = 0;
+#pragma unroll
+    for (; chunk < WIDEST / kWidthStep; ++chunk) {
+      if (chunk && kWidthStep * chunk >= work.count) break;
+      const float2* const scales =
+          reinterpret_cast<const float2*>(small.token_scales[group] + kWidthStep * chunk) +
+          lane % 4;
+      const float2 token_scales[2] = {scales[0], scales[4]};
+#pragma unroll
+      for (int slab = 0; slab < SLABS; ++slab) {
+        float v[8];
+#pragma unroll
+        for (int i = 0; i < 8; ++i) {
+          const float scale = i % 2 ? token_scales[i / 4].y : token_scales[i / 4].x;
+          v[i] = fmaf(sum[slab * WIDEST / 2 + 8 * chunk + i] * scale, f.scale[slab][i / 2 % 2],
+                      f.bias[slab][i / 2 % 2]);
+        }
+        if constexpr (GATED) {
+          cute::SM90_U16x4_STSM_T::copy(
+              pack(swiglu(v[0], v[2]), swiglu(v[1], v[3])),
+              pack(swiglu(v[4], v[6]), swiglu(v[5], v[7])),
+              reinterpret_cast<cute::uint128_t&>(place(chunk, lane % 16, 4 * slab + warp)));
+        } else {
+          uint4& to = place(chunk, lane / 16 * 8 + lane % 8, 8 * slab + 2 * warp + lane / 8 % 2);
+          cute::SM90_U16x8_STSM_T::copy(pack(v[0], v[1]), pack(v[2], v[3]), pack(v[4], v[5]),
+                                        pack(v[6], v[7]), reinterpret_cast<cute::uint128_t&>(to));
+        }
+      }
+      if (chunk) write(kWidthStep * (chunk - 1));  // late, to hide the read's latency
+      sync_group(group);
+#pragma unroll
+      for (int i = 0; i < kStores; ++i)
+        read[i] = place(chunk, (token + i * kTokensAtOnce) % kWidthStep, unit);
+    }
+    write(kWidthStep * (chunk - 1));
+  }
+
+  __device__ void consume() const {
+    const int group = __shfl_sync(~0u, threadIdx.x / 128, 0), thread = threadIdx.x % 128;
+    auto tiles = schedule();
+    Cursor at = {0, 0};
+    // Each load is asked for a tile before its use, so that the products hide its latency.
+    Work next;
+    int sources[kColumns];
+    const auto look_ahead = [&] {
+      next = tiles.next();
+      tiles.template find_sources<128>(sources, next, thread);
+    };
+    look_ahead();
+    await_inputs();
+    float sum[kSums] = {};
+    while (next.count) {
+      const Work work = next;
+      const Factors factors = factors_of(work, group);
+      float scales[kColumns];
+#pragma unroll
+      for (int i = 0; i < kColumns; ++i)
+        scales[i] = sources[i] < 0 ? 0.0f : __ldcg(a.x_scales + sources[i]);
+      look_ahead();
+
+      uint32_t carried[kSums / 2] = {};
+#pragma unroll 1
+      for (int left = a.k_blocks;; left -= a.span) {
+        multiply(sum, at, group, work.count, min(left, a.span), left == a.k_blocks);
+        if (left <= a.span) break;
+        carry(sum, carried);
+      }
+      if (a.k_blocks > a.span) {
+#pragma unroll
+        for (int i = 0; i < kSums; ++i) sum[i] += carried_part(carried, i);
+      }
+
+#pragma unroll
+      for (int i = 0; i < kColumns; ++i) {
+        if (128 * i + thread < WIDEST) small.token_scales[group][128 * i + thread] = scales[i];
+      }
+      sync_group(group);
+      a.gated ? store<true>(sum, factors, work, group) : store<false>(sum, factors, work, group);
+    }
+  }
+};
+
+template <int GROUPS, int SLABS, int WIDEST>
+__global__ void __launch_bounds__(GroupedTile<GROUPS, SLABS, WIDEST>::kThreads,
+                                  GroupedTile<GROUPS, SLABS, WIDEST>::kWide ? 1 : 3)
+    grouped_gemm_kernel(const __grid_constant__ GroupedArguments a) {
+  using Tile = GroupedTile<GROUPS, SLABS, WIDEST>;
+  static_assert(GROUPS <= 2 && Tile::kSums <= 128);
+  extern __shared__ __align__(1024) char shared[];
+  const Tile tile(a, shared);
+  tile.set_up();
+  const int warp = cutlass::canonical_warp_idx_sync();
+  if (warp >= 4 * GROUPS) {
+    if constexpr (Tile::kWide) cutlass::arch::warpgroup_reg_dealloc<56>();
+    warp == 4 * GROUPS ? tile.load_weights() : tile.gather_tokens();
+  } else {
+    if constexpr (Tile::kWide) cutlass::arch::warpgroup_reg_alloc<224>();
+    tile.consume();
+  }
+}
+
+template <int GROUPS, int SLABS, int WIDEST>
+GroupedKernel describe_grouped_kernel() {
+  using Tile = GroupedTile<GROUPS, SLABS, WIDEST>;
+  return {grouped_gemm_kernel<GROUPS, SLABS, WIDEST>,
+          GROUPS,
+          SLABS,
+          WIDEST,
+          Tile::kThreads,
+          sizeof(typename Tile::Small)};
+}
+
+}  // namespace mxfp8

@@ -1,0 +1,99 @@
+"""The CUTLASS grouped GEMM in every form, and the CUDA sort before it."""
+
+import pytest
+import torch
+
+from mxfp8_kernels import device, fused_moe, grouped_tiles, pack, quantize, reference
+from mxfp8_kernels.backends import cutlass, fastest
+from mxfp8_kernels.cuda.build import BuildError
+from mxfp8_kernels.cuda.routing import route
+from mxfp8_kernels.cuda.rows import quantize_rows
+from mxfp8_kernels.cutlass import library
+from mxfp8_kernels.cutlass.grouped import grouped_gemm
+from mxfp8_kernels.formats import Projection
+from mxfp8_kernels.grouped_tiles import GroupedTile
+from support.numerics import (
+    activations,
+    decode,
+    grouped_product,
+    is_swiglu_of,
+    operand,
+    randn,
+    routes,
+    tolerance,
+    weights,
+    worst_row_error,
+)
+from support.targets import DEVICE, DTYPES
+
+pytestmark = [
+    pytest.mark.skipif(device.describe(DEVICE).sm != 90, reason="needs Hopper"),
+    pytest.mark.usefixtures("poisoned_outputs"),
+]
+EDGES = [0, 1, 257, 2049, 0, 3, 128, 129]
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(("n", "k"), [(256, 256), (592, 800), (64, 9728)])
+@pytest.mark.parametrize("kernel", grouped_tiles.KERNELS, ids=str)
+def test_every_kernel_at_every_width(kernel, n, k, dtype):
+    counts = torch.tensor(EDGES + list(range(8, 257, 8)), device=DEVICE)
+    ids = torch.arange(len(counts), device=DEVICE).repeat_interleave(counts)
+    ids = ids[randn(len(ids), device=DEVICE).argsort()].view(-1, 1)
+    routing, q = (
+        reference.route(ids, len(counts)),
+        quantize(weights(len(counts), n, k, device=DEVICE)),
+    )
+    x, bias = activations(len(ids), k, dtype, device=DEVICE), randn(len(counts), n, device=DEVICE)
+    product = grouped_product(operand(x, "folded")[routing.tokens], decode(q), counts.tolist())
+    want = product + bias.repeat_interleave(counts, 0)
+
+    def run(capacity, gated):
+        projection = Projection(pack(q, "folded", "cutlass"), bias, "first", gated)
+        tile = GroupedTile(*kernel, capacity, 227, 1)
+        return grouped_gemm(quantize_rows(x), projection, routing, dtype, tile)
+
+    y = run(kernel[2], False)
+    assert worst_row_error(y, want) <= tolerance(k)
+    assert torch.equal(y, run(16, False))
+    assert is_swiglu_of(run(kernel[2], True), y)
+
+
+@pytest.mark.parametrize("experts", [1, 31, 32, 128, 1023])
+@pytest.mark.parametrize("tokens", [1, 5, 128, 129, 9000])
+def test_the_sort_is_the_definitions(experts, tokens):
+    generator = torch.Generator(DEVICE).manual_seed(0)
+    ids = torch.randint(-1, experts + 1, (tokens, 8), generator=generator, device=DEVICE)
+    ids[0, 0] = 1 << 32  # whose low half is an expert
+    for chosen in (ids, ids.int(), torch.zeros_like(ids)):
+        got, want = route(chosen, experts, torch.bfloat16), reference.route(chosen, experts)
+        assert all(map(torch.equal, got[1:4], want[1:4]))
+
+
+def test_rows_past_two_billion_elements():
+    rows, k = 1 << 19, 4352
+    last = activations(100, k, torch.bfloat16, device=DEVICE)
+    x = torch.zeros((rows, k), dtype=torch.bfloat16, device=DEVICE)
+    x[-100:] = last
+    q13, q2 = quantize(weights(2, 64, k, device=DEVICE)), quantize(weights(2, k, 32, device=DEVICE))
+    chosen = routes(rows, 2, 1, device=DEVICE)
+    for backend in ("cutlass", "triton"):
+        packed = pack(q13, "folded", backend), pack(q2, "folded", backend)
+        want = fused_moe(last, *packed, *(part[-100:] for part in chosen))
+        assert want.any() and torch.equal(fused_moe(x, *packed, *chosen)[-100:], want)
+
+
+def test_without_headers_auto_says_so_and_cutlass_refuses(monkeypatch, tmp_path, caplog):
+    monkeypatch.setenv("CUTLASS_PATH", str(tmp_path))
+    monkeypatch.setattr(library, "load", library.load.__wrapped__)
+    monkeypatch.setattr(fastest, "has_cutlass_kernels", cutlass.has_cutlass_kernels.__wrapped__)
+    stacks = [quantize(weights(4, *shape, device=DEVICE)) for shape in ((128, 96), (96, 64))]
+    x, chosen = activations(9, 96, torch.bfloat16, device=DEVICE), routes(9, 4, 2, device=DEVICE)
+
+    def run(backend):
+        return fused_moe(x, *(pack(q, "folded", backend) for q in stacks), *chosen)
+
+    assert torch.equal(run("auto"), run("triton"))
+    assert "Triton for experts" in caplog.text and str(tmp_path) in caplog.text
+    with pytest.raises(BuildError, match=r"backend cutlass cannot run experts.*CUTLASS_PATH"):
+        run("cutlass")
