@@ -1,15 +1,22 @@
-"""The CUDA library, built without a GPU."""
+"""The CUDA and CUTLASS libraries, built without a GPU."""
 
+import io
+import json
 import re
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import pytest
 import torch
 import triton
 
+from mxfp8_evals.cli import main
+from mxfp8_kernels import grouped_tiles
+from mxfp8_kernels.backends.cutlass import require_cutlass_kernels
 from mxfp8_kernels.cuda import build, library
+from mxfp8_kernels.cutlass import library as cutlass
 from mxfp8_kernels.hopper_tiles import KERNELS
 
 CUOBJDUMP = Path(triton.__file__).parent / "backends" / "nvidia" / "bin" / "cuobjdump"
@@ -22,10 +29,57 @@ def cache(tmp_path, monkeypatch):
     return tmp_path / "sglang-mxfp8"
 
 
-def test_every_gemm_multiplies_fp8_from_asynchronous_copies():
-    path = library.library_file(torch.bfloat16)
+def machine_code(path):
     environment = {"PATH": str(CUOBJDUMP.parent)}  # it calls nvdisasm
-    sass = subprocess.check_output([CUOBJDUMP, "-sass", path], text=True, env=environment)
+    return subprocess.check_output([CUOBJDUMP, "-sass", path], text=True, env=environment)
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    """The files that `mxfp8 build` makes, as for an image."""
+    with pytest.MonkeyPatch.context() as patch, redirect_stdout(io.StringIO()) as output:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("built")))
+        assert main(["build", "--dtype", "bfloat16", "--json"]) == 0
+    return [Path(name) for name in json.loads(output.getvalue())["files"]]
+
+
+def test_what_was_built_ahead_is_found_without_a_compiler(built, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(built[0].parents[1]))
+    monkeypatch.setattr(build, "find_nvcc", lambda: None)
+    assert [part.library_file(torch.bfloat16) for part in (library, cutlass)] == built
+    for part in (library, cutlass) if not torch.cuda.is_available() else ():
+        with pytest.raises(build.BuildError, match=r"\.so cannot run"):
+            part.load.__wrapped__(torch.bfloat16)
+    with pytest.raises(build.BuildError, match=r"cutlass cannot run experts: nvcc.*mxfp8 build"):
+        require_cutlass_kernels(torch.float16)
+
+
+def test_the_grouped_gemm_has_an_instruction_for_every_width(built):
+    pattern = r"grouped_gemm_kernelILi(\d)ELi(\d)ELi(\d+)E(.*?)\.{10}"
+    kernels = re.findall(pattern, machine_code(built[1]), re.DOTALL)
+    assert {tuple(map(int, kernel[:3])) for kernel in kernels} == set(grouped_tiles.KERNELS)
+    for _, slabs, widest, code in kernels:
+        assert "UTMALDG" in code and "LDGSTS" in code and "ACQBULK" in code
+        products = re.findall(r"QGMMA\.64x(\d+)x32\.F32\.E4M3\.E4M3", code)
+        assert set(map(int, products)) == set(range(16, int(widest) + 1, 16))
+        assert len(re.findall(r"QGMMA.*gsb0", code)) * 4 * int(slabs) == len(products)
+        assert not re.search(r"\b(LDL|STL)\b", code[code.index("QGMMA") : code.rindex("QGMMA")])
+
+
+def test_headers_are_part_of_the_key_and_missing_ones_are_named(tmp_path, monkeypatch, capsys):
+    paths = []
+    for index, answer in enumerate([1, 1, 2]):
+        (tmp_path / str(index)).mkdir()
+        (tmp_path / str(index) / "a.h").write_text(f"int answer = {answer};")
+        paths.append(build.build("x", {"a.cu": "#include <a.h>"}, headers=tmp_path / str(index)))
+    assert paths[0] == paths[1] != paths[2]
+    monkeypatch.setenv("CUTLASS_PATH", str(tmp_path))
+    assert main(["build"]) == 1
+    assert f"{tmp_path}/include does not hold CUTLASS's headers" in capsys.readouterr().err
+
+
+def test_every_gemm_multiplies_fp8_from_asynchronous_copies(built):
+    sass = machine_code(built[0])
     kernels = re.findall(r"dense_gemm_kernelILi(\d)ELi(\d+)ELb(\d)E(.*?)\.{10}", sass, re.DOTALL)
     assert {tuple(map(int, kernel[:3])) for kernel in kernels} == set(KERNELS)
     for _, width, _, code in kernels:
@@ -36,9 +90,6 @@ def test_every_gemm_multiplies_fp8_from_asynchronous_copies():
         assert len(re.findall(r"QGMMA.*gsb0", code)) * 4 == len(products)
         first, last = code.index("QGMMA"), code.rindex("QGMMA")
         assert not re.search(r"\b(LDL|STL)\b", code[first:last])
-    if not torch.cuda.is_available():
-        with pytest.raises(build.BuildError, match=f"{path.name} cannot run"):
-            library.load.__wrapped__(torch.bfloat16)
 
 
 def test_a_library_is_built_once_and_again_when_its_source_changes(cache, monkeypatch, caplog):

@@ -48,6 +48,16 @@ def test_tuned_tables_add_up_and_are_used(tmp_path, capsys, monkeypatch):
     assert {*tables.read_folder(tmp_path)["sm90_grouped.json"]} == {"1024x256", "256x512"}
 
 
+def test_the_expert_suites_check_and_time_both_backends(capsys, monkeypatch):
+    for name in ("grouped", "moe"):
+        everyone, cases = kernels.SUITES[name]
+        quick = {label: contender for label, contender in everyone.items() if not contender.module}
+        monkeypatch.setitem(kernels.SUITES, name, (quick, cases))
+    result = run(capsys, "bench", "grouped", "moe", "--experts", 8, 2, 256, 128, "--rows", 1, 90)
+    for suite in result["suites"].values():
+        assert all(sum("mxfp8" in name for name in c["figures"]) == 2 for c in suite["cases"])
+
+
 def test_a_wrong_kernel_is_reported_and_not_timed(tmp_path, capsys, monkeypatch):
     dense = {name: contenders.DENSE[name] for name in ("bf16", "mxfp8")}
     dense["wrong"] = contenders.Contender(lambda w: dense["mxfp8"].make(1.02 * w), ours=True)

@@ -7,7 +7,7 @@ from mxfp8_evals.cli import main
 from mxfp8_kernels import quantize, reference
 from mxfp8_plugin.integration import review
 from support.layers import load, loaded_model, served_weights
-from support.models import ARCHITECTURES, architecture_checkpoint
+from support.models import ARCHITECTURES, architecture_checkpoint, gpt_oss_checkpoint
 
 
 def convert(source, target, *flags):
@@ -62,6 +62,13 @@ def test_experts_that_the_model_restacks_stay_unquantized(tmp_path):
     with loaded_model(path, quantization="mxfp8") as model:
         assert model.model.layers[1].mlp.w1.dtype == torch.bfloat16
         assert "model.layers.1.self_attn.o_proj" in served_weights(model)[1]
+
+
+def test_gpt_oss_loads_its_transposed_stacks_and_biases(tmp_path):
+    path, flags = gpt_oss_checkpoint(tmp_path), {"attention_backend": "triton"}
+    stock, _ = load(path, moe_runner_backend="triton", **flags)
+    assert stock["model.layers.1.mlp.experts.w2_weight_bias"].all()
+    assert "model.layers.1.mlp.experts" in check(load(path, quantization="mxfp8", **flags), stock)
 
 
 def test_a_layer_whose_loader_the_model_replaces_stays_unquantized(tmp_path, monkeypatch):

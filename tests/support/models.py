@@ -81,3 +81,19 @@ def architecture_checkpoint(folder, kind, sizes, seed=0):
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **{**SIZES, **sizes}))
     model.bfloat16().save_pretrained(folder)
     return folder
+
+
+def gpt_oss_checkpoint(folder):
+    """With biases and clamps that matter."""
+    from safetensors.torch import load_file, save_file
+
+    sizes = {"num_local_experts": 4, "num_experts_per_tok": 4, "head_dim": 64, "swiglu_limit": 7.0}
+    file = architecture_checkpoint(folder, "gpt_oss", sizes) / "model.safetensors"
+    tensors = load_file(file)
+    for name, tensor in tensors.items():
+        if name.endswith("_proj_bias"):
+            tensors[name] = torch.randn_like(tensor) * (3.0 if "gate_up" in name else 1.0)
+        elif name.endswith("gate_up_proj"):
+            tensors[name] = 20 * tensor
+    save_file(tensors, file)
+    return folder

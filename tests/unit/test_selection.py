@@ -86,7 +86,7 @@ def test_mismatched_arguments_are_named():
         (lambda: linear(x, w13), r"must be \[N, K\]"),
         (lambda: fused_moe(x, w13, w13, shares, ids), r"w2 \[experts, H, I\]"),
         (lambda: fused_moe(x, w13, w2, ids, shares), "topk_ids must be"),
-        (lambda: fused_moe(x, w13, w2, shares, ids, activation="relu"), "silu or gelu"),
+        (lambda: fused_moe(x, w13, w2, shares, ids, activation="relu"), "'relu'; use silu, gelu"),
     ]:
         with pytest.raises(ValueError, match=message):
             call()

@@ -215,8 +215,8 @@ def _stock_moe(fused: bool, w: Tensor) -> Bind:
 
 
 def _moe(backend: str, w: Tensor) -> Bind:
-    stacks = [pack(quantize(stack), "folded", backend) for stack in expert_stacks(w)]
-    return lambda x, *choices: partial(fused_moe, x, *stacks, *choices)
+    w13, w2 = (pack(quantize(stack), "folded", backend) for stack in expert_stacks(w))
+    return lambda x, *choices: partial(fused_moe, x, w13, w2, *choices)
 
 
 MOE = {

@@ -58,8 +58,11 @@ def _compile(target: Path, files: Mapping[str, str], flags: Sequence[str]) -> No
 @cache
 def _digest_of_folder(folder: Path) -> str:
     digest = hashlib.sha256()
-    for path in sorted(filter(Path.is_file, folder.rglob("*"))):
-        digest.update(bytes(path.relative_to(folder)) + b"\0" + path.read_bytes())
+    try:
+        for path in sorted(filter(Path.is_file, folder.rglob("*"))):
+            digest.update(bytes(path.relative_to(folder)) + b"\0" + path.read_bytes())
+    except OSError as error:
+        raise BuildError(f"a header cannot be read: {error}") from None
     return digest.hexdigest()
 
 
