@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from mxfp8_kernels import fused_moe, grouped_gemm, pack, quantize
+from mxfp8_kernels import PackedTensor, fused_moe, grouped_gemm, pack, quantize, reference
 from mxfp8_kernels.backends.selection import BACKENDS
 from mxfp8_kernels.formats import Activation, Projection
 from mxfp8_kernels.moe import Experts
@@ -112,9 +112,16 @@ def test_activation_feeds_the_second_gemm(plan, index):
 
 
 def layer(plan, experts, hidden, intermediate):
-    q13 = quantize(weights(experts, 2 * intermediate, hidden, device=DEVICE))
-    q2 = quantize(weights(experts, hidden, intermediate, seed=20, device=DEVICE))
-    return (pack(q13, *plan), pack(q2, *plan)), (decode(q13), decode(q2))
+    """Packed by the reference, whose bytes are the same: the interpreter is slow at that."""
+    shapes = {1: (experts, 2 * intermediate, hidden), 20: (experts, hidden, intermediate)}
+    stacks = [
+        reference.quantize(weights(*s, seed=seed, device=DEVICE)) for seed, s in shapes.items()
+    ]
+    stored = [reference.fold(q) if plan[0] == "folded" else q for q in stacks]
+    exact = [decode(q) for q in stacks]
+    if ON_GPU:
+        torch.cuda.synchronize()  # as `pack` does
+    return [PackedTensor(q.data, q.scales, *plan) for q in stored], exact
 
 
 @pytest.mark.parametrize(("tokens", "experts", "top_k", "hidden", "intermediate"), LAYERS)
