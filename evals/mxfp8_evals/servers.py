@@ -51,6 +51,7 @@ class Server:
     key: str
     log: Path
     start_seconds: float = 0.0
+    timeout: float | None = 1800
 
     def post(self, route: str, **body: Any) -> tuple[bytes, float]:
         """The reply, and the seconds that it took. Raises ValueError for a refusal."""
@@ -58,7 +59,7 @@ class Server:
         request = urllib.request.Request(self.url + route, json.dumps(body).encode(), headers)
         began = time.perf_counter()
         try:
-            with opener.open(request, timeout=1800) as reply:
+            with opener.open(request, timeout=self.timeout) as reply:
                 return reply.read(), time.perf_counter() - began
         except urllib.error.HTTPError as error:
             raise ValueError(f"{route}: {error.read().decode(errors='replace')}") from None

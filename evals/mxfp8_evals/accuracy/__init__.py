@@ -3,9 +3,9 @@
 import argparse
 from typing import Any
 
-from mxfp8_evals.accuracy import compare, gsm8k
+from mxfp8_evals.accuracy import compare, gsm8k, table
 
-_TASKS = {"gsm8k": gsm8k, "compare": compare}
+_TASKS = {"gsm8k": gsm8k, "compare": compare, "table": table}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

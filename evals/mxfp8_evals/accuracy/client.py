@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import httpx
 
+from mxfp8_evals.accuracy import prompts
 from mxfp8_evals.accuracy.problems import Problem
 
 _PAUSES = (1.0, 4.0, 15.0)  # before each retry
 _WORTH_RETRYING = (408, 409, 425, 429)  # and every 5xx
-_STOP = ["Question:"]
 
 
 class RequestFailed(ValueError):
@@ -22,10 +22,6 @@ class Reply(NamedTuple):
     tokens: int | None
     seconds: float
     cut_short: bool
-
-
-def _asked(question: str) -> str:
-    return f"Question: {question}\nAnswer:"
 
 
 class Client:
@@ -75,16 +71,11 @@ class Client:
     ) -> Reply:
         """Raises RequestFailed."""
         body: dict[str, Any] = {"model": model, "temperature": 0, "max_tokens": max_tokens}
-        body["stop"] = _STOP
+        body["stop"] = prompts.STOP
         if chat:
-            turns = [text for shot in shots for text in (_asked(shot.question), shot.answer)]
-            body["messages"] = [
-                {"role": "assistant" if index % 2 else "user", "content": text}
-                for index, text in enumerate([*turns, _asked(question)])
-            ]
+            body["messages"] = prompts.chat(shots, question)
         else:
-            examples = [f"{_asked(shot.question)} {shot.answer}" for shot in shots]
-            body["prompt"] = "\n\n".join([*examples, _asked(question)])
+            body["prompt"] = prompts.completion(shots, question)
         reply, seconds = self._request(
             "/chat/completions" if chat else "/completions", body, _PAUSES
         )

@@ -1,9 +1,7 @@
 """Score any OpenAI-compatible server on GSM8K, saving each answer so that a run can resume."""
 
 import argparse
-import hashlib
 import os
-import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
@@ -12,7 +10,7 @@ from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any
 
-from mxfp8_evals.accuracy import problems, runs
+from mxfp8_evals.accuracy import problems, prompts, runs, scores
 from mxfp8_evals.accuracy.client import Client, Reply, RequestFailed
 from mxfp8_evals.accuracy.problems import Problem
 from mxfp8_evals.accuracy.runs import Answer
@@ -21,25 +19,15 @@ from mxfp8_plugin.commands import console
 _MOST_FAILURES_IN_A_ROW = 20
 
 
-def _count(text: str) -> int:
-    return 0 if text == "0" else console.positive(text)
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--url", required=True, help="such as http://127.0.0.1:30000")
     add("--model", help="default: the first that the server lists")
     add("--api-key", help="default: $OPENAI_API_KEY")
-    add("--prompt", choices=["chat", "completion"], default="chat", help="default: chat")
-    add("--num-shots", type=_count, default=8, help="default: 8")
-    add("--num-questions", type=console.positive, help="the first so many (default: all)")
-    add("--max-tokens", type=console.positive, default=512, help="default: 512")
+    prompts.add_arguments(parser)
     add("--parallel", type=console.positive, default=64, help="requests at once (default: 64)")
     add("--timeout", type=console.positive, default=600, help="seconds a request (default: 600)")
     add("--save", type=Path, help="the file of answers, resumed if it exists (default: a new one)")
-    source = parser.add_mutually_exclusive_group()
-    source.add_argument("--platinum", action="store_true", help="GSM8K-Platinum's questions")
-    source.add_argument("--data", type=Path, help="a folder with train.jsonl and test.jsonl")
 
 
 def _ask_all(
@@ -47,8 +35,7 @@ def _ask_all(
 ) -> Iterator[Answer | RequestFailed]:
     def attempt(problem: Problem) -> Answer | RequestFailed:
         try:
-            expected = f"{problems.final_number(problem.answer):f}"
-            return Answer(problem.question, expected, *ask(problem.question))
+            return Answer(problem.question, problems.label(problem), *ask(problem.question))
         except RequestFailed as failure:
             return failure
 
@@ -76,39 +63,13 @@ def _collect(
     return answers, failures
 
 
-def _scores(answers: Sequence[Answer]) -> dict[str, Any]:
-    from scipy.stats import binomtest  # slow to import
-
-    if not answers:
-        return {"accuracy": None}
-    right, count = sum(answer.is_right for answer in answers), len(answers)
-    return {
-        "accuracy": right / count,
-        "interval": list(map(float, binomtest(right, count).proportion_ci(method="wilson"))),
-        "invalid": sum(not answer.is_valid for answer in answers) / count,
-        "cut_short": sum(answer.cut_short for answer in answers) / count,
-        "median_latency_seconds": statistics.median(answer.seconds for answer in answers),
-    }
-
-
 def run(args: argparse.Namespace) -> dict[str, Any]:
-    shots = problems.read("train", args.data, False)[: args.num_shots] if args.num_shots else []
-    if len(shots) < args.num_shots:
-        raise ValueError(f"--num-shots is {args.num_shots}, but there are {len(shots)} examples")
-    asked = problems.read("test", args.data, args.platinum)[: args.num_questions]
-    if not asked:
-        raise ValueError("the test set holds no questions")
-    if len({problem.question for problem in asked}) < len(asked):
-        raise ValueError("the test set holds a question twice")
+    shots, asked = prompts.choose(args)
     path = args.save or Path(time.strftime(f"gsm8k-%Y%m%d-%H%M%S-{os.getpid()}.jsonl"))
     key = args.api_key or os.environ.get("OPENAI_API_KEY")
     with closing(Client(args.url, key, args.timeout)) as client:
         model = args.model or client.first_model()
-        settings = {
-            name: vars(args)[name] for name in ("prompt", "num_shots", "max_tokens", "platinum")
-        }
-        settings |= {"model": model, "examples": hashlib.sha256(repr(shots).encode()).hexdigest()}
-        saved = runs.resume(path, settings)
+        saved = runs.resume(path, prompts.settings(args, model, shots))
         pending = [problem for problem in asked if problem.question not in saved]
         ask = partial(
             client.answer, model, shots, chat=args.prompt == "chat", max_tokens=args.max_tokens
@@ -125,7 +86,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         "questions": len(asked),
         "answered": len(answers),
         "resumed": len(answers) - len(new),
-        **_scores(answers),
+        **scores.summary(answers),
         "seconds": seconds,
         "output_tokens_per_second": sum(tokens) / seconds
         if new and len(tokens) == len(new)

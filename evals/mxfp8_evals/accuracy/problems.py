@@ -31,6 +31,10 @@ def final_number(text: str) -> Decimal | None:
     return _value(numbers[-1]) if numbers else None
 
 
+def label(problem: Problem) -> str:
+    return f"{final_number(problem.answer):f}"
+
+
 def json_lines(path: Path, may_end_early: bool = False) -> Iterator[tuple[str, Any]]:
     """Each row, with its place for errors."""
     content = path.read_bytes()

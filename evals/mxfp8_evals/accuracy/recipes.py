@@ -1,0 +1,34 @@
+"""A recipe: a TOML file whose keys are a command's flags."""
+
+import argparse
+import tomllib
+from pathlib import Path
+
+import mxfp8_configs
+
+_SHIPPED = Path(mxfp8_configs.__file__).with_name("recipes")
+
+
+def names() -> list[str]:
+    return sorted(path.stem for path in _SHIPPED.glob("*.toml"))
+
+
+def read(recipe: str, parser: argparse.ArgumentParser) -> argparse.Namespace:
+    """A shipped recipe by name, or a file. The parser must have `exit_on_error=False`."""
+    path = _SHIPPED / f"{recipe}.toml" if recipe in names() else Path(recipe).expanduser()
+    if not path.is_file():
+        raise ValueError(f"--recipe {recipe} is no file, nor one of {', '.join(names())}")
+    try:
+        fields = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        flags = []
+        for key, value in fields.items():
+            if not isinstance(value, str | int):
+                raise ValueError(f"{key} must be a string, a whole number, true or false")
+            if value is not False:
+                flags.append(f"--{key}" if value is True else f"--{key}={value}")
+        args, unknown = parser.parse_known_args(flags)
+        if unknown:
+            raise ValueError(f"{unknown[0][2:].partition('=')[0]} is no key of a recipe")
+    except (ValueError, argparse.ArgumentError) as error:
+        raise ValueError(f"{path}: {error}") from None
+    return args
