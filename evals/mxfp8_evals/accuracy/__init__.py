@@ -1,11 +1,11 @@
-"""Measure a served model's accuracy, or compare two such runs."""
+"""Measure what MXFP8 costs a model in accuracy."""
 
 import argparse
 from typing import Any
 
-from mxfp8_evals.accuracy import compare, gsm8k, table
+from mxfp8_evals.accuracy import compare, drift, gsm8k, table
 
-_TASKS = {"gsm8k": gsm8k, "compare": compare, "table": table}
+_TASKS = {"gsm8k": gsm8k, "compare": compare, "drift": drift, "table": table}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -1,13 +1,50 @@
-"""A checkpoint's tokenizer, through transformers. Nothing in the checkpoint is run."""
+"""A checkpoint through transformers, which is slow to import. Nothing in the checkpoint is run."""
 
 from pathlib import Path
 from typing import Any
 
+import torch
+
+from mxfp8_plugin.checkpoint.manifest import Manifest, read_manifest
+
+
+def unquantized(folder: Path) -> Manifest:
+    manifest = read_manifest(folder)
+    manifest.raise_faults()
+    if manifest.dialect is not None or manifest.config.get("quantization_config"):
+        raise ValueError(f"{folder} is quantized already; give the checkpoint that it came from")
+    return manifest
+
 
 def tokenizer(folder: Path) -> Any:
-    from transformers import AutoTokenizer  # slow to import
+    from transformers import AutoTokenizer
 
     try:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # the tokenizers library raises bare Exceptions
         raise ValueError(f"cannot load the tokenizer of {folder}: {error}") from None
+    # Given no files, transformers makes one with no vocabulary.
+    if not loaded("1 + 1", add_special_tokens=False).input_ids:
+        raise ValueError(f"{folder} has no tokenizer")
+    return loaded
+
+
+def model(folder: Path, dtype: torch.dtype, device: torch.device) -> Any:
+    from transformers import AutoModelForCausalLM
+
+    try:
+        loaded, report = AutoModelForCausalLM.from_pretrained(
+            folder,
+            dtype=dtype,
+            use_safetensors=True,
+            trust_remote_code=False,
+            # A config could otherwise name kernels to download.
+            attn_implementation="eager",
+            experts_implementation="eager",
+            output_loading_info=True,
+        )
+    except Exception as error:  # a config's faults come as many types
+        raise ValueError(f"transformers cannot load {folder}: {error}") from None
+    if report["missing_keys"]:  # which transformers fills with random values
+        raise ValueError(f"{folder} lacks {min(report['missing_keys'])}")
+    return loaded.requires_grad_(False).to(device)

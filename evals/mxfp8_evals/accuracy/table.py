@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from mxfp8_evals import servers
-from mxfp8_evals.accuracy import batches, problems, prompts, recipes, runs, scores
+from mxfp8_evals.accuracy import batches, pretrained, problems, prompts, recipes, runs, scores
 from mxfp8_evals.accuracy.problems import Problem
 from mxfp8_evals.accuracy.runs import Answer
 from mxfp8_plugin.checkpoint import files
@@ -156,9 +156,8 @@ def run(given: argparse.Namespace) -> dict[str, Any]:
     args, plugin = _with_recipe(given), read_settings()
     shots, asked = prompts.choose(args)
     source, rows = files.locate(args.model).resolve(), _rows(args)
+    pretrained.unquantized(source)
     weights = [(path.name, path.stat().st_mtime_ns) for path in files.unindexed_files(source)]
-    if not weights:
-        raise ValueError(f"{source} holds no safetensors files")
     tokens = batches.encode(source, shots, asked, args.prompt == "chat")
     starts = range(0, len(asked), args.batch)
     every = [_Batch(asked[i : i + args.batch], tokens[i : i + args.batch]) for i in starts]

@@ -1,0 +1,116 @@
+"""MXFP8 in a transformers model: the layers that a server would quantize, in plain torch."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from mxfp8_kernels import PackedTensor, fused_moe, linear, pack, quantize
+from mxfp8_plugin.checkpoint.manifest import Manifest, by_served_layer
+from mxfp8_plugin.checkpoint.selection import in_tower, layer_number, reasons_to_keep
+from mxfp8_plugin.layer_names import all_or_none, experts_of, served_as
+from mxfp8_plugin.patterns import Patterns
+
+
+class Layer(NamedTuple):
+    """The modules that SGLang serves as one, and so quantizes or ignores together."""
+
+    name: str  # a pattern for MXFP8_IGNORE
+    modules: list[Any]
+
+
+def _place(name: str) -> tuple[int | None, str]:
+    """What a layer's names share, in a checkpoint and in transformers, which renames some."""
+    number = layer_number(name)
+    return number, "experts" if experts_of(name) else name.partition(f".{number}.")[2]
+
+
+def _pattern(name: str) -> str:
+    """From `layers.N` on, because what comes before differs between checkpoints and SGLang."""
+    before, number, after = name.partition(f".{layer_number(name)}.")
+    return before.rpartition(".")[2] + number + after
+
+
+def chosen(manifest: Manifest, ignore: Patterns) -> list[str]:
+    """The checkpoint's layers that would be served in MXFP8."""
+    kept, names = reasons_to_keep(manifest), []
+    unused = set(ignore.texts).difference(*map(ignore.matching, (*manifest.entries, "lm_head")))
+    for name, parts in by_served_layer(manifest.matrices).items():
+        hits = {m.module: ignore.matching(m.module) | ignore.matching(name) for m in parts}
+        unused.difference_update(*hits.values())
+        ignored = {module: bool(hit) for module, hit in hits.items()}
+        if parts[0].name not in kept and not all_or_none(name, "ignored", ignored):
+            names.append(name)
+    if unused:
+        raise ValueError(f"MXFP8_IGNORE: {min(unused)!r} matches no tensor of {manifest.folder}")
+    if not names:
+        raise ValueError(f"nothing in {manifest.folder} would be quantized")
+    return names
+
+
+def _is_plain_experts(module: Any) -> bool:
+    gate = getattr(module, "_apply_gate", None)
+    return (
+        getattr(gate, "__name__", None) == "_default_apply_gate"
+        and (module.has_gate and module.is_concatenated)
+        and not (module.has_bias or module.is_transposed)
+        and getattr(module.config, "hidden_act", None) in ("silu", "gelu")
+    )
+
+
+def layers(model: nn.Module, names: Iterable[str]) -> list[Layer]:
+    """The modules of each layer that `chosen` named."""
+    found = defaultdict(list)
+    for name, module in model.named_modules():
+        usable = _is_plain_experts(module) if experts_of(name) else type(module) is nn.Linear
+        if usable and not in_tower(name):
+            found[_place(served_as(name))].append(module)
+    result = []
+    depth = model.config.get_text_config().num_hidden_layers  # type: ignore[operator, union-attr]
+    # A speculative draft's layers are numbered past the model's.
+    for name in (name for name in names if (layer_number(name) or 0) < depth):
+        if not (modules := found.pop(_place(name), None)):
+            raise ValueError(
+                f"{name} is neither a linear layer nor plain gated experts in transformers, so it "
+                "cannot be simulated; MXFP8_IGNORE can leave it out"
+            )
+        result.append(Layer(_pattern(name), modules))
+    return result
+
+
+def _packed(weight: Tensor, compute: str) -> PackedTensor:
+    return pack(quantize(weight), compute, "reference")
+
+
+def extra_bytes(layer: Layer, compute: str) -> int:
+    """What leaving it in 16 bits adds to a server's memory."""
+    total = 0
+    for weight in (p for module in layer.modules for p in module.parameters() if p.ndim > 1):
+        rows = weight.flatten(0, -2)
+        one = _packed(rows[:1], compute)
+        total += len(rows) * (2 * rows.shape[1] - one.data.nbytes - one.scales.nbytes)
+    return total
+
+
+def forward(module: Any, compute: str, x: Tensor, *routing: Tensor) -> Tensor:
+    """Weights are quantized for each call, so that no second copy of the model is held."""
+    if isinstance(module, nn.Linear):
+        return linear(x, _packed(module.weight, compute), module.bias)
+    ids, weights = routing
+    w13, w2 = _packed(module.gate_up_proj, compute), _packed(module.down_proj, compute)
+    return fused_moe(x, w13, w2, weights, ids, activation=module.config.hidden_act)
+
+
+@contextmanager
+def quantized(layers: Iterable[Layer], compute: str) -> Iterator[None]:
+    modules = [module for layer in layers for module in layer.modules]
+    for module in modules:
+        module.forward = partial(forward, module, compute)
+    try:
+        yield
+    finally:
+        for module in modules:
+            del module.forward
