@@ -5,12 +5,15 @@ import re
 import threading
 from decimal import Decimal
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import pyarrow
 import pyarrow.parquet
 import pytest
+import yaml
 
-from mxfp8_evals.accuracy import client, problems
+import mxfp8_configs
+from mxfp8_evals.accuracy import client, problems, runs
 from mxfp8_evals.cli import main
 
 
@@ -88,6 +91,39 @@ def evaluate(data, server, capsys):
 )
 def test_the_number_that_an_answer_gives(text, number):
     assert problems.final_number(text) == (number and Decimal(number))
+
+
+def lm_eval_verdicts(text, reference):
+    """Strict and flexible match, by the shipped task's patterns as lm-eval applies them."""
+    task = yaml.safe_load(Path(mxfp8_configs.__file__).with_name("gsm8k_local.yaml").read_text())
+
+    def cleaned(value):
+        for pattern in task["metric_list"][0]["regexes_to_ignore"]:
+            value = re.sub(pattern, "", value)
+        return value
+
+    for step in (entry["filter"][0] for entry in task["filter_list"]):
+        found = re.findall(step["regex_pattern"], text)
+        yield bool(found) and cleaned(found[step.get("group_select", 0)]) == cleaned(reference)
+
+
+@pytest.mark.parametrize(
+    ("text", "ours_strict_flexible"),
+    [
+        ("2 * 600 = 1,200\n#### 1200", (True, True, True)),
+        ("#### 1,200.", (True, True, True)),
+        ("1200 less 5\n#### 1195", (False, False, False)),
+        ("#### -1200", (False, False, False)),
+        ("No idea", (False, False, False)),
+        ("She pays $1,200.", (True, False, True)),
+        ("#### 1200\nThat took 2 steps", (True, True, False)),
+        ("#### 5\nor 1200", (False, False, True)),
+        ("#### 1200.00", (True, False, False)),  # lm-eval compares texts, not numbers
+    ],
+)
+def test_the_scorer_beside_lm_evals(text, ours_strict_flexible):
+    ours = runs.Answer("", "1200", text, None, 0, False).is_right
+    assert (ours, *lm_eval_verdicts(text, "2 * 600\n#### 1,200")) == ours_strict_flexible
 
 
 def test_scores(evaluate, server):
