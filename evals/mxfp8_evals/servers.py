@@ -29,12 +29,12 @@ def command(model: Path, port: int) -> list[str]:
 
 def environment(scratch: str) -> dict[str, str]:
     return {
+        **os.environ,
         # Without these, torch's own ports listen on every interface.
         "GLOO_SOCKET_IFNAME": "lo",
         "NCCL_SOCKET_IFNAME": "lo",
         "SGLANG_HOST_IP": "127.0.0.1",
         "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{scratch}/rendezvous",
-        **os.environ,
         # SGLang's kernel builds look for ninja on the path.
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
     }

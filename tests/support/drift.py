@@ -1,12 +1,11 @@
 """How far a server is from transformers in float32, beside how far plain-torch MXFP8 is."""
 
-from functools import partial
 from typing import NamedTuple
 
 import torch
 from transformers import AutoModelForCausalLM
 
-from mxfp8_kernels import fused_moe, linear, pack, quantize
+from mxfp8_evals.accuracy.simulation import stand_in
 from support.targets import DEVICE
 
 
@@ -18,18 +17,9 @@ class Drift(NamedTuple):
 
 
 def _quantize_in_place(model, compute):
-    def packed(weight):
-        return pack(quantize(weight), compute, "reference")
-
-    def experts_forward(w13, w2, x, ids, weights):
-        return fused_moe(x, w13, w2, weights, ids)
-
     for name, module in model.named_modules():
-        if isinstance(module, torch.nn.Linear) and name.endswith("_proj"):
-            module.forward = partial(linear, packed=packed(module.weight), bias=module.bias)
-        elif name.endswith(".experts"):
-            weights = packed(module.gate_up_proj), packed(module.down_proj)
-            module.forward = partial(experts_forward, *weights)
+        if name.endswith(("_proj", ".experts")):
+            module.forward = stand_in(module, compute)
     return model
 
 

@@ -5,12 +5,12 @@ import os
 import signal
 import socket
 import subprocess
-import sys
 import time
 from contextlib import contextmanager, suppress
 
 import requests
 
+from mxfp8_evals import servers
 from support.targets import ON_GPU
 
 _CPU_FLAGS = ["--device", "cpu"]
@@ -84,15 +84,9 @@ def _free_port():
 
 def environment(folder):
     """Keeps every port on loopback."""
-    return {
-        **{k: v for k, v in os.environ.items() if k != "PYTHONDONTWRITEBYTECODE"},
-        "HF_HUB_OFFLINE": "1",
-        "GLOO_SOCKET_IFNAME": "lo",
-        "NCCL_SOCKET_IFNAME": "lo",
-        "SGLANG_HOST_IP": "127.0.0.1",
-        "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{folder / 'rendezvous'}",
-        "OMP_NUM_THREADS": "1",
-    }
+    variables = {**servers.environment(str(folder)), "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
+    variables.pop("PYTHONDONTWRITEBYTECODE", None)
+    return variables
 
 
 @contextmanager
@@ -100,8 +94,7 @@ def launch(folder, model, *flags, env=None):
     """Start a server with `folder` as its working directory. Yields (process, Server) at once."""
     folder.mkdir(exist_ok=True)
     port, log_path = _free_port(), folder / "server.log"
-    command = [sys.executable, "-m", "sglang.launch_server", "--model-path", str(model)]
-    command += ["--host", "127.0.0.1", "--port", str(port), "--admin-api-key", "admin"]
+    command = [*servers.command(model, port), "--admin-api-key", "admin"]
     command += ["--sleep-on-idle"]  # else an idle server spins on a core that the test needs
     command += [*(_GPU_FLAGS if ON_GPU else _CPU_FLAGS), *flags]
     variables = {**environment(folder), **(env or {})}

@@ -1,7 +1,7 @@
 """MXFP8 in a transformers model: the layers that a server would quantize, in plain torch."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -95,13 +95,18 @@ def extra_bytes(layer: Layer, compute: str) -> int:
     return total
 
 
-def forward(module: Any, compute: str, x: Tensor, *routing: Tensor) -> Tensor:
-    """Weights are quantized for each call, so that no second copy of the model is held."""
+def stand_in(module: Any, compute: str) -> Callable[..., Tensor]:
+    """The forward function of a linear layer, or of a block's experts, in MXFP8."""
     if isinstance(module, nn.Linear):
-        return linear(x, _packed(module.weight, compute), module.bias)
-    ids, weights = routing
+        return partial(linear, packed=_packed(module.weight, compute), bias=module.bias)
     w13, w2 = _packed(module.gate_up_proj, compute), _packed(module.down_proj, compute)
-    return fused_moe(x, w13, w2, weights, ids, activation=module.config.hidden_act)
+    activation = module.config.hidden_act
+    return lambda x, ids, weights: fused_moe(x, w13, w2, weights, ids, activation=activation)
+
+
+def forward(module: Any, compute: str, *inputs: Tensor) -> Tensor:
+    """Quantizes the weights for this call alone, so that no second copy of the model is held."""
+    return stand_in(module, compute)(*inputs)
 
 
 @contextmanager
