@@ -167,6 +167,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     ranked = sorted(zip(harms, costs, (layer.name for layer in layers), strict=True), reverse=True)
     return {
         "model": args.model,
+        "ignored": ignore.texts,
         "ranked_tokens": seen.numel(),
         "measured_tokens": unseen.numel(),
         "unquantized_perplexity": _figures(scores["unquantized"])["perplexity"],
@@ -213,9 +214,11 @@ def render(result: dict[str, Any]) -> str:
         [layer["name"], f"{layer['estimated_kl']:.5f}", console.size(layer["extra_bytes"])]
         for layer in result["layers"][:_LAYERS_SHOWN]
     ]
+    ignored = f", ignoring {','.join(result['ignored'])}" if result["ignored"] else ""
     paragraphs = [
-        f"{console.printable(result['model'])}: layers ranked on {result['ranked_tokens']:,} "
-        f"tokens, all else measured on the next {result['measured_tokens']:,}",
+        f"{console.printable(result['model'] + ignored)}: layers ranked on "
+        f"{result['ranked_tokens']:,} tokens, all else measured on the next "
+        f"{result['measured_tokens']:,}",
         console.table(["Mode", "KL", "Perplexity", "Top-1 agreement"], modes),
         console.table([f"Worst layers, {result['compute']}", "Estimated KL", "To ignore"], worst),
         "\n".join(_advice(result)),

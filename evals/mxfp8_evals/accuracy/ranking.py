@@ -3,6 +3,7 @@
 If a layer's output for one token is off by d, the KL grows by about E[(g . d)^2] / 2. Here g is
 the gradient, at that output, of the log-likelihood of tokens drawn from the model itself. So a
 backward pass scores every layer at once, where trying each in turn takes a forward pass a layer.
+Squaring token by token keeps the noise low, but misses errors that add up in attention.
 """
 
 import math

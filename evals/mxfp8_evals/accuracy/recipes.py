@@ -20,15 +20,17 @@ def read(recipe: str, parser: argparse.ArgumentParser) -> argparse.Namespace:
         raise ValueError(f"--recipe {recipe} is no file, nor one of {', '.join(names())}")
     try:
         fields = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-        flags = []
+        flags, defaults = [], vars(parser.parse_args([]))
         for key, value in fields.items():
+            if "_" in key or (name := key.replace("-", "_")) not in defaults:
+                keys = ", ".join(defaults).replace("_", "-")
+                raise ValueError(f"{key} is no key of a recipe; the keys are {keys}")
             if not isinstance(value, str | int):
                 raise ValueError(f"{key} must be a string, a whole number, true or false")
-            if value is not False:
-                flags.append(f"--{key}" if value is True else f"--{key}={value}")
-        args, unknown = parser.parse_known_args(flags)
-        if unknown:
-            raise ValueError(f"{unknown[0][2:].partition('=')[0]} is no key of a recipe")
+            if defaults[name] is not False or not isinstance(value, bool):
+                flags.append(f"--{key}={value}")
+            elif value:
+                flags.append(f"--{key}")
+        return parser.parse_args(flags)
     except (ValueError, argparse.ArgumentError) as error:
         raise ValueError(f"{path}: {error}") from None
-    return args

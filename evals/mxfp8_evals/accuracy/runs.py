@@ -53,10 +53,11 @@ def resume(path: Path, settings: dict[str, Any]) -> dict[str, Answer]:
     answers: dict[str, Answer] = {}
     if path.exists() and path.stat().st_size:
         saved, answers = read(path)
-        if key := next((key for key in settings if saved.get(key) != settings[key]), None):
+        key = next((key for key in settings if saved.get(key) != settings[key]), None)
+        if key and answers:
             raise ValueError(
                 f"{path} was run with {key} {saved.get(key)!r}, not {settings[key]!r}; "
-                "save this run to another file"
+                "give this run another --save"
             )
     head = json.dumps({"format": FORMAT, "settings": settings}) + "\n"
     draft = path.with_name(f"{path.name}.tmp")

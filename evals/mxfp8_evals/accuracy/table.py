@@ -19,7 +19,7 @@ from mxfp8_plugin.checkpoint import files
 from mxfp8_plugin.commands import console, quantize
 from mxfp8_plugin.settings import read_settings
 
-_OWN_FLAGS = ("--host", "--port", "--model", "--model-path", "--quantization", "--load-format")
+_OWN_FLAGS = ("--host", "--port", "--model-path", "--quantization", "--load-format")
 
 
 class _Row(NamedTuple):
@@ -39,8 +39,10 @@ def _flags(text: str) -> list[str]:
         flags = shlex.split(text)
     except ValueError as error:
         raise argparse.ArgumentTypeError(f"{text!r}: {error}") from None
-    if own := next((flag for flag in flags if flag.partition("=")[0] in _OWN_FLAGS), None):
-        raise argparse.ArgumentTypeError(f"{own} is set by this command")
+    for flag in flags:
+        name = flag.partition("=")[0]  # which SGLang lets be abbreviated
+        if len(name) > 2 and any(own.startswith(name) for own in _OWN_FLAGS):
+            raise argparse.ArgumentTypeError(f"{flag} is set by this command")
     return flags
 
 
@@ -108,6 +110,7 @@ def _converted(source: Path, parent: Path, ignore: Sequence[str]) -> Iterator[Pa
 
 
 def _ask(row: _Row, model: Path, pending: Sequence[_Batch], max_tokens: int, path: Path) -> None:
+    log = path.with_suffix(".log")
     with servers.running(model, row.flags) as server:
         server.timeout = None  # a batch takes as long as it takes
         try:
@@ -122,9 +125,9 @@ def _ask(row: _Row, model: Path, pending: Sequence[_Batch], max_tokens: int, pat
                 for problem, reply in zip(batch.asked, replies, strict=True):
                     runs.append(path, Answer(problem.question, problems.label(problem), *reply))
         except (ValueError, OSError, http.client.HTTPException) as error:
-            raise ValueError(f"the {row.name} server failed: {error}") from None
+            raise ValueError(f"the {row.name} server failed (see {log}): {error}") from None
         finally:
-            path.with_suffix(".log").write_bytes(server.log.read_bytes())
+            log.write_bytes(server.log.read_bytes())
 
 
 def _report(
