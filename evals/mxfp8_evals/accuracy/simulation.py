@@ -91,7 +91,7 @@ def extra_bytes(layer: Layer, compute: str) -> int:
     for weight in (p for module in layer.modules for p in module.parameters() if p.ndim > 1):
         rows = weight.flatten(0, -2)
         one = _packed(rows[:1], compute)
-        total += len(rows) * (2 * rows.shape[1] - one.data.nbytes - one.scales.nbytes)
+        total += len(rows) * (2 * rows.shape[1] - one.nbytes)
     return total
 
 
