@@ -21,6 +21,7 @@ from support.models import ARCHITECTURES, architecture_checkpoint, seeded_checkp
 from support.tokenizer import add_tokenizer
 
 TEXT = "".join(random.Random(0).choices("abcdefghijklmnopqrstuvwxyz0123456789 \n", k=600))
+KINDS = {**ARCHITECTURES, "granitemoe": ({"num_local_experts": 4}, 6)}
 CPU = torch.device("cpu")
 
 
@@ -106,9 +107,9 @@ def test_the_knapsack_finds_the_best_set():
     assert ranking.best_within([1, 2], [10**9 + 1, 10**9], 2 * 10**9) == [1]
 
 
-@pytest.mark.parametrize("kind", ARCHITECTURES)
+@pytest.mark.parametrize("kind", KINDS)
 def test_it_finds_the_layers_that_a_server_quantizes(tmp_path, kind):
-    sizes, count = ARCHITECTURES[kind]
+    sizes, count = KINDS[kind]
     model, layers = load(architecture_checkpoint(tmp_path, kind, sizes))
     harms = ranking.harms(model, layers, "exact", torch.arange(3, 35).view(2, 16))
     assert len(layers) == count and min(harms) > 0
