@@ -29,12 +29,12 @@ def command(model: Path, port: int) -> list[str]:
 
 def environment(scratch: str) -> dict[str, str]:
     return {
+        **os.environ,
         # Without these, torch's own ports listen on every interface.
         "GLOO_SOCKET_IFNAME": "lo",
         "NCCL_SOCKET_IFNAME": "lo",
         "SGLANG_HOST_IP": "127.0.0.1",
         "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{scratch}/rendezvous",
-        **os.environ,
         # SGLang's kernel builds look for ninja on the path.
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
     }
@@ -51,6 +51,7 @@ class Server:
     key: str
     log: Path
     start_seconds: float = 0.0
+    timeout: float | None = 1800
 
     def post(self, route: str, **body: Any) -> tuple[bytes, float]:
         """The reply, and the seconds that it took. Raises ValueError for a refusal."""
@@ -58,7 +59,7 @@ class Server:
         request = urllib.request.Request(self.url + route, json.dumps(body).encode(), headers)
         began = time.perf_counter()
         try:
-            with opener.open(request, timeout=1800) as reply:
+            with opener.open(request, timeout=self.timeout) as reply:
                 return reply.read(), time.perf_counter() - began
         except urllib.error.HTTPError as error:
             raise ValueError(f"{route}: {error.read().decode(errors='replace')}") from None
