@@ -1,1 +1,1 @@
-"""Tuned tile tables, one JSON file per GPU architecture and operation. Private."""
+"""Data: tuned tile tables, recipes for `mxfp8 eval table`, and the lm-eval task."""

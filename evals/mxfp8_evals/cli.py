@@ -11,7 +11,6 @@ import torch
 from mxfp8_evals import accuracy, bench, build, tune
 from mxfp8_plugin.commands import console, inspect, quantize
 
-# Each has add_arguments(parser), run(args) -> a dict for JSON, and render(that dict) -> text.
 _COMMANDS = {
     "quantize": quantize,
     "inspect": inspect,
@@ -25,13 +24,8 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="mxfp8", description="Tools for serving MXFP8.")
-    subparsers = parser.add_subparsers(dest="command", required=True)
-    for name, command in _COMMANDS.items():
-        subparser = subparsers.add_parser(
-            name, help=command.__doc__, description=command.__doc__, allow_abbrev=False
-        )
-        command.add_arguments(subparser)
-        subparser.add_argument("--json", action="store_true", help="print the result as JSON")
+    parser.set_defaults(json=False)
+    console.add_subcommands(parser, "command", _COMMANDS)
     return parser
 
 

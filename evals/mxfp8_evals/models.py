@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from huggingface_hub import hf_hub_download
 from safetensors.torch import save_file
 
 from mxfp8_plugin.checkpoint import files
@@ -61,18 +60,7 @@ def read_config(model: str) -> dict[str, Any]:
     """Of a name in CONFIGS, a folder or a hub id."""
     if model in CONFIGS:
         return CONFIGS[model]
-    if (
-        Path(model).expanduser().exists()
-        or model.count("/") != 1
-        or model.startswith((".", "/", "~"))
-    ):
-        return files.read_json(Path(model).expanduser() / "config.json")
-    try:
-        path = hf_hub_download(model, "config.json")
-    except Exception as error:  # the hub's client raises its HTTP library's errors too
-        reason = str(error).strip().partition("\n")[0]
-        raise ValueError(f"{model} is no folder, and the hub says: {reason}") from None
-    return files.read_json(Path(path))
+    return files.read_json(files.locate(model, wanted=["config.json"]) / "config.json")
 
 
 def layer_shapes(model: str, tp: int, ep: int) -> tuple[list[tuple[int, int]], Experts | None]:

@@ -2,7 +2,8 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from math import prod
 from pathlib import Path
@@ -13,6 +14,7 @@ from huggingface_hub import snapshot_download
 from safetensors import SafetensorError, safe_open
 
 INDEX = "model.safetensors.index.json"
+_WITHOUT_PICKLES = ("*.json", "*.safetensors", "*.txt", "*.jinja", "*.model", "*.py", "LICENSE*")
 _MOST_JSON_BYTES = 256 << 20
 
 DTYPES = {
@@ -76,8 +78,22 @@ class Entry:
         return buffer.view(self.dtype).view(self.shape)
 
 
-def locate(model: str, revision: str | None = None, cache_dir: str | None = None) -> Path:
-    """The folder of a local path or a hub id, which is downloaded without any pickles."""
+@contextmanager
+def asking_the_hub(failure: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the hub's client raises its HTTP library's errors too
+        reason = str(error).strip().partition("\n")[0]
+        raise CheckpointError(f"{failure}: {reason}") from None
+
+
+def locate(
+    model: str,
+    revision: str | None = None,
+    cache_dir: str | None = None,
+    wanted: Sequence[str] = _WITHOUT_PICKLES,
+) -> Path:
+    """The folder of a local path or a hub id, of which the `wanted` files are downloaded."""
     path = Path(os.path.expanduser(model))
     if path.is_dir():
         return path
@@ -85,14 +101,12 @@ def locate(model: str, revision: str | None = None, cache_dir: str | None = None
         raise CheckpointError(f"{model} is a file; give the checkpoint's folder")
     if model.startswith((".", "/", "~")) or model.count("/") > 1:
         raise CheckpointError(f"{model}: no such folder")
-    wanted = ["*.json", "*.safetensors", "*.txt", "*.jinja", "*.model", "*.py", "LICENSE*"]
-    try:
+    with asking_the_hub(f"{model} is no folder, and the hub says"):
         return Path(
-            snapshot_download(model, revision=revision, cache_dir=cache_dir, allow_patterns=wanted)
+            snapshot_download(
+                model, revision=revision, cache_dir=cache_dir, allow_patterns=[*wanted]
+            )
         )
-    except Exception as error:  # the hub's client raises its HTTP library's errors too
-        reason = str(error).strip().partition("\n")[0]
-        raise CheckpointError(f"{model} is no folder, and the hub says: {reason}") from None
 
 
 def read_json(path: Path) -> dict[str, Any]:

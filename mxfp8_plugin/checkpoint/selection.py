@@ -6,7 +6,8 @@ from typing import Any
 from mxfp8_kernels.formats import BLOCK, FLOAT_DTYPES
 from mxfp8_plugin.checkpoint.dialects.base import Fields
 from mxfp8_plugin.checkpoint.manifest import Manifest, Matrix, by_served_layer
-from mxfp8_plugin.layer_names import expert_slices, is_router_or_head, module_of
+from mxfp8_plugin.layer_names import all_or_none, expert_slices, is_router_or_head, module_of
+from mxfp8_plugin.patterns import Patterns
 
 _TOWERS = ("vis", "audio", "speech", "image")
 # These store their linear layers as [K, N].
@@ -33,6 +34,23 @@ def reasons_to_keep(manifest: Manifest) -> dict[str, str]:
         if reason is not None:
             reasons.update(dict.fromkeys((matrix.name for matrix in parts), reason))
     return reasons
+
+
+def ignored_layers(manifest: Manifest, ignore: Patterns, setting: str) -> dict[str, bool]:
+    """For each served layer that could be quantized, whether the patterns leave it out.
+
+    Raises ValueError for a pattern that matches nothing, or only part of such a layer.
+    """
+    kept, ignored = reasons_to_keep(manifest), {}
+    unused = set(ignore.texts).difference(*map(ignore.matching, (*manifest.entries, "lm_head")))
+    for layer, parts in by_served_layer(manifest.matrices).items():
+        hits = {m.module: ignore.matching(m.module) | ignore.matching(layer) for m in parts}
+        unused.difference_update(*hits.values())
+        if parts[0].name not in kept:
+            ignored[layer] = all_or_none(layer, "ignored", {n: bool(h) for n, h in hits.items()})
+    if unused:
+        raise ValueError(f"{setting} {min(unused)!r} matches no tensor of {manifest.folder}")
+    return ignored
 
 
 def in_tower(name: str) -> bool:

@@ -1,14 +1,34 @@
-"""What the subcommands share: the device flag, progress, and tables."""
+"""What the subcommands share: their parsers, flags, progress, and tables."""
 
 import argparse
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from types import ModuleType
 from typing import NoReturn, TypeVar
 
 import torch
 from tqdm import tqdm
 
 T = TypeVar("T")
+
+
+def add_subcommands(
+    parser: argparse.ArgumentParser, key: str, commands: Mapping[str, ModuleType]
+) -> None:
+    """Each has add_arguments(parser), run(args) -> a dict for JSON, and render(that dict)."""
+    subparsers = parser.add_subparsers(dest=key, required=True)
+    for name, command in commands.items():
+        subparser = subparsers.add_parser(
+            name, help=command.__doc__, description=command.__doc__, allow_abbrev=False
+        )
+        command.add_arguments(subparser)
+        # A default would undo a --json given before a nested subcommand.
+        subparser.add_argument(
+            "--json",
+            action="store_true",
+            default=argparse.SUPPRESS,
+            help="print the result as JSON",
+        )
 
 
 def add_device_flag(parser: argparse.ArgumentParser) -> None:
@@ -41,6 +61,12 @@ def progress(verb: str, total_bytes: int) -> "tqdm[NoReturn]":
 
 def steps(verb: str, items: Sequence[T]) -> Iterable[T]:
     return tqdm(items, desc=verb, file=sys.stderr, mininterval=0.2 if sys.stderr.isatty() else 5)
+
+
+def count(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 0 up")
+    return int(text)
 
 
 def positive(text: str) -> int:

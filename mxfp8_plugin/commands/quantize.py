@@ -18,21 +18,20 @@ from mxfp8_plugin.checkpoint import files
 from mxfp8_plugin.checkpoint.dialects import SIDE_FILE
 from mxfp8_plugin.checkpoint.manifest import Manifest, by_served_layer, read_manifest
 from mxfp8_plugin.checkpoint.output_dialects import OUTPUT_DIALECTS, OutputDialect
-from mxfp8_plugin.checkpoint.selection import layer_number, reasons_to_keep, text_config
+from mxfp8_plugin.checkpoint.selection import (
+    ignored_layers,
+    layer_number,
+    reasons_to_keep,
+    text_config,
+)
 from mxfp8_plugin.checkpoint.writer import Output, Writer
 from mxfp8_plugin.commands import console
 from mxfp8_plugin.commands.destination import staged
-from mxfp8_plugin.layer_names import all_or_none, expert_slices, experts_of
+from mxfp8_plugin.layer_names import expert_slices, experts_of
 from mxfp8_plugin.patterns import Patterns, split_patterns
 
 # The same weights in other formats, which would pass for the quantized ones.
 _OTHER_WEIGHTS = (".bin", ".pt", ".pth", ".ckpt", ".gguf", ".h5", ".msgpack", ".onnx", ".onnx_data")
-
-
-def _count(text: str) -> int:
-    if not text.isdecimal():
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number of layers")
-    return int(text)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,14 +43,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--ignore", action="append", default=[], metavar="PATTERNS", help="as in MXFP8_IGNORE")
     add(
         "--keep-first",
-        type=_count,
+        type=console.count,
         default=0,
         metavar="N",
         help="leave the first N layers as they are",
     )
     add(
         "--keep-last",
-        type=_count,
+        type=console.count,
         default=0,
         metavar="N",
         help="leave the last N layers as they are",
@@ -65,17 +64,15 @@ def _kept(manifest: Manifest, args: argparse.Namespace) -> dict[str, str]:
     """By weight name, why a matrix stays as it is."""
     reasons = reasons_to_keep(manifest)
     ignore = Patterns.of_parts(split_patterns(",".join(args.ignore)))
-    unused = set(ignore.texts)
+    ignored = ignored_layers(manifest, ignore, "--ignore")
     numbers = [layer_number(m.module) or 0 for m in manifest.matrices if m.name not in reasons]
     config = text_config(manifest.config, str(manifest.folder / "config.json"))
     layers = config.number("num_hidden_layers", max(numbers, default=0) + 1)
     for layer, parts in by_served_layer(manifest.matrices).items():
-        hits = {m.module: ignore.matching(m.module) | ignore.matching(layer) for m in parts}
-        unused.difference_update(*hits.values())
         number = layer_number(layer) or 0
-        if parts[0].name in reasons:
+        if layer not in ignored:
             continue
-        if all_or_none(layer, "ignored", {name: bool(hit) for name, hit in hits.items()}):
+        if ignored[layer]:
             reason = "--ignore"
         elif number < args.keep_first:
             reason = "--keep-first"
@@ -86,9 +83,6 @@ def _kept(manifest: Manifest, args: argparse.Namespace) -> dict[str, str]:
         else:
             continue
         reasons.update(dict.fromkeys((matrix.name for matrix in parts), reason))
-    unused.difference_update(*map(ignore.matching, (*manifest.entries, "lm_head")))
-    if unused:
-        raise ValueError(f"--ignore {min(unused)!r} matches no tensor of {manifest.folder}")
     if len(reasons) == len(manifest.matrices):
         found = ", ".join(sorted(set(reasons.values()))) or "it holds no matrices"
         raise ValueError(f"nothing in {manifest.folder} is left to quantize ({found})")

@@ -21,7 +21,7 @@ _FIXED = """
     num_attention_heads num_key_value_heads head_dim hidden_act hidden_activation rms_norm_eps
     layer_norm_eps partial_rotary_factor tie_word_embeddings attention_bias
     num_experts num_experts_per_tok norm_topk_prob routed_scaling_factor scoring_func
-    n_group topk_group topk_method n_shared_experts
+    n_group topk_group topk_method n_shared_experts swiglu_limit swiglu_alpha
     attention_multiplier embedding_multiplier residual_multiplier logits_scaling
 """
 _SYNONYMS = {"num_local_experts": "num_experts", "n_routed_experts": "num_experts"}

@@ -24,7 +24,12 @@ from mxfp8_plugin.trainer import quantize_weights
 from mxfp8_plugin.update.architecture import Architecture
 from support import dialects
 from support.layers import load, loaded_model, served_weights
-from support.models import ARCHITECTURES, architecture_checkpoint, seeded_checkpoint
+from support.models import (
+    ARCHITECTURES,
+    architecture_checkpoint,
+    gpt_oss_checkpoint,
+    seeded_checkpoint,
+)
 from support.updates import (
     DAMAGE,
     MATRIX_DAMAGE,
@@ -365,3 +370,17 @@ BY_LAYER = {"rope_parameters": {"full_attention": {"rope_type": "default", "rope
 def test_configs_of_another_architecture(started, new, differs):
     with pytest.raises(ValueError, match=differs) if differs else nullcontext():
         Architecture(started).check_config(new, "config.json")
+
+
+def test_transposed_stacks_and_biases_update_or_are_refused(tmp_path):
+    path, flags = gpt_oss_checkpoint(tmp_path / "a"), {"attention_backend": "triton"}
+    new = {name: 1.5 * t if ".experts." in name else t for name, t in tensors_of(path).items()}
+    fresh, _ = load(save(tmp_path / "b", new, path), quantization="mxfp8", **flags)
+    bias = "model.layers.1.mlp.experts.down_proj_bias"
+    with loaded_model(path, quantization="mxfp8", **flags) as model:
+        check_refused(model, {**new, bias: new[bias] * torch.nan}, "down_proj_bias")
+        # Its blocks would run along the wrong dimension.
+        check_refused(model, quantize_weights(new), "experts")
+        update(model, new)
+        check_same(state(model), fresh)
+        assert differences(model, tmp_path / "b") is None

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 from huggingface_hub import snapshot_download
 
+from mxfp8_plugin.checkpoint.files import asking_the_hub
+
 _NUMBER = r"-?\$?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<!\.)(?=\.\d))(?:\.\d+)?"
 _MARKED = re.compile(rf"####[\s*]*({_NUMBER})")
 _ANY = re.compile(rf"(?<!\d){_NUMBER}")
@@ -67,11 +69,8 @@ def _from_hub(dataset: str, split: str) -> Iterator[tuple[str, Any]]:
     from pyarrow import parquet  # slow, and only this needs it
 
     pattern = f"main/{split}-*.parquet"
-    try:
+    with asking_the_hub(f"cannot download {dataset}, so try --data"):
         folder = Path(snapshot_download(dataset, repo_type="dataset", allow_patterns=[pattern]))
-    except Exception as error:  # the hub's client raises its HTTP library's errors too
-        reason = str(error).strip().partition("\n")[0]
-        raise ValueError(f"cannot download {dataset}, so try --data: {reason}") from None
     for file in sorted(folder.glob(pattern)):
         for number, row in enumerate(parquet.read_table(file).to_pylist(), 1):
             yield f"{dataset}/{file.name}, row {number}", row

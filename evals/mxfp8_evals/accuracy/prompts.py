@@ -13,14 +13,10 @@ from mxfp8_plugin.commands import console
 STOP = ["Question:"]
 
 
-def _count(text: str) -> int:
-    return 0 if text == "0" else console.positive(text)
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--prompt", choices=["chat", "completion"], default="chat", help="default: chat")
-    add("--num-shots", type=_count, default=8, help="default: 8")
+    add("--num-shots", type=console.count, default=8, help="default: 8")
     add("--num-questions", type=console.positive, help="the first so many (default: all)")
     add("--max-tokens", type=console.positive, default=512, help="default: 512")
     source = parser.add_mutually_exclusive_group()

@@ -9,9 +9,13 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from mxfp8_kernels import PackedTensor, fused_moe, linear, pack, quantize
-from mxfp8_plugin.checkpoint.manifest import Manifest, by_served_layer
-from mxfp8_plugin.checkpoint.selection import in_tower, layer_number, reasons_to_keep
-from mxfp8_plugin.layer_names import all_or_none, experts_of, served_as
+from mxfp8_plugin.checkpoint.manifest import Manifest
+from mxfp8_plugin.checkpoint.selection import (
+    ignored_layers,
+    in_tower,
+    layer_number,
+)
+from mxfp8_plugin.layer_names import experts_of, served_as
 from mxfp8_plugin.patterns import Patterns
 
 
@@ -36,16 +40,8 @@ def _pattern(name: str) -> str:
 
 def chosen(manifest: Manifest, ignore: Patterns) -> list[str]:
     """The checkpoint's layers that would be served in MXFP8."""
-    kept, names = reasons_to_keep(manifest), []
-    unused = set(ignore.texts).difference(*map(ignore.matching, (*manifest.entries, "lm_head")))
-    for name, parts in by_served_layer(manifest.matrices).items():
-        hits = {m.module: ignore.matching(m.module) | ignore.matching(name) for m in parts}
-        unused.difference_update(*hits.values())
-        ignored = {module: bool(hit) for module, hit in hits.items()}
-        if parts[0].name not in kept and not all_or_none(name, "ignored", ignored):
-            names.append(name)
-    if unused:
-        raise ValueError(f"MXFP8_IGNORE: {min(unused)!r} matches no tensor of {manifest.folder}")
+    ignored = ignored_layers(manifest, ignore, "MXFP8_IGNORE:")
+    names = [name for name, is_ignored in ignored.items() if not is_ignored]
     if not names:
         raise ValueError(f"nothing in {manifest.folder} would be quantized")
     return names
