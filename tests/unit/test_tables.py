@@ -108,11 +108,11 @@ def test_a_models_shapes_on_one_rank(tmp_path):
     ("arguments", "message"),
     [
         ("tune --out x", "nothing to tune"),
-        ("tune ./nowhere --out x", "nowhere/config.json"),
+        ("tune ./nowhere --out x", "./nowhere: no such folder"),
         ("tune qwen3-4b --tp 5 --out x", "cannot be split over 5"),
         ("tune qwen3-4b --out x", "needs an NVIDIA GPU"),
         ("bench", "needs an NVIDIA GPU"),
-        ("bench serving --model ./nowhere", "nowhere/config.json"),
+        ("bench serving --model ./nowhere", "./nowhere: no such folder"),
     ],
 )
 def test_commands_say_what_is_wrong(tmp_path, monkeypatch, capsys, arguments, message):
