@@ -8,7 +8,7 @@ BIN := .venv/bin
 # A server is several processes that import the same packages: without bytecode each compiles them.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup serve test lint
+.PHONY: setup serve test test-compile test-slow lint
 
 setup: .venv/.ready
 
@@ -22,6 +22,12 @@ serve: setup
 
 test: setup
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+
+test-compile: setup
+	$(MAKE) test ARGS="-m slow tests/compile $(ARGS)"
+
+test-slow: setup
+	$(MAKE) test ARGS="-m slow --ignore tests/compile $(ARGS)"
 
 lint: setup
 	$(BIN)/ruff check .

@@ -89,7 +89,7 @@ def _run_cuda(x: Tensor, weight: PackedTensor, tile: HopperTile | None) -> Tenso
 def _run_dense(x: Tensor, weight: PackedTensor, tile: Tile | None) -> Tensor:
     if tile is None:
         return cublas_product(prepare(x, "folded"), weight, None, x.dtype)
-    split = tuning.should_split(tile, device.describe(GPU), len(x), *weight.shape)
+    split = tuning.folded_split(tile, device.describe(GPU), len(x), *weight.shape)
     return dense_gemm(prepare(x, "folded"), weight, None, x.dtype, tile, split)
 
 

@@ -7,6 +7,7 @@ from mxfp8_kernels.formats import FoldedTensor, MXTensor, PackedTensor
 from mxfp8_kernels.matmul import grouped_gemm, linear
 from mxfp8_kernels.moe import fused_moe
 from mxfp8_kernels.quantization import dequantize, fold, pack, per_token_group_quant, quantize
+from mxfp8_kernels.weight_only import pack_weight_only
 
 __all__ = [
     "FoldedTensor",
@@ -18,6 +19,7 @@ __all__ = [
     "grouped_gemm",
     "linear",
     "pack",
+    "pack_weight_only",
     "per_token_group_quant",
     "quantize",
 ]

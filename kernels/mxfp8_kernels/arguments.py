@@ -12,17 +12,19 @@ def checked_rows(x: Tensor, weight: PackedTensor, weight_dims: int) -> Tensor:
     """Check x against the weight, and view it as [rows, K] with unit stride along K."""
     if not isinstance(weight, PackedTensor):
         raise TypeError(f"weights must come from pack(), not be a {type(weight).__name__}")
-    data = weight.data
+    data, shape = weight.data, weight.shape
     if data.ndim != weight_dims:
         wanted = "[N, K]" if weight_dims == 2 else "[experts, N, K]"
-        raise ValueError(f"the weights must be {wanted}, not {list(data.shape)}")
-    if x.ndim == 0 or x.shape[-1] != data.shape[-1]:
-        raise ValueError(f"x is {list(x.shape)}, but the weights have K = {data.shape[-1]}")
+        raise ValueError(f"the weights must be {wanted}, not {list(shape)}")
+    if x.ndim == 0 or x.shape[-1] != shape[-1]:
+        raise ValueError(f"x is {list(x.shape)}, but the weights have K = {shape[-1]}")
     if x.device != data.device:
         raise ValueError(f"x is on {x.device}, but the weights are on {data.device}")
     dtypes = FLOAT_DTYPES if weight.backend == "reference" else FLOAT_DTYPES[:2]
     if x.dtype not in dtypes:
         raise ValueError(f"x is {x.dtype}, but backend {weight.backend} takes {dtypes}")
+    if data.itemsize == 2 and x.dtype != data.dtype:
+        raise ValueError(f"x is {x.dtype}, but the weights are {data.dtype}")
     if x.requires_grad:
         x = x.detach()
     if x.ndim != 2:

@@ -7,11 +7,14 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from mxfp8_kernels.layouts import Plain, Rows, elements_per_item, layout_of, nibbles
+
 BLOCK = 32
 E4M3 = torch.float8_e4m3fn
 E4M3_MAX = 448.0
 E4M3_NAN = 0x7F
 E8M0_NAN = 255
+_E2M1_VALUES = [sign * size for sign in (1, -1) for size in (0.0, 0.5, 1, 1.5, 2, 3, 4, 6)]
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 COMPUTE_MODES = ("exact", "folded", "weight-only")
@@ -33,6 +36,22 @@ def decode_scales(scales: Tensor) -> Tensor:
     """E8M0 bytes as float32: byte b is 2^(b - 127), and 255 is NaN."""
     bits = (scales.to(torch.int32) << 23).clamp_(min=0x0040_0000)  # 2^-127 is subnormal
     return bits.view(torch.float32).masked_fill_(scales == E8M0_NAN, torch.nan)
+
+
+def decode_rows(rows: Rows, dtype: torch.dtype = torch.float32) -> Tensor:
+    """Elements of any format times their scales, which are E8M0 bytes or floats, if any."""
+    data, scales = rows
+    wide = torch.promote_types(dtype, torch.float32)
+    if data.dtype == torch.uint8:
+        values = torch.tensor(_E2M1_VALUES, dtype=wide, device=data.device)[nibbles(data).int()]
+    elif data.dtype == torch.int32:
+        values = nibbles(data).to(wide).sub_(8)
+    else:
+        values = data.to(wide, copy=True)
+    if groups := scales.shape[1]:
+        factors = decode_scales(scales) if scales.dtype == torch.uint8 else scales
+        values.view(len(values), groups, -1).mul_(factors[..., None])
+    return values.to(dtype)
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,7 +104,7 @@ class FoldedTensor:
 
 @dataclass(frozen=True, eq=False)
 class PackedTensor:
-    """Weights [N, K] or [experts, N, K] as a backend reads them. Made by `pack`.
+    """Weights [N, K] or [experts, N, K] as a backend reads them. From `pack` or `pack_weight_only`.
 
     The layout of `data` and `scales` is private and may change between releases: store MXTensors.
     """
@@ -97,7 +116,8 @@ class PackedTensor:
 
     @property
     def shape(self) -> torch.Size:
-        return self.data.shape
+        shape, per_item = self.data.shape, elements_per_item(self.data.dtype)
+        return shape if per_item == 1 else torch.Size((*shape[:-1], per_item * shape[-1]))
 
     @property
     def nbytes(self) -> int:
@@ -105,12 +125,30 @@ class PackedTensor:
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """The weights that the kernels multiply by."""
-        layout = FoldedTensor if self.compute == "folded" else MXTensor
-        return layout(self.data, self.scales).dequantize(dtype)
+        everything = slice(0, self.shape[:-1].numel())
+        return decode_rows(read_rows(self, everything), dtype).view(self.shape)
+
+
+def layout_for(weight: PackedTensor) -> Plain:
+    return layout_of(weight.compute, weight.backend)
+
+
+def read_rows(weight: PackedTensor, place: slice) -> Rows:
+    """Experts' rows are numbered end to end. The result may share the weight's memory."""
+    return layout_for(weight).load(weight.data.detach(), weight.scales.detach(), place)
+
+
+def write_rows(weight: PackedTensor, first: int, rows: Rows) -> None:
+    """In place. Raises ValueError, and writes nothing, if they share scales with other rows."""
+    layout_for(weight).store(weight.data.detach(), weight.scales.detach(), first, rows)
 
 
 class Operand(NamedTuple):
-    """Activations [rows, K] ready for a GEMM: E4M3 with float32 row scales, or 16-bit without."""
+    """Activations [rows, K] ready for a GEMM: 16-bit without scales, or E4M3 with them.
+
+    Folded, a row has one float32 scale, which every backend of that mode can read. Scales
+    [rows, groups] are for the backend that made them.
+    """
 
     values: Tensor
     scales: Tensor | None

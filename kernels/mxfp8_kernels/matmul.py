@@ -34,8 +34,12 @@ def linear(x: Tensor, packed: PackedTensor, bias: Tensor | None = None) -> Tenso
     return y if x.ndim == 2 else y.view(*x.shape[:-1], n)
 
 
-def grouped_gemm(x: Tensor, packed: PackedTensor, rows_per_expert: Tensor) -> Tensor:
-    """x [M, K], sorted by expert, times packed [experts, N, K]: [M, N] in x's type.
+def grouped_gemm(
+    x: Tensor, packed: PackedTensor, rows_per_expert: Tensor, bias: Tensor | None = None
+) -> Tensor:
+    """x [M, K], sorted by expert, times packed [experts, N, K], plus bias [experts, N].
+
+    Returns [M, N] in x's type.
 
     `rows_per_expert` is int32 or int64 [experts] on x's device. Rows past its sum give zeros.
     Counts that are negative or sum to more than M raise ValueError on the CPU. On a GPU, where
@@ -46,6 +50,8 @@ def grouped_gemm(x: Tensor, packed: PackedTensor, rows_per_expert: Tensor) -> Te
     x = checked_rows(x, packed, 3)
     m, (experts, n, _) = x.shape[0], packed.shape
     counts = checked("rows_per_expert", rows_per_expert, x, (experts,), INDEX_DTYPES)
+    if bias is not None:
+        bias = checked("bias", bias, x, (experts, n), FLOAT_DTYPES).float()
     ends = counts.cumsum(0)
     invalid = (counts.min() < 0) | (ends[-1] > m)
     if x.is_cpu and invalid:
@@ -55,7 +61,7 @@ def grouped_gemm(x: Tensor, packed: PackedTensor, rows_per_expert: Tensor) -> Te
     ends = ends.masked_fill_(invalid, 0).int()
     backend = BACKENDS[packed.backend]
     operand = backend.operand(x, packed.compute)
-    y = backend.grouped(operand, Projection(packed), Routing(experts, ends), x.dtype)
+    y = backend.grouped(operand, Projection(packed, bias), Routing(experts, ends), x.dtype)
     unused = torch.arange(m, device=x.device) >= ends[-1]
     return y.masked_fill_(unused[:, None], 0.0).masked_fill_(invalid, torch.nan)
 

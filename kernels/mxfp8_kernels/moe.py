@@ -90,9 +90,9 @@ def _mix(
     first, second = BACKENDS[w13.backend], BACKENDS[w2.backend]
     operand = operand or first.operand(x, w13.compute)
     routing = Routing(count, ids=ids)
-    if worth_sorting(ids, count):
+    if worth_sorting(ids, count) or not (first.takes_unsorted and second.takes_unsorted):
         routing = first.route(ids, count, x.dtype)
-    swiglu = experts.activation == SWIGLU
+    swiglu = experts.activation == SWIGLU and first.fuses_swiglu
     up = Projection(w13, experts.w13_bias, "first", swiglu)
     hidden = first.grouped(operand, up, routing, x.dtype)
     operand = second.operand(hidden, w2.compute, None if swiglu else experts.activation)

@@ -15,7 +15,10 @@ from mxfp8_kernels.formats import (
     FoldedTensor,
     MXTensor,
     PackedTensor,
+    layout_for,
+    write_rows,
 )
+from mxfp8_kernels.layouts import Rows, layout_of, row_spans
 from mxfp8_kernels.triton import quantize as kernels
 
 _GROUP_SIZES = (32, 64, 96, 128)
@@ -65,18 +68,19 @@ def fold(q: MXTensor) -> FoldedTensor:
     return kernels.fold(q) if _has_kernel(q.data) else reference.fold(q)
 
 
-def lay_out(q: MXTensor, plan: Plan) -> PackedTensor:
-    """`pack` for weights known to be finite. The result may share q's memory."""
-    stored = fold(q) if plan.compute == "folded" else q
-    return PackedTensor(stored.data.contiguous(), stored.scales.contiguous(), *plan)
+def encode_rows(q: MXTensor, weight: PackedTensor) -> Rows:
+    """Finite q [rows, K] as `write_rows` takes it for this weight. It may share q's memory."""
+    if weight.compute != "folded":
+        return Rows(q.data, q.scales)
+    if layout_for(weight).row_multiple > 1:
+        return reference.fold_blocks(q)
+    folded = fold(q)
+    return Rows(folded.data, folded.scales[:, None])
 
 
 def allocate(shape: tuple[int, ...], plan: Plan, where: torch.device) -> PackedTensor:
-    """Zero weights in `lay_out`'s layout, in which every row can be written by itself."""
-    if plan.compute == "folded":
-        scales = torch.ones(shape[:-1], dtype=torch.float32, device=where)
-    else:
-        scales = torch.zeros((*shape[:-1], shape[-1] // BLOCK), dtype=torch.uint8, device=where)
+    """Zero weights, for `write_rows`."""
+    scales = layout_of(*plan).new_scales(shape, where)
     return PackedTensor(torch.zeros(shape, dtype=E4M3, device=where), scales, *plan)
 
 
@@ -96,8 +100,8 @@ def pack(q: MXTensor, compute: str = "auto", backend: str = "auto") -> PackedTen
     """Prepare weights [N, K] or [experts, N, K] for the kernels of the device that they are on.
 
     compute: "exact", "folded", "weight-only", or "auto" for the device's default.
-    backend: "triton", "cutlass", "reference" (plain torch), "auto" for the fastest per shape, or
-    "batch-invariant", where a row's result does not depend on the rest of the batch.
+    backend: "triton", "cutlass", "deep_gemm", "marlin", "reference" (plain torch), "auto" for the
+    fastest per shape, or "batch-invariant", where a row's result does not depend on the others.
     Raises ValueError if the choice cannot run there, or if a weight is NaN.
     """
     if not isinstance(q, MXTensor):
@@ -106,9 +110,11 @@ def pack(q: MXTensor, compute: str = "auto", backend: str = "auto") -> PackedTen
         raise ValueError(f"weights must be [N, K] or [experts, N, K], not {list(q.shape)}")
     plan = select(device.describe(q.data.device), compute, backend, tuple(q.shape))
     check_finite(q)
-    if plan.compute != "folded":
-        q = MXTensor(q.data.clone(), q.scales.clone())  # as in folded mode, q stays the caller's
-    packed = lay_out(q, plan)
+    packed = allocate(tuple(q.shape), plan, q.data.device)
+    data, scales = q.data.flatten(0, -2), q.scales.flatten(0, -2)
+    for part in row_spans(*data.shape):
+        rows = MXTensor(data[part].contiguous(), scales[part].contiguous())
+        write_rows(packed, part.start, encode_rows(rows, packed))
     if q.data.is_cuda:  # a GEMM starts on its weights before the kernels ahead of it have ended
         torch.cuda.current_stream(q.data.device).synchronize()
     return packed

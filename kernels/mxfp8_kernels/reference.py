@@ -21,8 +21,11 @@ from mxfp8_kernels.formats import (
     PackedTensor,
     Projection,
     Routing,
+    decode_rows,
     decode_scales,
+    read_rows,
 )
+from mxfp8_kernels.layouts import TILE, Rows
 
 # Weights are decoded this many at a time, so that the float32 copy stays in the CPU's cache.
 _DECODE_CHUNK = 1 << 18
@@ -62,6 +65,15 @@ def quantize_rows(x: Tensor) -> FoldedTensor:
 
 def fold(q: MXTensor) -> FoldedTensor:
     return quantize_rows(q.dequantize())
+
+
+def fold_blocks(q: MXTensor) -> Rows:
+    """q [N, K] under one power of two per 128 x 128, given again for each of those rows."""
+    n, k = q.shape
+    blocks = F.pad(q.dequantize(), (0, 0, 0, -n % TILE)).view(-1, TILE, k // TILE, TILE)
+    scales = decode_scales(_scale_bytes(blocks.abs().amax((1, 3), keepdim=True), "rceil"))
+    data = _to_e4m3(blocks.div_(scales)).view(-1, k)
+    return Rows(data[:n], scales.expand(-1, TILE, -1, 1).flatten(0, 1)[:n, :, 0])
 
 
 def quantize_groups(x: Tensor, group_size: int, ue8m0: bool) -> tuple[Tensor, Tensor]:
@@ -114,24 +126,25 @@ def round_activations(x: Tensor, compute: str, dtype: torch.dtype) -> Tensor:
     return x.to(dtype).float()
 
 
-def _decode_over_256(data: Tensor) -> Tensor:
-    """Finite E4M3 / 256 as float32. Shifting the bits into a float16 beats torch's own cast."""
+def _decode_over_256(rows: Rows) -> Tensor:
+    """For finite E4M3, shifting the bits into a float16 beats torch's own cast."""
+    data, scales = rows
+    if data.dtype != E4M3:
+        return decode_rows(rows).div_(256.0)
     bits = data.view(torch.int8).to(torch.int16).bitwise_left_shift_(7).bitwise_and_(~0x4000)
-    return bits.view(torch.float16).float()
+    decoded = bits.view(torch.float16).float()
+    factors = decode_scales(scales) if scales.dtype == torch.uint8 else scales
+    decoded.view(*scales.shape, -1).mul_(factors[..., None])
+    return decoded
 
 
-def matmul(x: Tensor, weight: PackedTensor, expert: int | None = None) -> Tensor:
+def matmul(x: Tensor, weight: PackedTensor, expert: int = 0) -> Tensor:
     """x [M, K] times the transpose of the weight, or of one expert's, all in float32."""
-    data, scales = weight.data, weight.scales
-    if expert is not None:
-        data, scales = data[expert], scales[expert]
-    scales = scales.unsqueeze(-1) if weight.compute == "folded" else decode_scales(scales)
-    step = max(16, _DECODE_CHUNK // data.shape[1])
-    out = x.new_empty(x.shape[0], data.shape[0])
-    for rows in (slice(start, start + step) for start in range(0, data.shape[0], step)):
-        decoded, part_scales = _decode_over_256(data[rows]), scales[rows].unsqueeze(-1)
-        decoded.view(*part_scales.shape[:2], -1).mul_(part_scales)
-        out[:, rows] = F.linear(x, decoded)
+    n, k = weight.shape[-2:]
+    step, out = max(16, _DECODE_CHUNK // k), x.new_empty(x.shape[0], n)
+    for start in range(0, n, step):
+        place = slice(expert * n + start, expert * n + min(start + step, n))
+        out[:, start : start + step] = F.linear(x, _decode_over_256(read_rows(weight, place)))
     return out.mul_(256.0)
 
 

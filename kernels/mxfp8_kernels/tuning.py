@@ -1,6 +1,5 @@
 """Which tile a GEMM runs with: a table's, else a heuristic's. Nothing is timed here."""
 
-import math
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
@@ -16,8 +15,8 @@ from mxfp8_kernels.tables import Tile
 
 class Choice(NamedTuple):
     tile: Tile
-    library_is_faster: bool  # `auto` then calls cuBLASLt; not read for grouped
-    split: bool = False  # whether the spans of a long K run side by side
+    library_is_faster: bool  # than that tile; not read for grouped
+    split: int | None = None  # the length of the spans of K that run side by side, if any
 
 
 class HopperChoice(NamedTuple):
@@ -25,6 +24,7 @@ class HopperChoice(NamedTuple):
     library_is_faster: bool  # than our CUDA kernel, unless that also applies the activation
 
 
+_FEWEST_ROWS_TO_WIDEN = 1024
 _ONE_WAVE_TILES = (
     Tile(16, 64, 256, 4, 6, True),
     Tile(32, 64, 256, 4, 6, True),
@@ -41,7 +41,7 @@ def _block_m(rows: int, most: int) -> int:
 def _dense_heuristic(device: Device, rows: int, n: int) -> Choice:
     """The smallest tile that needs one wave only, pipelined deeply; else several blocks per SM."""
     for tile in _ONE_WAVE_TILES:
-        if math.ceil(rows / tile.block_m) * math.ceil(n / tile.block_n) <= device.multiprocessors:
+        if _tiles(tile, rows, n) <= device.multiprocessors:
             return Choice(tile, library_is_faster=not tile.swap and rows > 128)
     if rows <= 32:
         return Choice(Tile(_block_m(rows, 32), 64, 256, 4, 3, True), False)
@@ -69,9 +69,18 @@ def fit(tile: Tile, device: Device, k: int) -> Tile:
     return tile
 
 
-def should_split(tile: Tile, device: Device, rows: int, n: int, k: int) -> bool:
-    tiles = math.ceil(rows / tile.block_m) * math.ceil(n / tile.block_n)
-    return k > MAX_FAST_ACCUMULATION and 2 * tiles <= device.multiprocessors
+def accumulation_span(k: int) -> int | None:
+    """After how many columns the FP8 tensor core's sum is carried, if it has to be."""
+    spans = ceil_div(k, MAX_FAST_ACCUMULATION)
+    return None if spans == 1 else ceil_div(k, spans * 512) * 512  # whole tiles of any depth
+
+
+def _tiles(tile: Tile, rows: int, n: int) -> int:
+    return ceil_div(rows, tile.block_m) * ceil_div(n, tile.block_n)
+
+
+def folded_split(tile: Tile, device: Device, rows: int, n: int, k: int) -> int | None:
+    return accumulation_span(k) if 2 * _tiles(tile, rows, n) <= device.multiprocessors else None
 
 
 @lru_cache(maxsize=16384)
@@ -87,9 +96,52 @@ def choose(device: Device, op: str, compute: str, rows: int, n: int, k: int) -> 
     else:
         choice = _grouped_heuristic(rows)
     tile = fit(choice.tile, device, k)
-    return choice._replace(
-        tile=tile, split=op == "dense" and should_split(tile, device, rows, n, k)
-    )
+    split = folded_split(tile, device, rows, n, k) if op == "dense" else None
+    return choice._replace(tile=tile, split=split)
+
+
+def _fitted(
+    device: Device, op: str, tile: Tile, stage_bytes: int, rows: int, n: int, k: int
+) -> Choice:
+    """As many of the tile's stages as fit, and a K split until every multiprocessor has work."""
+    buffers = (device.shared_memory - 8192) // stage_bytes
+    stages = min(tile.stages, buffers + (device.sm != 90))  # elsewhere the last needs no buffer
+    split = None
+    for parts in (2, 4, 8) if op == "dense" else ():
+        whole = k % (parts * tile.block_k) == 0 and k >= 512 * parts
+        if whole and parts * _tiles(tile, rows, n) <= 2 * device.multiprocessors:
+            split = k // parts
+    return Choice(replace(tile, stages=stages), False, split)
+
+
+@lru_cache(maxsize=16384)
+def choose_for_decoding(device: Device, op: str, bits: int, rows: int, n: int, k: int) -> Choice:
+    """For weights of that width and 16-bit activations.
+
+    Tall tiles decode a weight less often. From some height on, decoding it once into memory and
+    calling the library's 16-bit GEMM costs less still.
+    """
+    if op == "dense" and rows >= _FEWEST_ROWS_TO_WIDEN:
+        return Choice(Tile(128, 128, 64, 4, 2, True), library_is_faster=True)
+    block_m = _block_m(rows if op == "dense" else 2 * rows, 128)
+    if block_m <= 32:
+        tile = Tile(block_m, 64, 256 if (device.sm, bits, k % 256) == (90, 4, 0) else 128, 4, 4, True)
+    elif device.sm == 90:
+        tile = Tile(block_m, 128, 128, 8, 4, True)
+    else:  # whose registers hold both operands
+        tile = Tile(block_m, 64, 64, 4, 4, True)
+    stage_bytes = tile.block_k * (2 * tile.block_m + tile.block_n * (bits + 1) // 8)
+    return _fitted(device, op, tile, stage_bytes, rows, n, k)
+
+
+@lru_cache(maxsize=16384)
+def choose_for_block_scales(device: Device, op: str, rows: int, n: int, k: int) -> Choice:
+    block_m = _block_m(rows if op == "dense" else 2 * rows, 128)
+    # Four warps load a tile's scales in whole words, and so ahead. Eight have room for more sums.
+    in_registers = device.sm not in (100, 103)
+    tile = Tile(block_m, 128, 128, 8 if block_m > 64 and in_registers else 4, 4, True)
+    stage_bytes = (block_m + 128) * (132 if device.sm >= 100 else 200)  # the emulation widens
+    return _fitted(device, op, tile, stage_bytes, rows, n, k)
 
 
 _best_guess = lru_cache(maxsize=4096)(hopper_tiles.best_guess)

@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from mxfp8_kernels import device, tuning
-from mxfp8_kernels.backends.cutlass import has_cuda_kernels
+from mxfp8_kernels.backends.selection import BACKENDS
 from mxfp8_kernels.formats import PackedTensor
 
 QUANTIZER_ROW_COUNTS = (1, 257)
@@ -13,13 +12,9 @@ _MOST_ROWS, _MOST_ROWS_PER_EXPERT = 20000, 600
 
 
 def dense_row_counts(weight: PackedTensor, dtype: torch.dtype) -> list[int]:
-    counts = {*QUANTIZER_ROW_COUNTS}
-    if weight.backend != "auto" or not has_cuda_kernels(dtype):
-        gpu, (n, k) = device.describe(weight.data.device), weight.shape
-        rising = (*range(1, 257), *range(257, _MOST_ROWS, 16))
-        first = {tuning.choose(gpu, "dense", weight.compute, m, n, k): m for m in reversed(rising)}
-        counts.update(first.values())
-    return sorted(counts)
+    rising, backend = (*range(1, 257), *range(257, _MOST_ROWS, 16)), BACKENDS[weight.backend]
+    first = {backend.variant(rows, weight, dtype): rows for rows in reversed(rising)}
+    return sorted({*QUANTIZER_ROW_COUNTS, *first.values()})
 
 
 def expert_token_counts(experts: int, top_k: int, most_tokens: int) -> list[int]:

@@ -1,5 +1,6 @@
 """What a backend provides. Arguments are already checked, 2-D and not empty."""
 
+from collections.abc import Hashable
 from typing import Protocol
 
 import torch
@@ -10,8 +11,15 @@ from mxfp8_kernels.formats import Activation, Norm, Operand, PackedTensor, Proje
 
 
 class Backend(Protocol):
+    fuses_swiglu = True  # whether `grouped` honours a projection's `swiglu`
+    takes_unsorted = True  # whether it takes a routing of `ids`
+
     def why_not(self, device: Device, compute: str, shape: tuple[int, ...] | None) -> str | None:
         """Why this backend cannot run such weights here, or None. No shape means any shape."""
+
+    def variant(self, rows: int, weight: PackedTensor, dtype: torch.dtype) -> Hashable:
+        """Equal for two numbers of rows only if their products compile the same kernels."""
+        return None
 
     def operand(self, x: Tensor, compute: str, activation: Activation | None = None) -> Operand:
         """x or its activation, quantized as that mode says."""

@@ -1,5 +1,7 @@
 """`auto` on Hopper: our CUDA and CUTLASS kernels, or cuBLASLt where that is faster."""
 
+from collections.abc import Hashable
+
 import torch
 from torch import Tensor
 
@@ -36,6 +38,9 @@ class FastestBackend(CutlassBackend):
         values, (n, k) = x.values, weight.data.shape
         gpu = device.describe(values.device)
         return tuning.choose_for_hopper(gpu, values.shape[0], n, k, gated, self._in_layer)
+
+    def variant(self, rows: int, weight: PackedTensor, dtype: torch.dtype) -> Hashable:
+        return None if has_cuda_kernels(dtype) else choice_for(rows, weight)
 
     def product(
         self, x: Operand, weight: PackedTensor, bias: Tensor | None, dtype: torch.dtype

@@ -4,29 +4,32 @@ from typing import NamedTuple
 
 from mxfp8_kernels.backends.base import Backend
 from mxfp8_kernels.backends.cutlass import CutlassBackend
+from mxfp8_kernels.backends.deep_gemm import DeepGemmBackend
 from mxfp8_kernels.backends.fastest import FastestBackend
 from mxfp8_kernels.backends.reference import ReferenceBackend
-from mxfp8_kernels.backends.triton import BatchInvariantBackend, TritonBackend
-from mxfp8_kernels.device import Device
+from mxfp8_kernels.backends.triton import (
+    BatchInvariantBackend,
+    BlockScaledBackend,
+    DecodingBackend,
+    TritonBackend,
+)
+from mxfp8_kernels.device import SERVED_SMS, Device
 from mxfp8_kernels.formats import COMPUTE_MODES
 
 BACKENDS: dict[str, Backend] = {
     "auto": FastestBackend(),
     "triton": TritonBackend(),
+    "triton-a16": DecodingBackend(),
+    "triton-mx": BlockScaledBackend(),
     "cutlass": CutlassBackend(),
+    "deep_gemm": DeepGemmBackend(),
     "batch-invariant": BatchInvariantBackend(),
     "reference": ReferenceBackend(),
 }
 # For the projections of a fused decoder layer.
 IN_LAYER = {**BACKENDS, "auto": FastestBackend(in_layer=True)}
-GPU_BACKENDS = ("auto", "triton", "cutlass")
-
-# Every GPU that is served, and the mode that `auto` picks on it.
-_DEFAULT_COMPUTE = {
-    **dict.fromkeys((80, 86), "weight-only"),
-    **dict.fromkeys((89, 90), "folded"),
-    **dict.fromkeys((100, 103, 120, 121), "exact"),
-}
+# What the server's flags may name. Each stands for one or more of the above.
+GPU_BACKENDS = ("auto", "triton", "cutlass", "deep_gemm", "marlin")
 
 
 class Plan(NamedTuple):
@@ -34,16 +37,39 @@ class Plan(NamedTuple):
     backend: str
 
 
-def _default_compute(device: Device) -> str:
-    if device.kind == "cpu":
-        return "exact"
-    if device.sm not in _DEFAULT_COMPUTE:
-        known = ", ".join(f"SM{sm}" for sm in _DEFAULT_COMPUTE)
+def default_compute(device: Device, *backends: str) -> str:
+    """What "auto" means beside these backends. Raises ValueError if the device is not served."""
+    if device.kind not in ("cpu", "xpu") and device.sm not in SERVED_SMS:
+        known = ", ".join(f"SM{sm}" for sm in SERVED_SMS)
         raise ValueError(
-            f"MXFP8 does not run on {device}. It runs on the CPU and on NVIDIA GPUs from Ampere "
-            f"to Blackwell: {known}"
+            f"MXFP8 does not run on {device}. It runs on the CPU, on Intel GPUs, and on NVIDIA "
+            f"GPUs from Ampere to Blackwell: {known}"
         )
-    return _DEFAULT_COMPUTE[device.sm]
+    if "marlin" in backends or device.kind == "xpu" or device.sm in (80, 86):
+        return "weight-only"
+    return "folded" if device.sm in (89, 90) else "exact"
+
+
+def _candidates(device: Device, backend: str) -> list[str]:
+    """The best first. The last one's reason is given if none runs."""
+    blackwell = device.sm >= 100
+    triton = ["triton-a16"] if device.kind == "xpu" else [*["triton-mx"] * blackwell, "triton"]
+    if backend == "auto":
+        # Hopper keeps the weight-only kernel that has been run there.
+        best = "auto" if device.sm == 90 else "triton-a16"
+        return ["reference"] if device.kind == "cpu" else [best, *triton]
+    return {"triton": triton, "marlin": ["triton-a16"]}.get(backend, [backend])
+
+
+def resolve(
+    device: Device, compute: str, backend: str, shape: tuple[int, ...] | None = None
+) -> Plan | str:
+    """The plan for a mode other than "auto", or why there is none."""
+    for name in _candidates(device, backend):
+        reason = BACKENDS[name].why_not(device, compute, shape)
+        if reason is None:
+            return Plan(compute, name)
+    return str(reason)
 
 
 def select(
@@ -52,30 +78,25 @@ def select(
     """Resolve "auto". A mode or backend that was named is kept, or this raises ValueError."""
     if compute not in ("auto", *COMPUTE_MODES):
         raise ValueError(f"unknown compute mode {compute!r}; use auto, {', '.join(COMPUTE_MODES)}")
-    if backend not in BACKENDS:
-        raise ValueError(f"unknown backend {backend!r}; use {', '.join(BACKENDS)}")
-    default = _default_compute(device)
+    if backend not in (*BACKENDS, *GPU_BACKENDS):
+        known = ", ".join((*GPU_BACKENDS, "batch-invariant", "reference"))
+        raise ValueError(f"unknown backend {backend!r}; use {known}")
+    default = default_compute(device, backend)
     compute = default if compute == "auto" else compute
+    plan = resolve(device, compute, backend, shape)
+    if isinstance(plan, Plan):
+        return plan
 
-    def runs(name: str, mode: str) -> bool:
-        return BACKENDS[name].why_not(device, mode, shape) is None
-
-    candidates = [backend]
-    if backend == "auto":
-        candidates = ["reference"] if device.kind == "cpu" else ["auto", "triton"]
-    for name in candidates:
-        if runs(name, compute):
-            return Plan(compute, name)
-
-    reason = BACKENDS[candidates[-1]].why_not(device, compute, shape)
     named = ("reference",) if device.kind == "cpu" else GPU_BACKENDS[1:]
-    working = {mode: [name for name in named if runs(name, mode)] for mode in COMPUTE_MODES}
+    working = {
+        mode: [name for name in named if isinstance(resolve(device, mode, name, shape), Plan)]
+        for mode in COMPUTE_MODES
+    }
     choices = "; ".join(
         f"compute {mode} with backend auto or {' or '.join(names)}"
         for mode, names in working.items()
         if names
     )
     raise ValueError(
-        f"backend {backend} cannot run compute {compute} on {device}: {reason}. "
-        f"These work: {choices}"
+        f"backend {backend} cannot run compute {compute} on {device}: {plan}. These work: {choices}"
     )

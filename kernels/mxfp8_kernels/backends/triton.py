@@ -1,6 +1,9 @@
 """Our Triton kernels at every size, in every mode."""
 
+from collections.abc import Hashable
+
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from mxfp8_kernels import device, tuning
@@ -15,16 +18,23 @@ from mxfp8_kernels.formats import (
     Projection,
     Routing,
 )
-from mxfp8_kernels.triton.activations import normalize, prepare
+from mxfp8_kernels.layouts import elements_per_item, row_spans
+from mxfp8_kernels.triton.activations import normalize, prepare, prepare_mxfp8
+from mxfp8_kernels.triton.decoding import widen
 from mxfp8_kernels.triton.dense import dense_gemm
 from mxfp8_kernels.triton.grouped import grouped_gemm
 from mxfp8_kernels.triton.routing import combine, route
 
 
-def choice_for(rows: int, weight: PackedTensor) -> tuning.Choice:
-    *experts, n, k = weight.data.shape
+def _problem(rows: int, weight: PackedTensor) -> tuple[Device, str, tuple[int, int, int]]:
+    *experts, n, k = weight.shape
     op, rows = ("grouped", rows // experts[0]) if experts else ("dense", rows)
-    return tuning.choose(device.describe(weight.data.device), op, weight.compute, rows, n, k)
+    return device.describe(weight.data.device), op, (rows, n, k)
+
+
+def choice_for(rows: int, weight: PackedTensor) -> tuning.Choice:
+    gpu, op, sizes = _problem(rows, weight)
+    return tuning.choose(gpu, op, weight.compute, *sizes)
 
 
 class TritonBackend(Backend):
@@ -37,6 +47,9 @@ class TritonBackend(Backend):
 
     def _choose(self, rows: int, weight: PackedTensor) -> tuning.Choice:
         return choice_for(rows, weight)
+
+    def variant(self, rows: int, weight: PackedTensor, dtype: torch.dtype) -> Hashable:
+        return self._choose(rows, weight)
 
     def operand(self, x: Tensor, compute: str, activation: Activation | None = None) -> Operand:
         return prepare(x, compute, activation)
@@ -78,4 +91,53 @@ class BatchInvariantBackend(TritonBackend):
             choice = choice_for(rows, weight)
         else:
             choice = tuning.choose(gpu, "grouped" if experts else "dense", weight.compute, 64, n, k)
-        return choice._replace(split=False)
+        return choice._replace(split=None)
+
+
+class DecodingBackend(TritonBackend):
+    """Weights of 4 to 16 bits, reordered so that they decode quickly."""
+
+    def why_not(self, device: Device, compute: str, shape: tuple[int, ...] | None) -> str | None:
+        if device.sm < 80 and device.kind != "xpu":
+            return "it needs an NVIDIA GPU of SM80 or newer, or an Intel one"
+        return None if compute == "weight-only" else "it runs weight-only compute alone"
+
+    def _choose(self, rows: int, weight: PackedTensor) -> tuning.Choice:
+        (gpu, op, sizes), dtype = _problem(rows, weight), weight.data.dtype
+        bits = 8 * dtype.itemsize // elements_per_item(dtype)
+        return tuning.choose_for_decoding(gpu, op, bits, *sizes)
+
+    def product(
+        self, x: Operand, weight: PackedTensor, bias: Tensor | None, dtype: torch.dtype
+    ) -> Tensor:
+        values, (n, k) = x.values, weight.shape
+        if not self._choose(len(values), weight).library_is_faster:
+            return super().product(x, weight, bias, dtype)
+        if weight.data.itemsize == 2:
+            return F.linear(values, weight.data, bias)
+        y = torch.empty((len(values), n), dtype=dtype, device=values.device)
+        for part in row_spans(n, k):
+            wide = widen(weight, part, dtype).t()
+            if bias is None:
+                torch.mm(values, wide, out=y[:, part])
+            else:
+                torch.addmm(bias[part], values, wide, out=y[:, part])
+        return y
+
+
+class BlockScaledBackend(TritonBackend):
+    """MXFP8 on both sides, as Blackwell multiplies it. Ada and Hopper can emulate that."""
+
+    fuses_swiglu = False  # a tile's weight rows have to be one band of the scales
+
+    def why_not(self, device: Device, compute: str, shape: tuple[int, ...] | None) -> str | None:
+        if device.sm < 89:
+            return "it needs an NVIDIA GPU of SM89 or newer"
+        return None if compute == "exact" else "it runs exact compute alone"
+
+    def _choose(self, rows: int, weight: PackedTensor) -> tuning.Choice:
+        gpu, op, sizes = _problem(rows, weight)
+        return tuning.choose_for_block_scales(gpu, op, *sizes)
+
+    def operand(self, x: Tensor, compute: str, activation: Activation | None = None) -> Operand:
+        return prepare_mxfp8(x, activation)

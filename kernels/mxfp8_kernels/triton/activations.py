@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mxfp8_kernels.formats import E4M3, Activation, Norm, Operand
+from mxfp8_kernels.formats import BLOCK, E4M3, Activation, Norm, Operand
 from mxfp8_kernels.integers import ceil_div, power_of_two_above
 from mxfp8_kernels.triton.launch import await_inputs, launch
 from mxfp8_kernels.triton.numerics import (
@@ -157,6 +157,31 @@ def _sixteen_bit_kernel(
     tl.store(out_ptr + tl.program_id(0).to(tl.int64) * K + columns, x, columns < K)
 
 
+@triton.jit(do_not_specialize=["word_stride"])
+def _group_scaled_kernel(
+    x_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    stride: int,
+    row_stride: int,
+    word_stride: int,
+    K: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    SIZE: tl.constexpr,
+    HOPPER: tl.constexpr,
+) -> None:
+    """A word holds the scales of 128 columns: four E8M0 bytes, or one float."""
+    await_inputs(HOPPER)
+    PER_WORD: tl.constexpr = 128 // SIZE
+    group = tl.program_id(1) * (1024 // SIZE) + tl.arange(0, 1024 // SIZE)
+    columns = group[:, None] * SIZE + tl.arange(0, SIZE)[None, :]
+    x = _load(_source_row(x_ptr, stride), columns, K, ACTIVATION)
+    byte = scale_byte(tl.max(magnitude_bits(x), 1), True)
+    _store_e4m3(out_ptr, columns, x * inverse_scale(byte)[:, None], K, HOPPER)
+    words = _source_row(scales_ptr, row_stride) + (group // PER_WORD).to(tl.int64) * word_stride
+    tl.store(words + group % PER_WORD, byte if SIZE == 32 else scale_value(byte), group < K // SIZE)
+
+
 def _empty_operand(rows: int, k: int, where: torch.device) -> Operand:
     values = torch.empty((rows, k), dtype=E4M3, device=where)
     return Operand(values, torch.empty((rows,), dtype=torch.float32, device=where))
@@ -165,6 +190,10 @@ def _empty_operand(rows: int, k: int, where: torch.device) -> Operand:
 def _warps(rows: int, width: int) -> int:
     """Few rows are bound by latency and want many threads; many rows want wide loads."""
     return min(16, max(1, width // (256 if rows <= 256 else 1024)))
+
+
+def _width(x: Tensor, activation: Activation | None) -> int:
+    return x.shape[1] // (2 if activation is not None and activation.gated else 1)
 
 
 def normalize(x: Tensor, norm: Norm) -> Operand:
@@ -192,9 +221,7 @@ def prepare(x: Tensor, compute: str, activation: Activation | None = None) -> Op
     "exact" gives MXFP8's values in bfloat16, which holds them all; "weight-only" keeps x's type.
     Safe under CUDA graph capture.
     """
-    rows, k = x.shape
-    if activation is not None and activation.gated:
-        k //= 2
+    rows, k = len(x), _width(x, activation)
     if compute == "folded":
         operand = _empty_operand(rows, k, x.device)
         width, tail = power_of_two_above(k) if k <= _LONGEST_RESIDENT_ROW else 4096, None
@@ -225,3 +252,45 @@ def prepare(x: Tensor, compute: str, activation: Activation | None = None) -> Op
         BLOCKS=1024 // 32,
     )
     return Operand(values, None)
+
+
+def _scale_groups(
+    x: Tensor, activation: Activation | None, scales: Tensor, *strides: int
+) -> Tensor:
+    rows, k = len(x), _width(x, activation)
+    values = torch.empty((rows, k), dtype=E4M3, device=x.device)
+    launch(
+        _group_scaled_kernel,
+        (rows, ceil_div(k, 1024)),
+        *(x, values, scales, x.stride(0), *strides),
+        K=k,
+        ACTIVATION=activation,
+        SIZE=BLOCK if scales.dtype == torch.uint8 else 128,
+    )
+    return values
+
+
+def prepare_mxfp8(x: Tensor, activation: Activation | None) -> Operand:
+    """As `prepare`, but E4M3 with E8M0 bytes [M, K / 32]."""
+    blocks = _width(x, activation) // BLOCK
+    scales = torch.empty((len(x), blocks), dtype=torch.uint8, device=x.device)
+    return Operand(_scale_groups(x, activation, scales, blocks, 4), scales)
+
+
+def empty_words(rows: int, k: int, dtype: torch.dtype, where: torch.device) -> Tensor:
+    """[rows, K / 128] as the copy engine wants them: by columns, each a multiple of 16 bytes."""
+    return torch.empty((k // 128, 4 * ceil_div(rows, 4)), dtype=dtype, device=where).t()[:rows]
+
+
+def prepare_words(x: Tensor, compute: str, activation: Activation | None) -> Operand:
+    """As `prepare`, but E4M3 with `empty_words`, for a K that is a multiple of 128.
+
+    A word is four E8M0 bytes in an int32 if "exact", and a float32 power of two if "folded".
+    """
+    exact = compute == "exact"
+    words = empty_words(
+        len(x), _width(x, activation), torch.int32 if exact else torch.float32, x.device
+    )
+    scales, per_word = (words.t().unsqueeze(-1).view(torch.uint8), 4) if exact else (words, 1)
+    values = _scale_groups(x, activation, scales, per_word, per_word * words.stride(1))
+    return Operand(values, words)

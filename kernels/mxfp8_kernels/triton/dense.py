@@ -9,7 +9,7 @@ from mxfp8_kernels.formats import Operand, PackedTensor
 from mxfp8_kernels.integers import ceil_div
 from mxfp8_kernels.tables import Tile
 from mxfp8_kernels.triton.launch import await_inputs, launch
-from mxfp8_kernels.triton.tile import product, tile_options, weight_bytes
+from mxfp8_kernels.triton.tile import band_of_scales, product, tile_options, weight_items
 
 _ADDED_WIDTH = 512
 
@@ -31,6 +31,8 @@ def _dense_kernel(
     SWAP: tl.constexpr,
     EVEN_K: tl.constexpr,
     SPAN: tl.constexpr,
+    ENCODING: tl.constexpr,
+    SWIZZLED_K: tl.constexpr,
     SPLIT: tl.constexpr,
     HOPPER: tl.constexpr,
 ) -> None:
@@ -40,17 +42,16 @@ def _dense_kernel(
     height = tl.minimum(tl.cdiv(M, BLOCK_M) - band * 8, 8)
     rows = (band * 8 + within % height).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
     columns = (within // height).to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)
-    length = K
+    w_scales_ptr = band_of_scales(w_scales_ptr, 0, within // height, N, SWIZZLED_K)
+    start = 0
     if SPLIT is not None:  # each program sums that many columns, into a result of their own
         start = tl.program_id(1) * SPLIT
-        length = tl.multiple_of(tl.minimum(K - start, SPLIT), 32)
-        x_ptr, w_ptr = x_ptr + start, w_ptr + start
         out_ptr += tl.program_id(1).to(tl.int64) * M * N
     await_inputs(HOPPER)
     out = product(
         x_ptr, x_scales_ptr, rows, rows < M,
         w_ptr, w_scales_ptr, columns, columns < N,
-        K, length, BLOCK_K, SWAP, EVEN_K, SPAN,
+        K, start, SPLIT, BLOCK_K, SWAP, EVEN_K, SPAN, ENCODING, SWIZZLED_K,
     )  # fmt: skip
     if bias_ptr is not None:
         out += tl.load(bias_ptr + columns, columns < N, 0.0).to(tl.float32)[None, :]
@@ -86,25 +87,28 @@ def dense_gemm(
     bias: Tensor | None,
     dtype: torch.dtype,
     tile: Tile,
-    split: bool = False,
+    split: int | None = None,
 ) -> Tensor:
     """x [M, K] @ weight [N, K].T + bias [N], rounded once to `dtype`.
 
-    Everything is contiguous, M > 0, and N is free. With `split`, which is for a folded K of several
-    spans, those run side by side and a second kernel adds them. The order of the sum is fixed, so
-    repeats are bit-identical. Safe under CUDA graph capture.
+    Everything is contiguous, M > 0, and N is free. With `split`, spans of that many columns run side
+    by side and a second kernel adds them. The order of the sum is fixed, so repeats are
+    bit-identical. Safe under CUDA graph capture.
     """
-    m, (n, k), where = x.values.shape[0], weight.data.shape, x.values.device
+    m, (n, k), where = x.values.shape[0], weight.shape, x.values.device
     out = torch.empty((m, n), dtype=dtype, device=where)
-    tiles, options = ceil_div(m, tile.block_m) * ceil_div(n, tile.block_n), tile_options(tile, k)
-    operands = *x, weight_bytes(weight), weight.scales
-    if not split:
+    tiles, options = (
+        ceil_div(m, tile.block_m) * ceil_div(n, tile.block_n),
+        tile_options(tile, weight),
+    )
+    operands = *x, weight_items(weight), weight.scales
+    if split is None:
         launch(_dense_kernel, (tiles,), *operands, bias, out, m, n, k, SPLIT=None, **options)
         return out
-    span, options["SPAN"] = options["SPAN"], None
-    parts = torch.empty((ceil_div(k, span), m, n), dtype=torch.float32, device=where)
+    options["SPAN"] = None
+    parts = torch.empty((ceil_div(k, split), m, n), dtype=torch.float32, device=where)
     launch(
-        _dense_kernel, (tiles, len(parts)), *operands, None, parts, m, n, k, SPLIT=span, **options
+        _dense_kernel, (tiles, len(parts)), *operands, None, parts, m, n, k, SPLIT=split, **options
     )
     grid = m, ceil_div(n, _ADDED_WIDTH)
     launch(_add_splits_kernel, grid, parts, bias, out, m, n, SPLITS=len(parts), WIDTH=_ADDED_WIDTH)

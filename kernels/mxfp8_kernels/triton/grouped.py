@@ -9,11 +9,11 @@ from mxfp8_kernels.formats import Operand, Projection, Routing
 from mxfp8_kernels.integers import ceil_div, power_of_two_above
 from mxfp8_kernels.tables import Tile
 from mxfp8_kernels.triton.launch import await_inputs, launch
-from mxfp8_kernels.triton.tile import product, tile_options, weight_bytes
+from mxfp8_kernels.triton.tile import band_of_scales, product, tile_options, weight_items
 
 
 @triton.jit
-def _find_tile(
+def find_tile(
     ends_ptr: tl.tensor,
     row_tile: tl.tensor,
     EXPERTS: tl.constexpr,
@@ -55,13 +55,15 @@ def _grouped_kernel(
     SWAP: tl.constexpr,
     EVEN_K: tl.constexpr,
     SPAN: tl.constexpr,
+    ENCODING: tl.constexpr,
+    SWIZZLED_K: tl.constexpr,
     HOPPER: tl.constexpr,
 ) -> None:
     column_tiles = tl.cdiv(N, BLOCK_N)
     row_tile, column_tile = tl.program_id(0) // column_tiles, tl.program_id(0) % column_tiles
     await_inputs(HOPPER)
     if ids_ptr is None:
-        expert, first = _find_tile(ends_ptr, row_tile, EXPERTS, PADDED_EXPERTS, BLOCK_M)
+        expert, first = find_tile(ends_ptr, row_tile, EXPERTS, PADDED_EXPERTS, BLOCK_M)
     else:
         expert, first = tl.load(ids_ptr + row_tile).to(tl.int64), row_tile.to(tl.int64)
     if (expert < 0) | (expert >= EXPERTS):
@@ -80,10 +82,12 @@ def _grouped_kernel(
     w_rows = columns
     if SWIGLU:  # 8 rows of the gate, then the same 8 of up, so that one thread gets both
         w_rows = columns // 16 * 8 + columns % 8 + columns // 8 % 2 * (N // 2)
+        tl.static_assert(SWIZZLED_K is None)
+    w_scales_ptr = band_of_scales(w_scales_ptr, expert, column_tile, N, SWIZZLED_K)
     out = product(
         x_ptr, x_scales_ptr, sources, rows_inside,
         w_ptr, w_scales_ptr, expert * N + w_rows, columns < N,
-        K, K, BLOCK_K, SWAP, EVEN_K, SPAN,
+        K, 0, None, BLOCK_K, SWAP, EVEN_K, SPAN, ENCODING, SWIZZLED_K,
     )  # fmt: skip
     if bias_ptr is not None:
         out += tl.load(bias_ptr + expert * N + w_rows, columns < N, 0.0)[None, :]
@@ -97,6 +101,12 @@ def _grouped_kernel(
     tl.store(out_ptr + rows[:, None] * width + columns[None, :], out, inside)
 
 
+def most_tiles(rows: int, experts: int, height: int) -> int:
+    """How many tiles of rows the worst routing fills."""
+    busy = min(rows, experts)
+    return busy + (rows - busy) // height
+
+
 def grouped_gemm(
     x: Operand, projection: Projection, routing: Routing, dtype: torch.dtype, tile: Tile
 ) -> Tensor:
@@ -107,22 +117,21 @@ def grouped_gemm(
     capture: the grid is the worst case's.
     """
     weight, ids, first = projection.weight, routing.ids, projection.place == "first"
-    experts, n, k = weight.data.shape
+    experts, n, k = weight.shape
     out = torch.empty(
         projection.result_shape(x.values, routing), dtype=dtype, device=x.values.device
     )
     rows = len(out)
-    busy = min(rows, experts) if ids is None else rows
-    row_tiles = busy + (rows - busy) // tile.block_m
+    row_tiles = most_tiles(rows, experts, tile.block_m) if ids is None else rows
     launch(
         _grouped_kernel,
         (row_tiles * ceil_div(n, tile.block_n),),
-        *(*x, weight_bytes(weight), weight.scales, projection.bias),
+        *(*x, weight_items(weight), weight.scales, projection.bias),
         *(routing.ends, ids, routing.tokens if first else None, out, n, k),
         REPEAT=ids.shape[1] if first and ids is not None else 1,
         SWIGLU=projection.swiglu,
         EXPERTS=experts,
         PADDED_EXPERTS=power_of_two_above(experts),
-        **tile_options(tile, k),
+        **tile_options(tile, weight),
     )
     return out

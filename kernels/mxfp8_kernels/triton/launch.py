@@ -5,7 +5,7 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from triton.language import extra
 
 from mxfp8_kernels import device
 
@@ -16,18 +16,21 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> No
     Every kernel takes a constant HOPPER, true from SM90 on, and calls `await_inputs` first.
     """
     where = args[0].device
-    hopper = device.describe(where).sm >= 90
-    if where.type == "cuda" and where.index != torch.cuda.current_device():
-        with torch.cuda.device(where):
-            kernel[grid](*args, HOPPER=hopper, launch_pdl=hopper, **options)
+    if device.describe(where).sm >= 90:
+        options.update(HOPPER=True, launch_pdl=True)
     else:
-        kernel[grid](*args, HOPPER=hopper, launch_pdl=hopper, **options)
+        options["HOPPER"] = False
+    if where.index is None or where.index == torch.accelerator.current_device_index():
+        kernel[grid](*args, **options)
+    else:
+        with torch.accelerator.device_index(where.index):
+            kernel[grid](*args, **options)
 
 
 @triton.jit
 def await_inputs(HOPPER: tl.constexpr) -> None:
     """With dependent launch a kernel starts early, and must touch no memory before this."""
     if HOPPER:
-        gdc_wait()
+        extra.cuda.gdc_wait()
         # Only after the wait, so that the next kernel never overlaps the one before this.
-        gdc_launch_dependents()
+        extra.cuda.gdc_launch_dependents()

@@ -7,31 +7,34 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mxfp8_kernels.formats import MAX_FAST_ACCUMULATION, PackedTensor
-from mxfp8_kernels.integers import ceil_div
+from mxfp8_kernels.formats import PackedTensor, layout_for
+from mxfp8_kernels.layouts import Interleaved, Swizzled
 from mxfp8_kernels.tables import Tile
+from mxfp8_kernels.triton.block_scaled import block_scaled_product
+from mxfp8_kernels.triton.decoding import decoded_product, encoding_of
 from mxfp8_kernels.triton.numerics import decode_e4m3, scale_value
+from mxfp8_kernels.tuning import accumulation_span
 
 
-def weight_bytes(weight: PackedTensor) -> Tensor:
-    """The weight as `product` takes it: Triton refuses FP8 pointers on Ampere."""
-    return weight.data if weight.compute == "folded" else weight.data.view(torch.uint8)
+def weight_items(weight: PackedTensor) -> Tensor:
+    """The weight as `product` takes it. Triton refuses FP8 pointers on Ampere."""
+    layout, data = layout_for(weight), weight.data
+    if weight.compute == "folded" or isinstance(layout, Swizzled) or data.itemsize == 2:
+        return data
+    return data.view(torch.int32 if isinstance(layout, Interleaved) else torch.uint8)
 
 
-def _span(k: int) -> int | None:
-    """After how many columns the tensor core's sum is carried, if it has to be."""
-    spans = ceil_div(k, MAX_FAST_ACCUMULATION)
-    return None if spans == 1 else ceil_div(k, spans * 512) * 512  # whole tiles of any depth
-
-
-def tile_options(tile: Tile, k: int) -> dict[str, Any]:
+def tile_options(tile: Tile, weight: PackedTensor) -> dict[str, Any]:
+    layout, k = layout_for(weight), weight.shape[-1]
     return {
         "BLOCK_M": tile.block_m,
         "BLOCK_N": tile.block_n,
         "BLOCK_K": tile.block_k,
         "SWAP": tile.swap,
         "EVEN_K": k % tile.block_k == 0,
-        "SPAN": _span(k),
+        "SPAN": accumulation_span(k),
+        "ENCODING": encoding_of(weight) if isinstance(layout, Interleaved) else None,
+        "SWIZZLED_K": k if isinstance(layout, Swizzled) else None,
         "num_warps": tile.warps,
         "num_stages": tile.stages,
     }
@@ -86,7 +89,7 @@ def _fp8_product(
 
 
 @triton.jit
-def _decoded_product(
+def _plain_product(
     x_rows: tl.tensor,
     x_inside: tl.tensor,
     w_rows: tl.tensor,
@@ -111,6 +114,17 @@ def _decoded_product(
 
 
 @triton.jit
+def band_of_scales(
+    scales_ptr: tl.tensor, expert: tl.tensor, band: tl.tensor, N: int, SWIZZLED_K: tl.constexpr
+) -> tl.tensor:
+    """What `product` takes: swizzled scales from that band of 128 rows on, and others whole."""
+    if SWIZZLED_K is not None:
+        band_bytes: tl.constexpr = (SWIZZLED_K + 127) // 128 * 512
+        scales_ptr += (expert * tl.cdiv(N, 128) + band).to(tl.int64) * band_bytes
+    return scales_ptr
+
+
+@triton.jit
 def product(
     x_ptr: tl.tensor,
     x_scales_ptr: tl.tensor,
@@ -121,22 +135,38 @@ def product(
     w_rows: tl.tensor,
     w_inside: tl.tensor,
     K: int,
-    length: int,
+    start: int,
+    SPLIT: tl.constexpr,
     BLOCK_K: tl.constexpr,
     SWAP: tl.constexpr,
     EVEN_K: tl.constexpr,
     SPAN: tl.constexpr,
+    ENCODING: tl.constexpr,
+    SWIZZLED_K: tl.constexpr,
 ) -> tl.tensor:
     """float32 [x_rows, w_rows], scales applied. Row numbers are int64; both matrices contiguous.
 
-    With row scales for x, both sides are folded E4M3, and the first `length` of their K columns
-    are summed. Without, x is 16-bit and w is MXFP8.
+    It sums all K columns, or with SPLIT, which plain MXFP8 does not take, that many from `start`.
     """
-    x, w = x_ptr + x_rows * K, w_ptr + w_rows * K
-    if x_scales_ptr is None:
+    if ENCODING is not None:
+        out = tl.trans(decoded_product(
+            x_ptr, x_rows, x_inside, w_ptr, w_scales_ptr, w_rows, w_inside,
+            start, SPLIT, BLOCK_K, ENCODING,
+        ))  # fmt: skip
+    elif SWIZZLED_K is not None:
+        out = tl.trans(block_scaled_product(
+            x_ptr, x_scales_ptr, x_rows, x_inside, w_ptr, w_scales_ptr, w_rows, w_inside,
+            start, SPLIT, BLOCK_K, SWIZZLED_K,
+        ))  # fmt: skip
+    elif x_scales_ptr is None:
+        x, w = x_ptr + x_rows * K, w_ptr + w_rows * K
         scale_rows = w_scales_ptr + w_rows * (K // 32)
-        out = tl.trans(_decoded_product(x, x_inside, w, scale_rows, w_inside, K, BLOCK_K))
-    else:
+        out = tl.trans(_plain_product(x, x_inside, w, scale_rows, w_inside, K, BLOCK_K))
+    else:  # both sides are folded
+        x, w = x_ptr + start + x_rows * K, w_ptr + start + w_rows * K
+        length = K
+        if SPLIT is not None:
+            length = tl.multiple_of(tl.minimum(K - start, SPLIT), 32)
         if SWAP:
             # Loaded first, to hide their latency. Wide tiles cannot spare the registers.
             x_scales = tl.load(x_scales_ptr + x_rows, x_inside, 0.0)
