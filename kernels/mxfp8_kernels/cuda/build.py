@@ -10,14 +10,13 @@ import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 logger = logging.getLogger(__name__)
 
-# Without the "a" there is no wgmma.
-_FLAGS = ("-std=c++17", "-O3", "-DNDEBUG", "-gencode", "arch=compute_90a,code=sm_90a")
 _HOST_FLAGS = ("-Xcompiler", "-fPIC,-fvisibility=hidden")
+_FIRST_CUDA = {90: "12.0", 100: "12.8", 103: "12.9", 120: "12.8", 121: "12.9"}
 
 
 class BuildError(ValueError):
@@ -35,23 +34,39 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "sglang-mxfp8"
 
 
-def _nvcc(folder: str, *arguments: str) -> None:
-    command = [str(find_nvcc()), *_FLAGS, *_HOST_FLAGS, *arguments]
+def _target_flags(sm: int) -> tuple[str, ...]:
+    # Without the "a" the matrix instructions only trap, and without NDEBUG they are serialized.
+    return "-std=c++17", "-O3", "-DNDEBUG", "-gencode", f"arch=compute_{sm}a,code=sm_{sm}a"
+
+
+def _nvcc(folder: str | None, *arguments: str) -> str:
+    command = [str(find_nvcc()), *arguments]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     if done.returncode:
         raise BuildError(f"{' '.join(command)} failed:\n{(done.stdout + done.stderr)[-2000:]}")
+    return done.stdout
 
 
-def _compile(target: Path, files: Mapping[str, str], flags: Sequence[str]) -> None:
+def _require_compiler(sm: int) -> None:
+    if sm not in _FIRST_CUDA:
+        raise BuildError(f"there are no CUDA kernels for SM{sm}")
+    if find_nvcc() is None:
+        raise BuildError("nvcc is neither on the PATH nor under CUDA_HOME")
+    if f"sm_{sm}" not in _nvcc(None, "--list-gpu-code").split():
+        raise BuildError(
+            f"{find_nvcc()} does not know SM{sm}: set CUDA_HOME to CUDA {_FIRST_CUDA[sm]} or newer"
+        )
+
+
+def _compile(target: Path, files: Mapping[str, str], flags: Sequence[str], sm: int) -> None:
     with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
         for name, text in files.items():
             Path(scratch, name).write_text(text)
         units = [name for name in files if name.endswith(".cu")]
+        nvcc = partial(_nvcc, scratch, *_target_flags(sm), *_HOST_FLAGS)
         with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-            list(
-                pool.map(lambda unit: _nvcc(scratch, *flags, "-c", unit, "-o", f"{unit}.o"), units)
-            )
-        _nvcc(scratch, "-shared", *(f"{unit}.o" for unit in units), "-o", target.name)
+            list(pool.map(lambda unit: nvcc(*flags, "-c", unit, "-o", f"{unit}.o"), units))
+        nvcc("-shared", *(f"{unit}.o" for unit in units), "-o", target.name)
         os.replace(Path(scratch, target.name), target)
 
 
@@ -67,28 +82,32 @@ def _digest_of_folder(folder: Path) -> str:
 
 
 def build(
-    name: str, files: Mapping[str, str], flags: Sequence[str] = (), headers: Path | None = None
+    name: str,
+    files: Mapping[str, str],
+    flags: Sequence[str] = (),
+    headers: Path | None = None,
+    sm: int = 90,
 ) -> Path:
-    """The library of these files, given by name and text. Raises BuildError.
+    """The library of these files, given by name and text, for that GPU alone. Raises BuildError.
 
+    Only nvcc ever compiles, so it finds its own headers, which CUDA 13 moved to include/cccl.
     The compiler's version is not in the key, so a library built ahead serves where there is none.
     """
     sources = sorted(files.items()), headers and _digest_of_folder(headers)
-    key = repr((sources, _FLAGS, _HOST_FLAGS, tuple(flags), os.uname().machine))
+    key = repr((sources, _target_flags(sm), _HOST_FLAGS, tuple(flags), os.uname().machine))
     digest = hashlib.sha256(key.encode()).hexdigest()[:16]
     try:
         target = cache_folder() / f"{name}-{digest}.so"
         if target.exists():
             return target
-        if find_nvcc() is None:
-            raise BuildError("nvcc is neither on the PATH nor under CUDA_HOME")
+        _require_compiler(sm)
         target.parent.mkdir(parents=True, exist_ok=True)
         with target.with_suffix(".lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)  # one rank builds, and the others wait for it
             if not target.exists():
                 logger.warning("Building mxfp8's %s kernels, once, into %s", name, target)
                 began = time.monotonic()
-                _compile(target, files, [*flags, f"-I{headers}"] if headers else flags)
+                _compile(target, files, [*flags, f"-I{headers}"] if headers else flags, sm)
                 logger.warning("Built them in %.0f s", time.monotonic() - began)
     except (OSError, RuntimeError) as error:  # the latter if there is no home folder
         raise BuildError(f"there is no folder to build in (set XDG_CACHE_HOME): {error}") from None

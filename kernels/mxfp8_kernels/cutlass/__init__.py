@@ -1,1 +1,1 @@
-"""Our grouped GEMM for Hopper, which nvcc builds from CUTLASS's headers on first use."""
+"""Grouped GEMMs for Hopper and Blackwell, which nvcc builds from CUTLASS on first use."""

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 
@@ -10,6 +11,8 @@ import torch
 from mxfp8_kernels.cuda.build import BuildError, build
 from mxfp8_kernels.cuda.library import SOURCES, Function, functions_in, type_flags
 from mxfp8_kernels.grouped_tiles import KERNELS
+
+OWN_SOURCES = Path(__file__).parent / "csrc"
 
 
 def find_headers() -> Path:
@@ -29,6 +32,10 @@ def find_headers() -> Path:
     return folder.resolve()
 
 
+def build_with_headers(name: str, files: Mapping[str, str], dtype: torch.dtype, sm: int) -> Path:
+    return build(name, files, ["--expt-relaxed-constexpr", *type_flags(dtype)], find_headers(), sm)
+
+
 def _instantiation(groups: int, slabs: int, widest: int) -> str:
     return f"""#include "grouped.cuh"
 namespace mxfp8 {{
@@ -40,13 +47,9 @@ static const bool registered =
 
 def library_file(dtype: torch.dtype) -> Path:
     files = {"grouped_{}_{}_{}.cu".format(*k): _instantiation(*k) for k in KERNELS}
-    paths = [
-        *(Path(__file__).parent / "csrc").iterdir(),
-        SOURCES / "common.cuh",
-        SOURCES / "gemm.cuh",
-    ]
+    paths = [*OWN_SOURCES.glob("grouped*"), SOURCES / "common.cuh", SOURCES / "gemm.cuh"]
     files |= {path.name: path.read_text() for path in paths}
-    return build("cutlass", files, ["--expt-relaxed-constexpr", *type_flags(dtype)], find_headers())
+    return build_with_headers("cutlass", files, dtype, 90)
 
 
 @cache

@@ -1,0 +1,51 @@
+// FP8 with a float32 scale per 1x128 of the activations and per 128x128 of the weights.
+#pragma once
+
+#include "stock.cuh"
+
+namespace mxfp8 {
+
+// FAMILY is 90, 100 or 120, and WIDTH the tokens in a tile.
+template <int FAMILY, int WIDTH>
+struct Blockwise {
+  // A thread's sums span few rows and many columns, so the scales per token go with the rows.
+  static constexpr bool kWeightsFirst = false;
+  static constexpr int kWidth = WIDTH, kScaleAlignment = sizeof(float);
+
+  template <class Sm90, class Sm100, class Sm120>
+  using Pick =
+      std::conditional_t<FAMILY == 90, Sm90, std::conditional_t<FAMILY == 100, Sm100, Sm120>>;
+  using Arch = Pick<cutlass::arch::Sm90, cutlass::arch::Sm100, cutlass::arch::Sm120>;
+  using Operation = cutlass::arch::OpClassTensorOp;
+  using Element = cutlass::float_e4m3_t;
+  using Scale = float;
+  // Row-major. SM100 reads column-major scales in fours, so an expert's rows would have to be too.
+  using Scales = cutlass::detail::Sm1xxBlockwiseScaleConfig<1, 128, 128, cute::UMMA::Major::K,
+                                                            cute::UMMA::Major::K>;
+  using LayoutA = cute::tuple<cutlass::layout::RowMajor*, typename Scales::LayoutSFA*>;
+  using LayoutB = cute::tuple<cutlass::layout::ColumnMajor*, typename Scales::LayoutSFB*>;
+  using TileShape = cute::Shape<cute::Int<WIDTH>, cute::_128, cute::_128>;
+  using Cluster = cute::Shape<cute::_1, cute::_1, cute::_1>;
+  using MainloopSchedule =
+      Pick<cutlass::gemm::KernelPtrArrayTmaWarpSpecializedCooperativeFP8Blockwise,
+           cutlass::gemm::KernelPtrArrayTmaWarpSpecializedBlockwise1SmSm100,
+           cutlass::gemm::KernelScheduleSm120Blockwise>;
+  using EpilogueSchedule = Pick<cutlass::epilogue::PtrArrayTmaWarpSpecializedCooperative,
+                                cutlass::epilogue::PtrArrayTmaWarpSpecialized1Sm,
+                                cutlass::epilogue::collective::EpilogueScheduleAuto>;
+
+  // The operands are read where they lie.
+  void reserve(const StockCall&, Arena&) {}
+  int64_t blocks(const StockCall&) const { return 0; }
+  __host__ __device__ void rearrange(const StockCall&, int, int) const {}
+
+  __host__ __device__ Side tokens(const StockCall& c, int, int start) const {
+    return {c.x + int64_t(start) * c.k, c.x_scales + int64_t(start) * (c.k / 128) * sizeof(float)};
+  }
+
+  __host__ __device__ const void* weight_scales(const StockCall& c, int expert) const {
+    return c.w_scales + int64_t(expert) * ceil_div(c.n, 128) * (c.k / 128) * sizeof(float);
+  }
+};
+
+}  // namespace mxfp8
