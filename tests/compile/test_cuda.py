@@ -117,3 +117,21 @@ def test_having_nowhere_to_build_is_a_build_error(tmp_path, monkeypatch):
         monkeypatch.setenv("XDG_CACHE_HOME", folder)
         with pytest.raises(build.BuildError, match="set XDG_CACHE_HOME"):
             build.build("x", EMPTY)
+
+
+def test_each_architecture_has_a_library_of_its_own():
+    kernel = {"a.cu": "__global__ void kernel() {}"}
+    for sm in (90, 120):
+        sass = machine_code(build.build("x", kernel, sm=sm))
+        assert set(re.findall(r"code for (\w+)", sass)) == {f"sm_{sm}a"}
+
+
+def test_a_compiler_older_than_the_gpu_is_named(tmp_path, monkeypatch):
+    nvcc = tmp_path / "nvcc"
+    nvcc.write_text("#!/bin/sh\necho sm_90 sm_100 sm_101 sm_120\n")  # CUDA 12.8's last four
+    nvcc.chmod(0o755)
+    monkeypatch.setattr(build, "find_nvcc", lambda: str(nvcc))
+    with pytest.raises(build.BuildError, match=r"nvcc does not know SM121: .* CUDA 12\.9 or newer"):
+        build.build("x", EMPTY, sm=121)
+    with pytest.raises(build.BuildError, match="no CUDA kernels for SM80"):
+        build.build("x", EMPTY, sm=80)
