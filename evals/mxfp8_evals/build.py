@@ -1,11 +1,16 @@
-"""Build the Hopper kernels ahead, for an image that has no compiler. Needs no GPU."""
+"""Build the CUDA and CUTLASS kernels ahead, for an image that has no compiler. Needs no GPU."""
 
 import argparse
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from mxfp8_kernels import device
 from mxfp8_kernels.cuda import library as cuda
+from mxfp8_kernels.cutlass import block_scaled
 from mxfp8_kernels.cutlass import library as cutlass
 from mxfp8_plugin.commands import console
 
@@ -16,14 +21,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--dtype", nargs="+", choices=_DTYPES, default=_DTYPES, help="the servers' (default: both)"
     )
+    parser.add_argument(
+        "--arch", default="sm90", help="their GPUs': sm90 (default), sm100, sm103, sm120 or sm121"
+    )
 
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
+    sm = device.imagine(args.arch).sm
     cutlass.find_headers()  # before anything slow
+    parts: list[Callable[[torch.dtype], Path]] = [cuda.library_file, cutlass.library_file]
+    if sm != 90:
+        parts = [partial(block_scaled.library_file, sm)]
     dtypes = [getattr(torch, name) for name in dict.fromkeys(args.dtype)]
-    return {
-        "files": [str(part.library_file(dtype)) for dtype in dtypes for part in (cuda, cutlass)]
-    }
+    return {"files": [str(part(dtype)) for dtype in dtypes for part in parts]}
 
 
 def render(result: dict[str, Any]) -> str:

@@ -8,12 +8,13 @@ import sys
 
 import torch
 
-from mxfp8_evals import accuracy, bench, build, tune
+from mxfp8_evals import accuracy, bench, build, doctor, tune
 from mxfp8_plugin.commands import console, inspect, quantize
 
 _COMMANDS = {
     "quantize": quantize,
     "inspect": inspect,
+    "doctor": doctor,
     "eval": accuracy,
     "bench": bench,
     "tune": tune,

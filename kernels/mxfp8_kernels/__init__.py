@@ -3,6 +3,7 @@
 The names in `__all__` are the public interface. Every submodule is private.
 """
 
+from mxfp8_kernels.blockwise import blockwise_grouped_gemm
 from mxfp8_kernels.formats import FoldedTensor, MXTensor, PackedTensor
 from mxfp8_kernels.matmul import grouped_gemm, linear
 from mxfp8_kernels.moe import fused_moe
@@ -13,6 +14,7 @@ __all__ = [
     "FoldedTensor",
     "MXTensor",
     "PackedTensor",
+    "blockwise_grouped_gemm",
     "dequantize",
     "fold",
     "fused_moe",

@@ -1,11 +1,13 @@
 """Where each backend keeps a weight's elements and scales, so that rows can be written in place.
 
-Experts' rows are numbered end to end. `store` and `load` are each other's inverse.
+Experts' rows are numbered end to end. `store` and `load` are each other's inverse. Offloading may
+leave the scales on another device than the elements.
 """
 
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from mxfp8_kernels.integers import ceil_div
@@ -53,7 +55,7 @@ class Plain:
 
     def load(self, data: Tensor, scales: Tensor, place: slice) -> Rows:
         elements = self._reorder(data.flatten(0, -2)[place], back=True)
-        return Rows(elements, self._load_scales(data, scales, place))
+        return Rows(elements, self._load_scales(data, scales, place).to(data.device))
 
     def _reorder(self, data: Tensor, back: bool) -> Tensor:
         return data
@@ -111,7 +113,7 @@ class _Scattered(Plain):
 
     def _store_scales(self, data: Tensor, scales: Tensor, place: slice, new: Tensor) -> None:
         view, index = self._find(data, scales, place)
-        view[index] = torch.nn.functional.pad(new, (0, -new.shape[1] % 4)).view(len(new), -1, 4)
+        view[index] = F.pad(new, (0, -new.shape[1] % 4)).view(len(new), -1, 4).to(view.device)
 
     def _load_scales(self, data: Tensor, scales: Tensor, place: slice) -> Tensor:
         view, index = self._find(data, scales, place)

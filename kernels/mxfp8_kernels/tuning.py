@@ -121,17 +121,18 @@ def choose_for_decoding(device: Device, op: str, bits: int, rows: int, n: int, k
     Tall tiles decode a weight less often. From some height on, decoding it once into memory and
     calling the library's 16-bit GEMM costs less still.
     """
-    if op == "dense" and rows >= _FEWEST_ROWS_TO_WIDEN:
-        return Choice(Tile(128, 128, 64, 4, 2, True), library_is_faster=True)
     block_m = _block_m(rows if op == "dense" else 2 * rows, 128)
     if block_m <= 32:
-        tile = Tile(block_m, 64, 256 if (device.sm, bits, k % 256) == (90, 4, 0) else 128, 4, 4, True)
+        tile = Tile(
+            block_m, 64, 256 if (device.sm, bits, k % 256) == (90, 4, 0) else 128, 4, 4, True
+        )
     elif device.sm == 90:
         tile = Tile(block_m, 128, 128, 8, 4, True)
     else:  # whose registers hold both operands
         tile = Tile(block_m, 64, 64, 4, 4, True)
     stage_bytes = tile.block_k * (2 * tile.block_m + tile.block_n * (bits + 1) // 8)
-    return _fitted(device, op, tile, stage_bytes, rows, n, k)
+    choice = _fitted(device, op, tile, stage_bytes, rows, n, k)
+    return choice._replace(library_is_faster=op == "dense" and rows >= _FEWEST_ROWS_TO_WIDEN)
 
 
 @lru_cache(maxsize=16384)

@@ -31,19 +31,20 @@ def add_subcommands(
         )
 
 
-def add_device_flag(parser: argparse.ArgumentParser) -> None:
+def add_device_flag(parser: argparse._ActionsContainer) -> None:
     parser.add_argument(
-        "--device", default="auto", help="cpu, cuda or cuda:N (default: the GPU if there is one)"
+        "--device", default="auto", help="cpu, cuda[:N] or xpu[:N] (default: a GPU if there is one)"
     )
 
 
 def chosen_device(name: str) -> torch.device:
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    gpus += [f"xpu:{index}" for index in range(torch.xpu.device_count())]
     if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
+        name = gpus[0] if torch.cuda.is_available() or torch.xpu.is_available() else "cpu"
     if name == "cpu":
         return torch.device("cpu")
-    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    if (name := "cuda:0" if name == "cuda" else name) not in gpus:
+    if (name := f"{name}:0" if name in ("cuda", "xpu") else name) not in gpus:
         raise ValueError(f"--device {name} is not available; use {', '.join(['cpu', *gpus])}")
     return torch.device(name)
 

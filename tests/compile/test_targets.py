@@ -3,6 +3,7 @@
 import random
 import re
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -14,23 +15,25 @@ from mxfp8_kernels import (
     device,
     fold,
     fused_moe,
+    grouped_gemm,
     linear,
     per_token_group_quant,
     quantize,
     tuning,
     warm_up,
 )
-from mxfp8_kernels.backends.selection import BACKENDS, select
+from mxfp8_kernels.backends import deep_gemm
+from mxfp8_kernels.backends.selection import BACKENDS, default_compute, select
 from mxfp8_kernels.formats import COMPUTE_MODES, Norm
 from mxfp8_kernels.quantization import allocate
+from support.meta_weights import formats_on
 
-SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 103: 227, 120: 99, 121: 99}
 META = torch.device("meta")
 
 
 @pytest.fixture
 def imagined(sm, monkeypatch):
-    gpu = device.Device("cuda", "imagined", sm, 132, SHARED_KIB[sm] * 1024)
+    gpu = device.imagine(f"sm{sm}")
     driver = SimpleNamespace(
         get_current_device=lambda: f"sm{sm}",
         get_current_stream=lambda _: 0,
@@ -55,11 +58,11 @@ def compiled(imagined, monkeypatch):
     assert kernels
     for kernel in kernels:
         assert kernel.metadata.shared <= imagined.shared_memory, kernel.name
-        assert ("griddepcontrol.wait" in kernel.asm["ptx"]) == kernel.metadata.launch_pdl
+        assert ("griddepcontrol.wait" in kernel.asm["ptx"]) == bool(kernel.metadata.launch_pdl)
 
 
-def packed(compute, *shape):
-    return allocate(shape, select(device.describe(META), compute, "triton"), META)
+def packed(compute, *shape, backend="triton"):
+    return allocate(shape, select(device.describe(META), compute, backend), META)
 
 
 def tokens(*shape, dtype=torch.bfloat16):
@@ -81,21 +84,83 @@ def intended(sm, compute):
     operands = "e4m3" if compute == "folded" else "bf16"
     if sm in (100, 103):  # these name a family of types
         operands = "f8f6f4" if compute == "folded" else "f16"
+    if sm >= 100 and compute == "exact":
+        operands = r"mxf8f6f4\.block_scale"
     return MATRIX_INSTRUCTION.get(sm, r"mma\.sync") + ".*" + operands
+
+
+def run_layers(compute, backend, row_counts):
+    for rows in row_counts:
+        linear(tokens(rows, 1024), packed(compute, 3072, 1024, backend=backend), tokens(3072))
+        choices = tokens(rows, 2, dtype=torch.float32), tokens(rows, 2, dtype=torch.int32)
+        experts = (packed(compute, 8, *s, backend=backend) for s in [(512, 1024), (1024, 256)])
+        fused_moe(tokens(rows, 1024), *experts, *choices)
+
+
+def slow_unless(quick, *values):
+    return pytest.param(*values, marks=[] if quick else [pytest.mark.slow])
 
 
 @pytest.mark.parametrize(
     ("sm", "compute"),
-    [(sm, mode) for sm in SHARED_KIB for mode in COMPUTE_MODES if sm >= 89 or mode != "folded"],
+    [
+        slow_unless(sm == 90 or mode == default_compute(device.imagine(f"sm{sm}")), sm, mode)
+        for sm in device.SERVED_SMS
+        for mode in COMPUTE_MODES
+        if sm >= 89 or mode != "folded"
+    ],
 )
 def test_layers_use_the_intended_tensor_cores(compiled, sm, compute):
-    for rows in (3, 2000):
-        linear(tokens(rows, 1024), packed(compute, 3072, 1024), tokens(3072))
-        choices = tokens(rows, 2, dtype=torch.float32), tokens(rows, 2, dtype=torch.int32)
-        experts = packed(compute, 8, 512, 1024), packed(compute, 8, 1024, 256)
-        fused_moe(tokens(rows, 1024), *experts, *choices)
+    if (sm, compute) == (121, "exact") and triton.__version__ < "3.8":
+        pytest.skip("this Triton emulates block scales on SM121")
+    run_layers(compute, "triton", (3, 2000))
     for found in matrix_instructions(compiled):
         assert re.search(intended(sm, compute), found)
+
+
+@pytest.mark.parametrize("sm", [slow_unless(sm in (80, 86, 90), sm) for sm in device.SERVED_SMS])
+def test_weight_only_layers_decode_in_registers(compiled, sm):
+    run_layers("weight-only", "marlin", (3, 600, 2000))
+    for found in matrix_instructions(compiled):
+        assert re.search(intended(sm, "weight-only"), found)
+    assert "_widen_kernel" in [kernel.name for kernel in compiled]
+    for kernel in compiled if sm not in (100, 103) else ():  # which multiply from memory alone
+        loop = re.search(r"scf\.for.*scf\.yield", kernel.asm["ttgir"], re.DOTALL)
+        assert not (loop and re.search(r"local_alloc .*xbf16", loop[0])), kernel.name
+
+
+@pytest.mark.parametrize("sm", [slow_unless(sm == 90, sm) for sm in device.SERVED_SMS])
+def test_every_weight_only_format_compiles(compiled, sm):
+    for weight, dtype in formats_on(META):
+        for rows in (8, 2000):
+            grouped_gemm(tokens(rows, 2880, dtype=dtype), weight, tokens(4, dtype=torch.int32))
+    for found in matrix_instructions(compiled):
+        assert re.search(MATRIX_INSTRUCTION.get(sm, r"mma\.sync") + ".*f16", found)
+
+
+@pytest.mark.parametrize("sm", [100, 120])
+def test_few_tokens_pay_for_sixteen_block_scaled_rows(compiled, sm):
+    linear(tokens(3, 1120), packed("exact", 3000, 1120))
+    (gemm,) = [kernel for kernel in compiled if kernel.name == "_dense_kernel"]
+    assert re.search(intended(sm, "exact"), gemm.asm["ptx"])
+    sums = re.findall(r"(?:dot_scaled|mma_scaled) .*<(\d+x\d+)xf32", gemm.asm["ttgir"])
+    assert set(sums) == {"128x16"}
+
+
+@pytest.mark.parametrize("sm", [90])
+def test_hopper_can_emulate_block_scales(compiled, sm):
+    linear(tokens(3, 1024), packed("exact", 3072, 1024, backend="triton-mx"))
+    assert re.search("wgmma.*bf16", *matrix_instructions(compiled))
+
+
+@pytest.mark.parametrize(("sm", "compute"), [(90, "folded"), (100, "exact")])
+def test_the_kernels_around_deep_gemm_compile(compiled, monkeypatch, sm, compute):
+    library = Mock(get_mk_alignment_for_contiguous_layout=lambda: 128)
+    monkeypatch.setattr(deep_gemm, "library", lambda: library)
+    run_layers(compute, "deep_gemm", [3])
+    assert {"_group_scaled_kernel", "_pad_kernel", "_unpad_kernel"} < {k.name for k in compiled}
+    recipes = {call.kwargs["recipe"] for call in library.method_calls}
+    assert recipes == {(1, 1, 32) if sm == 100 else (1, 128, 128)}
 
 
 @pytest.mark.parametrize("sm", [80, 89, 90, 100, 120])
@@ -127,16 +192,27 @@ def test_the_fused_norm_compiles(compiled, sm):
 
 
 @pytest.mark.parametrize("sm", [90])
-@pytest.mark.parametrize("compute", ["folded", "weight-only"])
+@pytest.mark.parametrize(
+    "plan",
+    [
+        ("folded", "triton"),
+        ("weight-only", "triton"),
+        ("weight-only", "marlin"),
+        ("exact", "triton-mx"),
+    ],
+    ids="/".join,
+)
 @pytest.mark.parametrize(("n", "k"), [(1536, 2048), (256, 7168), (14336, 8704)])
 @pytest.mark.parametrize(("experts", "top_k"), [(128, 8), (10, 3)])
-def test_warming_up_leaves_nothing_to_compile(imagined, monkeypatch, compute, n, k, experts, top_k):
+def test_warming_up_leaves_nothing_to_compile(imagined, monkeypatch, plan, n, k, experts, top_k):
     variants = set()
     monkeypatch.setattr(triton.runtime.driver.active, "get_current_device", lambda: "none compiled")
     hook = lambda *, key, fn, **_: variants.add((fn.name, key)) or True  # noqa: E731
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", hook)  # True skips the compiler
-    dense = packed(compute, n, k)
-    stacks = packed(compute, experts, n, k), packed(compute, experts, k, n // 2)
+    dense, *stacks = (
+        packed(plan[0], *shape, backend=plan[1])
+        for shape in [(n, k), (experts, n, k), (experts, k, n // 2)]
+    )
 
     def run(row_counts, token_counts):
         for rows in row_counts:

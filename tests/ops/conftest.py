@@ -1,7 +1,8 @@
 import pytest
 
 from mxfp8_kernels import device
-from support.targets import DTYPES, INTERPRETED, PLANS
+from support import interpreter
+from support.targets import DTYPES, INTERPRETED, PLANS, SLOW_PLANS
 
 
 @pytest.fixture(autouse=True)
@@ -13,9 +14,12 @@ def always_poisoned(poisoned_outputs):
 def interpreter_as_gpu(monkeypatch):
     if INTERPRETED:
         monkeypatch.setattr(device, "describe", lambda _: device.Device("cuda", "interpreter", 89))
+        interpreter.mend_bfloat16(monkeypatch)
 
 
-@pytest.fixture(params=PLANS, ids="/".join)
+@pytest.fixture(
+    params=[*PLANS, *(pytest.param(p, marks=pytest.mark.slow) for p in SLOW_PLANS)], ids="/".join
+)
 def plan(request):
     return request.param
 

@@ -41,8 +41,8 @@ def test_matches_float64(plan, dtype, m, n, k):
 def test_any_number_of_weight_rows(plan, m, n):
     x, w = activations(m, 96, torch.float16, device=DEVICE), weights(n, 96, device=DEVICE)
     # Terms of one sign: a row of one element has no norm to speak of if they cancel.
-    if plan[1] == "cutlass":
-        with pytest.raises(ValueError, match=r"multiple of 16 weight rows.*triton"):
+    if plan[1].startswith("cutlass"):
+        with pytest.raises(ValueError, match=r"multiple of (16|8) weight rows.*triton"):
             check(x.abs(), w.abs(), plan)
     else:
         check(x.abs(), w.abs(), plan)
@@ -97,7 +97,7 @@ def test_a_bad_token_shows_in_its_own_row_only(plan, dtype, bad):
 
 
 def test_packed_weights_are_a_copy_of_about_half_the_size(plan):
-    w = weights(64, 256, device=DEVICE)
+    w = weights(128, 256, device=DEVICE)
     q = quantize(w)
     packed = pack(q, *plan)
     want = decode(q)

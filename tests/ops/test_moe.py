@@ -4,11 +4,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from mxfp8_kernels import PackedTensor, fused_moe, grouped_gemm, pack, quantize, reference
-from mxfp8_kernels.backends.selection import BACKENDS
-from mxfp8_kernels.formats import Activation, Projection
+from mxfp8_kernels import MXTensor, fused_moe, grouped_gemm, pack, quantize, reference
+from mxfp8_kernels.backends.selection import BACKENDS, Plan
+from mxfp8_kernels.formats import Activation, Projection, write_rows
+from mxfp8_kernels.layouts import Rows
 from mxfp8_kernels.moe import Experts
 from mxfp8_kernels.moe import mixture as our_mixture
+from mxfp8_kernels.quantization import allocate
 from support.numerics import (
     activations,
     decode,
@@ -104,7 +106,10 @@ def test_activation_feeds_the_second_gemm(plan, index):
     x = randn(9, 800 * (1 + activation.gated), dtype=DTYPES[0], device=DEVICE)
     x[8, 0] = math.nan
     values, scales = BACKENDS[plan[1]].operand(x, plan[0], activation)
-    got = values.double() * (1 if scales is None else scales[:, None])
+    if scales is not None and scales.ndim == 2:
+        got = decode(MXTensor(values, scales))
+    else:
+        got = values.double() * (1 if scales is None else scales[:, None])
     want = formula(x[:8].double())
     want = operand(want.to(x.dtype) if plan[0] == "weight-only" else want, plan[0])
     assert worst_row_error(got[:8], want) <= tolerance(800)
@@ -117,11 +122,14 @@ def layer(plan, experts, hidden, intermediate):
     stacks = [
         reference.quantize(weights(*s, seed=seed, device=DEVICE)) for seed, s in shapes.items()
     ]
-    stored = [reference.fold(q) if plan[0] == "folded" else q for q in stacks]
-    exact = [decode(q) for q in stacks]
+    packed = [allocate(q.shape, Plan(*plan), DEVICE) for q in stacks]
+    for q, weight in zip(stacks, packed, strict=True):
+        stored = reference.fold(q) if plan[0] == "folded" else q
+        data = stored.data.flatten(0, 1)
+        write_rows(weight, 0, Rows(data, stored.scales.view(len(data), -1)))
     if ON_GPU:
         torch.cuda.synchronize()  # as `pack` does
-    return [PackedTensor(q.data, q.scales, *plan) for q in stored], exact
+    return packed, [decode(q) for q in stacks]
 
 
 @pytest.mark.parametrize(("tokens", "experts", "top_k", "hidden", "intermediate"), LAYERS)
@@ -142,11 +150,14 @@ def test_fused_moe(plan, dtype, tokens, experts, top_k, hidden, intermediate):
         backend.grouped(
             backend.operand(x, plan[0]), Projection(w13, None, "first", fused), routing, dtype
         )
-        for fused in (False, True)
+        for fused in (False, backend.fuses_swiglu)
     )
     want = grouped_product(operand(x, plan[0])[routing.tokens], exact13, counts)
     assert worst_row_error(gate_up, want) <= tolerance(hidden)
-    assert is_swiglu_of(inner, gate_up)
+    if backend.fuses_swiglu:
+        assert is_swiglu_of(inner, gate_up)
+    else:  # the quantizer applies it, in float32
+        inner = swiglu(gate_up.float())
     down = grouped_product(operand(inner, plan[0]), exact2, counts)
     want = 2.5 * (down[routing.rows] * topk_weights[..., None]).sum(1)
     assert y.dtype == dtype

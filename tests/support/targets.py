@@ -13,15 +13,16 @@ ON_GPU = torch.cuda.is_available() and not INTERPRETED
 DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
 
 if INTERPRETED:
-    # The interpreter gets bfloat16 wrong, and exact mode multiplies in it.
     PLANS = [("folded", "triton"), ("weight-only", "triton")]
+    SLOW_PLANS = [("exact", "triton"), ("exact", "triton-mx"), ("weight-only", "triton-a16")]
     DTYPES = [torch.float16]
 else:
     PLANS = [
         (compute, name)
         for compute in COMPUTE_MODES
         for name, backend in BACKENDS.items()
-        if backend.why_not(device.describe(DEVICE), compute, None) is None
+        if backend.why_not(device.describe(DEVICE), compute, (16, 32)) is None
         and name not in (("reference", "batch-invariant") if ON_GPU else ())
     ]
+    SLOW_PLANS = []
     DTYPES = [torch.bfloat16, torch.float16]

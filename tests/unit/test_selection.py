@@ -21,16 +21,38 @@ def gpu(sm):
     ("device", "plan"),
     [
         (CPU, ("exact", "reference")),
-        (gpu(80), ("weight-only", "triton")),
-        (gpu(86), ("weight-only", "triton")),
+        (gpu(80), ("weight-only", "triton-a16")),
+        (gpu(86), ("weight-only", "triton-a16")),
+        (Device("xpu", "Arc"), ("weight-only", "triton-a16")),
         (gpu(89), ("folded", "triton")),
         (gpu(90), ("folded", "auto")),
-        (gpu(100), ("exact", "triton")),
-        (gpu(121), ("exact", "triton")),
+        (gpu(100), ("exact", "triton-mx")),
+        (gpu(121), ("exact", "triton-mx")),
     ],
 )
 def test_auto(device, plan):
     assert select(device, "auto", "auto", (64, 64)) == plan
+
+
+@pytest.mark.parametrize(
+    ("sm", "backend", "plan"),
+    [
+        (90, "marlin", ("weight-only", "triton-a16")),
+        (120, "marlin", ("weight-only", "triton-a16")),
+        (80, "triton", ("weight-only", "triton")),
+        (90, "deep_gemm", ("folded", "deep_gemm")),
+        (103, "deep_gemm", ("exact", "deep_gemm")),
+        (100, "cutlass", ("exact", "cutlass-mx")),
+        (121, "cutlass", ("exact", "cutlass-mx")),
+    ],
+)
+def test_a_named_backend(sm, backend, plan):
+    assert select(gpu(sm), "auto", backend, (8, 128, 128)) == plan
+
+
+def test_a_shape_that_deep_gemm_cannot_take_is_named():
+    with pytest.raises(ValueError, match=r"multiples of 16 and 128, not \[64, 96\].*or triton"):
+        select(gpu(90), "auto", "deep_gemm", (64, 96))
 
 
 def test_auto_keeps_a_shape_that_the_libraries_refuse_on_triton():
@@ -44,7 +66,15 @@ def test_auto_keeps_a_shape_that_the_libraries_refuse_on_triton():
         (gpu(130), "exact", "triton", "SM130.*SM121"),
         (Device("rocm", "MI300X"), "auto", "auto", "MI300X.*NVIDIA"),
         (gpu(90), "fast", "auto", "'fast'; use auto, exact, folded, weight-only"),
-        (gpu(90), "auto", "marlin", "'marlin'; use auto, triton, cutlass"),
+        (gpu(90), "auto", "aiter", "'aiter'; use auto, triton, cutlass, deep_gemm, marlin"),
+        (gpu(90), "folded", "marlin", "weight-only compute alone"),
+        (gpu(120), "auto", "deep_gemm", "SM90, SM100 or SM103"),
+        (
+            Device("xpu", "Arc"),
+            "exact",
+            "auto",
+            "weight-only with backend auto or triton or marlin$",
+        ),
         (gpu(90), "exact", "cutlass", "folded compute only.*folded with backend auto or triton or"),
         (gpu(89), "auto", "cutlass", "Hopper.*folded with backend auto or triton;"),
         (gpu(80), "folded", "auto", "SM89.*exact with .*; compute weight-only with"),

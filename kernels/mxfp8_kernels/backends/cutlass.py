@@ -64,9 +64,9 @@ def require_cutlass_kernels(dtype: torch.dtype) -> None:
 class CutlassBackend(TritonBackend):
     def why_not(self, device: Device, compute: str, shape: tuple[int, ...] | None) -> str | None:
         if device.sm != 90:
-            return "it needs a Hopper GPU (SM90)"
+            return "it needs a Hopper or Blackwell GPU"
         if compute != "folded":
-            return "it runs folded compute only"
+            return "on Hopper it runs folded compute only"
         if shape and shape[-2] % 16:
             return f"it needs a multiple of 16 weight rows, not {shape[-2]}"
         if shape and len(shape) == 3 and shape[0] > MOST_EXPERTS:

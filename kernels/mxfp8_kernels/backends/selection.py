@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from mxfp8_kernels.backends.base import Backend
 from mxfp8_kernels.backends.cutlass import CutlassBackend
+from mxfp8_kernels.backends.cutlass_mx import CutlassBlockScaledBackend
 from mxfp8_kernels.backends.deep_gemm import DeepGemmBackend
 from mxfp8_kernels.backends.fastest import FastestBackend
 from mxfp8_kernels.backends.reference import ReferenceBackend
@@ -22,6 +23,7 @@ BACKENDS: dict[str, Backend] = {
     "triton-a16": DecodingBackend(),
     "triton-mx": BlockScaledBackend(),
     "cutlass": CutlassBackend(),
+    "cutlass-mx": CutlassBlockScaledBackend(),
     "deep_gemm": DeepGemmBackend(),
     "batch-invariant": BatchInvariantBackend(),
     "reference": ReferenceBackend(),
@@ -58,7 +60,8 @@ def _candidates(device: Device, backend: str) -> list[str]:
         # Hopper keeps the weight-only kernel that has been run there.
         best = "auto" if device.sm == 90 else "triton-a16"
         return ["reference"] if device.kind == "cpu" else [best, *triton]
-    return {"triton": triton, "marlin": ["triton-a16"]}.get(backend, [backend])
+    cutlass = ["cutlass-mx" if blackwell else "cutlass"]
+    return {"triton": triton, "cutlass": cutlass, "marlin": ["triton-a16"]}.get(backend, [backend])
 
 
 def resolve(

@@ -111,7 +111,8 @@ class DecodingBackend(TritonBackend):
         self, x: Operand, weight: PackedTensor, bias: Tensor | None, dtype: torch.dtype
     ) -> Tensor:
         values, (n, k) = x.values, weight.shape
-        if not self._choose(len(values), weight).library_is_faster:
+        # A row's one scale is applied to the sum, which spares each weight a rounding.
+        if weight.scales.shape[1] == 1 or not self._choose(len(values), weight).library_is_faster:
             return super().product(x, weight, bias, dtype)
         if weight.data.itemsize == 2:
             return F.linear(values, weight.data, bias)

@@ -1,0 +1,43 @@
+"""CUTLASS on Blackwell's block-scaled tensor cores. A dense layer is one expert."""
+
+from collections.abc import Hashable
+
+import torch
+from torch import Tensor
+
+from mxfp8_kernels.backends.triton import BlockScaledBackend
+from mxfp8_kernels.cutlass import block_scaled
+from mxfp8_kernels.device import Device
+from mxfp8_kernels.formats import Operand, PackedTensor, Projection, Routing
+
+
+class CutlassBlockScaledBackend(BlockScaledBackend):
+    takes_unsorted = False
+
+    def why_not(self, device: Device, compute: str, shape: tuple[int, ...] | None) -> str | None:
+        if compute != "exact":
+            return "on Blackwell it runs exact compute alone"
+        return block_scaled.why_not(device, shape)
+
+    def variant(self, rows: int, weight: PackedTensor, dtype: torch.dtype) -> Hashable:
+        return None
+
+    def product(
+        self, x: Operand, weight: PackedTensor, bias: Tensor | None, dtype: torch.dtype
+    ) -> Tensor:
+        stack = PackedTensor(weight.data[None], weight.scales[None], weight.compute, weight.backend)
+        ends = torch.full((1,), len(x.values), dtype=torch.int32, device=x.values.device)
+        y = block_scaled.grouped_gemm(x, stack, ends, dtype)
+        return y if bias is None else y.add_(bias)
+
+    def grouped(
+        self, x: Operand, projection: Projection, routing: Routing, dtype: torch.dtype
+    ) -> Tensor:
+        (weight, bias, place, _), ends = projection, routing.ends
+        assert ends is not None
+        gather = routing.tokens if place == "first" else None
+        y = block_scaled.grouped_gemm(x, weight, ends, dtype, gather)
+        if bias is None:
+            return y
+        rows = torch.arange(len(y), dtype=torch.int32, device=y.device)
+        return y.add_(bias[torch.searchsorted(ends, rows, right=True).clamp_(max=len(ends) - 1)])

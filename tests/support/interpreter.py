@@ -1,0 +1,39 @@
+"""Triton's interpreter keeps bfloat16 as uint16, and multiplies those integers."""
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+
+def _widened(handle):
+    if handle.dtype.scalar != tl.bfloat16:
+        return handle
+    return TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+
+
+def _narrowed(values):
+    rounded = torch.from_numpy(np.array(values, dtype=np.float32)).bfloat16()
+    return TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
+
+
+def mend_bfloat16(monkeypatch):
+    stock = dict(vars(InterpreterBuilder))
+
+    def cast(self, source, target):
+        if target.scalar == tl.bfloat16:
+            return _narrowed(_widened(source).data)
+        return stock["cast_impl"](self, _widened(source), target)
+
+    def arithmetic(self, a, b, op):
+        result = stock["binary_op"](self, _widened(a), _widened(b), op)
+        floats = a.dtype.scalar == tl.bfloat16 and result.data.dtype != bool
+        return _narrowed(result.data) if floats else result
+
+    def dot(self, a, b, *rest):
+        return stock["create_dot"](self, _widened(a), _widened(b), *rest)
+
+    mended = {"cast_impl": cast, "binary_op": arithmetic, "create_dot": dot}
+    mended["get_bf16"] = lambda self, value: _narrowed([value])
+    for name, function in mended.items():
+        monkeypatch.setattr(InterpreterBuilder, name, function, raising=False)
