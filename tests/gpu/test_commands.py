@@ -58,6 +58,23 @@ def test_the_expert_suites_check_and_time_both_backends(capsys, monkeypatch):
         assert all(sum("mxfp8" in name for name in c["figures"]) == 2 for c in suite["cases"])
 
 
+def test_the_neighbouring_suites_check_and_time_each_of_ours(capsys, monkeypatch):
+    names = "groups", "weight-only", "formats"
+    for name in names:
+        everyone, cases = kernels.SUITES[name]
+        quick = {label: contender for label, contender in everyone.items() if not contender.module}
+        monkeypatch.setitem(kernels.SUITES, name, (quick, cases))
+    sizes = "--experts", 8, 2, 256, 128, "--shape", "2048x1024", "--rows", 3
+    for suite in run(capsys, "bench", *names, *sizes)["suites"].values():
+        assert all([*case["figures"]] == suite["contenders"] for case in suite["cases"])
+
+
+def test_doctor_finds_every_backend_right(capsys, monkeypatch):
+    monkeypatch.setattr("mxfp8_evals.doctor._why_inactive", lambda: None)
+    results = [choice.get("self_test") for choice in run(capsys, "doctor")["backends"]]
+    assert set(results) == {None, "passed"}
+
+
 def test_a_wrong_kernel_is_reported_and_not_timed(tmp_path, capsys, monkeypatch):
     dense = {name: contenders.DENSE[name] for name in ("bf16", "mxfp8")}
     dense["wrong"] = contenders.Contender(lambda w: dense["mxfp8"].make(1.02 * w), ours=True)

@@ -14,6 +14,7 @@ from mxfp8_evals.bench.problems import Sizes
 from mxfp8_plugin.commands import console
 
 _KERNEL_SUITES = tuple(kernels.SUITES)
+_DEFAULT_SUITES = ("dense", "grouped", "moe", "quantizers")
 # Qwen3-4B's four projections and a square, and Qwen3-30B-A3B's experts.
 _SHAPES = ((6144, 2560), (2560, 4096), (19456, 2560), (2560, 9728), (8192, 8192))
 _EXPERTS = (128, 8, 2048, 768)
@@ -44,10 +45,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="*",
         type=_suite,
         metavar="SUITE",
-        help="dense, grouped, moe and quantizers, which are the default, or serving",
+        help="dense, grouped, moe and quantizers, which are the default; groups, weight-only, "
+        "formats or serving",
     )
     add("--out", type=Path, help="a folder for bench.txt, bench.json and a plot of each suite")
-    add("--shape", type=console.weight_shape, action="append", help="for dense, as NxK; repeatable")
+    add(
+        "--shape",
+        type=console.weight_shape,
+        action="append",
+        help="for dense and weight-only, as NxK",
+    )
     add(
         "--rows",
         type=console.positive,
@@ -61,7 +68,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs=4,
         default=_EXPERTS,
         metavar=("COUNT", "TOP_K", "HIDDEN", "INTERMEDIATE"),
-        help="for grouped and moe, on one rank (default: Qwen3-30B-A3B's)",
+        help="for grouped, moe and formats, on one rank (default: Qwen3-30B-A3B's)",
     )
     add("--skew", type=float, default=timing.SKEW, help="of their router: 0 is even, 1 is strong")
     add(
@@ -79,7 +86,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
-    suites = list(dict.fromkeys(args.suites or _KERNEL_SUITES))
+    suites = list(dict.fromkeys(args.suites or _DEFAULT_SUITES))
     config = models.read_config(args.model) if "serving" in suites else {}
     sizes = Sizes(args.shape or _SHAPES, models.Experts(*args.experts), args.skew, args.rows)
     count, top_k, hidden, inner = sizes.experts

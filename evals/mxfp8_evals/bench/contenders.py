@@ -24,7 +24,15 @@ from mxfp8_kernels import (
     reference,
 )
 from mxfp8_kernels.backends.selection import BACKENDS, select
-from mxfp8_kernels.formats import E4M3, E4M3_MAX, FoldedTensor, Operand, Projection, Routing
+from mxfp8_kernels.formats import (
+    E4M3,
+    E4M3_MAX,
+    FoldedTensor,
+    Operand,
+    Projection,
+    Routing,
+    decode_scales,
+)
 from mxfp8_kernels.integers import ceil_div
 
 Bind = Callable[..., Callable[[], Any]]
@@ -233,11 +241,15 @@ def _decode_rows(result: Operand) -> Tensor:
     return FoldedTensor(values, scales.flatten()).dequantize()
 
 
-def _decode_groups(result: tuple[Tensor, Tensor]) -> Tensor:
-    return result[0].float() * result[1].repeat_interleave(128, 1)
+def decode_groups(result: tuple[Tensor, Tensor]) -> Tensor:
+    """Of 128, under floats or under E8M0 bytes in words."""
+    values, scales = result
+    if scales.dtype == torch.int32:
+        scales = decode_scales(scales.flatten().view(torch.uint8)).view(len(values), -1)
+    return values.float() * scales.repeat_interleave(128, 1)
 
 
-def _on_input(function: Callable[[Tensor], Any]) -> Callable[[Tensor], Bind]:
+def on_input(function: Callable[[Tensor], Any]) -> Callable[[Tensor], Bind]:
     """A quantizer's input is what has to be cold, so it takes the place of the weights."""
     return lambda x: lambda: partial(function, x)
 
@@ -254,10 +266,10 @@ def _stock_rows(x: Tensor) -> Operand:
 
 
 QUANTIZERS = {
-    "bf16 copy": Contender(_on_input(lambda x: x * 1)),
-    "rows": Contender(_on_input(partial(_rows, "auto")), decode=_decode_rows),
-    "rows triton": Contender(_on_input(partial(_rows, "triton")), decode=_decode_rows),
-    "stock rows": Contender(_on_input(_stock_rows), module="sgl_kernel", decode=_decode_rows),
-    "MXFP8": Contender(_on_input(quantize), decode=lambda q: q.dequantize()),
-    "groups of 128": Contender(_on_input(per_token_group_quant), decode=_decode_groups),
+    "bf16 copy": Contender(on_input(lambda x: x * 1)),
+    "rows": Contender(on_input(partial(_rows, "auto")), decode=_decode_rows),
+    "rows triton": Contender(on_input(partial(_rows, "triton")), decode=_decode_rows),
+    "stock rows": Contender(on_input(_stock_rows), module="sgl_kernel", decode=_decode_rows),
+    "MXFP8": Contender(on_input(quantize), decode=lambda q: q.dequantize()),
+    "groups of 128": Contender(on_input(per_token_group_quant), decode=decode_groups),
 }

@@ -1,23 +1,28 @@
 """The kernel suites: every result is checked, then timed from a CUDA graph with cold weights."""
 
 import importlib.util
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 
 import torch
 
 from mxfp8_evals import timing
 from mxfp8_evals.bench import problems
 from mxfp8_evals.bench.contenders import DENSE, GROUPED, MOE, QUANTIZERS, Bind, Contender
+from mxfp8_evals.bench.neighbours import FORMATS, GROUP_QUANTIZERS, WEIGHT_ONLY
 from mxfp8_evals.bench.problems import PEER_TOLERANCE, Problem, Sizes
 from mxfp8_evals.bench.report import Suite
 from mxfp8_plugin.commands import console
 
-SUITES = {
+SUITES: dict[str, tuple[Mapping[str, Contender], Callable[[Sizes], Iterator[Problem]]]] = {
     "dense": (DENSE, problems.dense),
     "grouped": (GROUPED, problems.grouped),
     "moe": (MOE, problems.moe),
     "quantizers": (QUANTIZERS, problems.quantizers),
+    "groups": (GROUP_QUANTIZERS, problems.quantizers),
+    "weight-only": (WEIGHT_ONLY, partial(problems.dense, weight_only=True)),
+    "formats": (FORMATS, partial(problems.grouped, weight_only=True)),
 }
 _MOST_COPIES = 256
 
@@ -81,14 +86,15 @@ def run(name: str, sizes: Sizes) -> Suite:
         for rows in sizes.rows
         for label, contender in present.items()
         if contender.compiles
-        for shape in (sizes.shapes if name == "dense" else sizes.shapes[:1])
+        for shape in (sizes.shapes if name in ("dense", "weight-only") else sizes.shapes[:1])
     ]
     timing.compile_in_parallel(_compile, jobs)
     torch.manual_seed(0)
     _measure(name, present, list(make_problems(sizes)), suite)
-    bandwidth, rate = problems.ceilings()
-    suite.notes.append(
-        f"The floor is for 8-bit operands, at {bandwidth / 1e6:.2f} TB/s (a copy) "
-        f"and {rate / 1e6:.0f} TFLOP/s (cuBLASLt)"
-    )
+    if any(case.floor for case in suite.cases):
+        bandwidth, rate = problems.ceilings()
+        suite.notes.append(
+            f"The floor is for 8-bit operands, at {bandwidth / 1e6:.2f} TB/s (a copy) "
+            f"and {rate / 1e6:.0f} TFLOP/s (cuBLASLt)"
+        )
     return suite

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from mxfp8_evals import timing
 from mxfp8_evals.bench.contenders import expert_stacks
+from mxfp8_evals.bench.neighbours import common_weights
 from mxfp8_evals.bench.report import Case
 from mxfp8_evals.models import Experts
 from mxfp8_evals.timing import microseconds, random
@@ -78,27 +79,49 @@ def _mixture(x: Tensor, w: Tensor, weights: Tensor, ids: Tensor, quantized: bool
     return out
 
 
-def dense(sizes: Sizes) -> Iterator[Problem]:
+def _weights(weight_only: bool, *shape: int) -> Tensor:
+    return common_weights(*shape, where=timing.GPU) if weight_only else random(*shape)
+
+
+def _unrounded(expected: Callable[[bool], Tensor], quantized: bool) -> Tensor:
+    return expected(False)
+
+
+def _gemm_problem(
+    weight_only: bool,
+    case: Case,
+    w: Tensor,
+    inputs: tuple[Tensor, ...],
+    expected: Callable[[bool], Tensor],
+    touched: int,
+) -> Problem:
+    (m, k), n = inputs[0].shape, w.shape[-2]
+    if weight_only:  # whose formats have floors of their own
+        expected = partial(_unrounded, expected)
+    else:
+        case.floor = _floor(touched + m * k + 2 * m * n, 2 * m * n * k)
+    return Problem(case, w, inputs, expected, touched, _gemm_tolerance(k))
+
+
+def dense(sizes: Sizes, weight_only: bool = False) -> Iterator[Problem]:
     for n, k in sizes.shapes:
-        w = random(n, k)
+        w = _weights(weight_only, n, k)
         for m in sizes.rows:
-            x, floor = random(m, k), _floor(n * k + m * k + 2 * m * n, 2 * m * n * k)
-            case = Case(f"{n}x{k}", str(m), floor=floor)
-            yield Problem(case, w, (x,), partial(_product, x, w), n * k, _gemm_tolerance(k))
+            x, case = random(m, k), Case(f"{n}x{k}", str(m))
+            yield _gemm_problem(weight_only, case, w, (x,), partial(_product, x, w), n * k)
 
 
-def grouped(sizes: Sizes) -> Iterator[Problem]:
+def grouped(sizes: Sizes, weight_only: bool = False) -> Iterator[Problem]:
     experts, top_k, hidden, inner = sizes.experts
     for n, k in ((2 * inner, hidden), (hidden, inner)):
-        w = random(experts, n, k)
+        w = _weights(weight_only, experts, n, k)
         for tokens in sizes.rows:
             ids = timing.skewed_routes(tokens, experts, top_k, sizes.skew)[1]
             counts, m = ids.flatten().bincount(minlength=experts), tokens * top_k
             x, touched = random(m, k), int(counts.count_nonzero()) * n * k
-            floor = _floor(touched + m * k + 2 * m * n, 2 * m * n * k)
-            case = Case(f"{experts}x{n}x{k}", str(tokens), floor=floor)
+            case = Case(f"{experts}x{n}x{k}", str(tokens))
             inputs, expected = (x, counts.cumsum(0).int()), partial(_grouped_product, x, w, counts)
-            yield Problem(case, w, inputs, expected, touched, _gemm_tolerance(k))
+            yield _gemm_problem(weight_only, case, w, inputs, expected, touched)
 
 
 def moe(sizes: Sizes) -> Iterator[Problem]:

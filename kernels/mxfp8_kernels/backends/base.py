@@ -11,8 +11,8 @@ from mxfp8_kernels.formats import Activation, Norm, Operand, PackedTensor, Proje
 
 
 class Backend(Protocol):
-    fuses_swiglu = True  # whether `grouped` honours a projection's `swiglu`
-    takes_unsorted = True  # whether it takes a routing of `ids`
+    fuses_swiglu: bool = True  # whether `grouped` honours a projection's `swiglu`
+    takes_unsorted: bool = True  # whether it takes a routing of `ids`
 
     def why_not(self, device: Device, compute: str, shape: tuple[int, ...] | None) -> str | None:
         """Why this backend cannot run such weights here, or None. No shape means any shape."""

@@ -73,9 +73,9 @@ class DeepGemmBackend(TritonBackend):
 
     def variant(self, rows: int, weight: PackedTensor, dtype: torch.dtype) -> Hashable:
         """Its choice is hidden, but goes by whole tiles."""
-        *experts, _, _ = weight.shape
-        if experts:
-            return most_tiles(rows, *experts, library().get_mk_alignment_for_contiguous_layout())
+        if weight.data.ndim == 3:
+            height = library().get_mk_alignment_for_contiguous_layout()
+            return most_tiles(rows, len(weight.data), height)
         return ceil_div(rows, 16)
 
     def operand(self, x: Tensor, compute: str, activation: Activation | None = None) -> Operand:

@@ -91,12 +91,11 @@ def _weights(
     words: tl.tensor, scales: tl.tensor, W: tl.constexpr, DTYPE: tl.constexpr
 ) -> tl.tensor:
     """Elements times their scales [rows, steps], if there are any."""
-    if scales is None:
-        NARROW: tl.constexpr = W.narrow
-    elif scales.dtype.is_uint8():  # as a float16, it would underflow before the weight does
-        NARROW: tl.constexpr = W.narrow and DTYPE.is_bf16()
-    else:
-        NARROW: tl.constexpr = W.narrow and scales.dtype == DTYPE
+    # An E8M0 scale as a float16 would underflow before the weight does.
+    FITS: tl.constexpr = (
+        DTYPE if scales is None else (tl.bfloat16 if scales.dtype.is_uint8() else scales.dtype)
+    )
+    NARROW: tl.constexpr = W.narrow and FITS == DTYPE
     RAW: tl.constexpr = DTYPE if NARROW else tl.float16
     w = _decode(words, W, RAW)
     if W.exponent_bits == 0:
@@ -127,7 +126,7 @@ def _load_weights(
     DTYPE: tl.constexpr,
     SCALED: tl.constexpr,
 ) -> tl.tensor:
-    """[rows, BLOCK_K] from column k, a multiple of that. `w_ptr` is int32 unless they are 16-bit."""
+    """[rows, BLOCK_K] from column k, a multiple of that. Under 16 bits, `w_ptr` is int32."""
     PER_ITEM: tl.constexpr = 1 if W.bits == 16 else 32 // W.bits
     EVEN: tl.constexpr = W.k % BLOCK_K == 0
     items = tl.multiple_of(k // PER_ITEM, BLOCK_K // PER_ITEM) + tl.arange(0, BLOCK_K // PER_ITEM)

@@ -91,8 +91,8 @@ def dense_gemm(
 ) -> Tensor:
     """x [M, K] @ weight [N, K].T + bias [N], rounded once to `dtype`.
 
-    Everything is contiguous, M > 0, and N is free. With `split`, spans of that many columns run side
-    by side and a second kernel adds them. The order of the sum is fixed, so repeats are
+    Everything is contiguous, M > 0, and N is free. With `split`, spans of that many columns run
+    side by side and a second kernel adds them. The order of the sum is fixed, so repeats are
     bit-identical. Safe under CUDA graph capture.
     """
     m, (n, k), where = x.values.shape[0], weight.shape, x.values.device

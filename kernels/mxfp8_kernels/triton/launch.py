@@ -5,9 +5,13 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
-from triton.language import extra
 
 from mxfp8_kernels import device
+
+# Intel's Triton may lack these, and looks up even the names that are not reached.
+_nvidia = getattr(tl.extra, "cuda", None)
+gdc_wait: Any = getattr(_nvidia, "gdc_wait", None)
+gdc_launch_dependents: Any = getattr(_nvidia, "gdc_launch_dependents", None)
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
@@ -31,6 +35,6 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> No
 def await_inputs(HOPPER: tl.constexpr) -> None:
     """With dependent launch a kernel starts early, and must touch no memory before this."""
     if HOPPER:
-        extra.cuda.gdc_wait()
+        gdc_wait()
         # Only after the wait, so that the next kernel never overlaps the one before this.
-        extra.cuda.gdc_launch_dependents()
+        gdc_launch_dependents()
