@@ -14,6 +14,7 @@ from mxfp8_kernels.integers import ceil_div
 
 TILE = 128  # rows and columns, of a tile of swizzled scales and of a folded block
 _ELEMENTS_AT_ONCE = 1 << 26
+_FOUR_BIT_ITEMS = {torch.uint8: 2, torch.int32: 8}  # E2M1 comes in bytes, and INT4 in words
 
 
 class Rows(NamedTuple):
@@ -30,8 +31,7 @@ def row_spans(rows: int, k: int) -> list[slice]:
 
 
 def elements_per_item(dtype: torch.dtype) -> int:
-    """4-bit elements come packed: E2M1 in bytes, and integers in words."""
-    return {torch.uint8: 2, torch.int32: 8}.get(dtype, 1)
+    return _FOUR_BIT_ITEMS.get(dtype, 1)
 
 
 def nibbles(data: Tensor) -> Tensor:

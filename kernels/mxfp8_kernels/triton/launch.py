@@ -24,10 +24,10 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> No
         options.update(HOPPER=True, launch_pdl=True)
     else:
         options["HOPPER"] = False
-    if where.index is None or where.index == torch.accelerator.current_device_index():
+    if where.index is None or where.index == torch.get_device_module(where).current_device():
         kernel[grid](*args, **options)
     else:
-        with torch.accelerator.device_index(where.index):
+        with torch.get_device_module(where).device(where):
             kernel[grid](*args, **options)
 
 
