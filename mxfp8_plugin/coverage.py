@@ -1,5 +1,6 @@
 """Which of a served model's layers are quantized: the checkpoint's and the user's say."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from itertools import takewhile
@@ -27,6 +28,17 @@ def _likeness(a: str, b: str) -> tuple[int, int]:
     return sum(takewhile(bool, from_the_end)), len({*a_parts} & {*b_parts})
 
 
+def _names_in_draft(module: str, depth: int) -> list[str]:
+    """What a draft may call this module, if it is of a prediction head stored with the target."""
+    if "mtp" in module.split("."):
+        return [module]
+    match = re.fullmatch(r"(.*?)layers\.(\d{1,9})\.(.*)", module)
+    if match is None or (index := int(match[2]) - depth) < 0:
+        return []
+    places = [f"layers.{index}", f"layers.{match[2]}", *(["decoder"] if index == 0 else [])]
+    return [f"{match[1]}{place}.{match[3]}" for place in dict.fromkeys(places)]
+
+
 class Coverage:
     """A wrong match here cannot give wrong weights: any layer can load MXFP8 and floats alike."""
 
@@ -36,17 +48,26 @@ class Coverage:
         dialect: Dialect | None = None,
         matrices: Iterable[Matrix] = (),
         rename: Callable[[str], str] = lambda name: name,
+        draft_from: int | None = None,
     ) -> None:
-        """`rename` takes a weight's name in the checkpoint towards the model's."""
+        """`rename` takes a weight's name in the checkpoint towards the model's.
+
+        For a speculative draft, `draft_from` is the number of layers before its own.
+        """
         self.unused_patterns = set(ignore.texts)
         self._ignore, self._dialect = ignore, dialect
         self._stored: dict[tuple[str, ...], dict[str, list[Matrix]]] = defaultdict(dict)
-        self.serialized = False
-        for matrix in matrices:
-            module = module_of(rename(matrix.name))
+        modules = [(module_of(rename(matrix.name)), matrix) for matrix in matrices]
+        self.serialized = any(matrix.quantized for _, matrix in modules)
+        if draft_from is not None:
+            own = [(new, m) for old, m in modules for new in _names_in_draft(old, draft_from)]
+            modules = own or modules
+        for module, matrix in modules:
             module = experts_of(module) or module
             self._stored[_key(module)].setdefault(module, []).append(matrix)
-            self.serialized |= matrix.quantized
+
+    def stored_modules(self) -> list[str]:
+        return [module for modules in self._stored.values() for module in modules]
 
     def why_not(self, layer: str, parts: Sequence[Part]) -> str | None:
         """Why the layer stays unquantized, or UNKNOWN. Raises ValueError if its parts disagree."""

@@ -12,6 +12,8 @@ _FUSED: Mapping[str, Sequence[str]] = {
     "qkv_proj": ("q_proj", "k_proj", "v_proj"),
     "gate_up_proj": ("gate_proj", "up_proj"),
 }
+# Latent attention's first projections. A model that has both may join them as it loads.
+JOINED_LATENTS, LATENTS = "fused_qkv_a_proj_with_mqa", ("q_a_proj", "kv_a_proj_with_mqa")
 _EXPERT_PARTS = (
     ("gate_proj", "w1", "gate_up_proj"),
     ("up_proj", "w3", "gate_up_proj"),
@@ -49,6 +51,11 @@ def is_router_or_head(name: str) -> bool:
     return not _ROUTERS_AND_HEADS.isdisjoint(name.split("."))
 
 
+def is_absorbed(name: str) -> bool:
+    """Latent attention multiplies by this layer's weight itself, head by head, in 16 bits."""
+    return name.rpartition(".")[2] == "kv_b_proj"
+
+
 def is_separate_expert(name: str) -> bool:
     """Models that build each expert from linear layers tend to restack their weights."""
     return re.search(r"(^|\.)experts\.\d+\.", name) is not None
@@ -56,7 +63,8 @@ def is_separate_expert(name: str) -> bool:
 
 def linear_parts(name: str, fused: Mapping[str, Sequence[str]]) -> list[Part]:
     parent, dot, leaf = name.rpartition(".")
-    return [(parent + dot + part, name) for part in {**_FUSED, **fused}.get(leaf, [leaf])]
+    parts = {**_FUSED, JOINED_LATENTS: LATENTS, **fused}.get(leaf, [leaf])
+    return [(parent + dot + part, name) for part in parts]
 
 
 def expert_parts(name: str, experts: int) -> list[Part]:

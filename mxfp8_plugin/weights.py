@@ -1,13 +1,15 @@
 """The one way in for weights. Start-up, disk reloads and pushed tensors all end here."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from mxfp8_kernels import MXTensor, PackedTensor, quantize
 from mxfp8_kernels.backends.selection import Plan
-from mxfp8_kernels.formats import FLOAT_DTYPES
+from mxfp8_kernels.formats import BLOCK, E4M3, FLOAT_DTYPES
 from mxfp8_kernels.quantization import lay_out
 from mxfp8_plugin.checkpoint.encoded import Encoded
 from mxfp8_plugin.transfer import row_chunks, upload
@@ -50,6 +52,11 @@ def first_gap(ranges: Iterable[range]) -> int:
     return reached
 
 
+def _values(live: PackedTensor) -> Tensor:
+    """Offloading may leave the scales on another device than the elements."""
+    return replace(live, scales=live.scales.to(live.data.device)).dequantize()
+
+
 class LiveWeight:
     """A layer's packed weight, written in place by rows. Experts' rows are numbered end to end.
 
@@ -67,7 +74,17 @@ class LiveWeight:
     def holds(self, name: str, rows: range, weight: Tensor) -> bool:
         """Whether `receive` would change no value."""
         pairs = self._live_and_new(rows, self._checked(name, weight))
-        return all(torch.equal(live.dequantize(), new.dequantize()) for live, new in pairs)
+        return all(torch.equal(_values(live), new.dequantize()) for live, new in pairs)
+
+    def export(self) -> MXTensor:
+        """The values as plain MXFP8 on the host, from which `receive` makes the same again."""
+        *leading, k = self.storage().shape
+        data = torch.empty((*leading, k), dtype=E4M3, device="cpu")
+        scales = torch.empty((*leading, k // BLOCK), dtype=torch.uint8, device="cpu")
+        for part, live in self._chunks(range(math.prod(leading))):
+            q = quantize(_values(live))
+            data.flatten(0, -2)[part], scales.flatten(0, -2)[part] = q.data, q.scales
+        return MXTensor(data, scales)
 
     def fill_randomly(self) -> None:
         """For dummy loading: small values, as SGLang gives unquantized weights."""
@@ -102,15 +119,19 @@ class LiveWeight:
         check_quantizable(name, floats)
         return lambda part: quantize(floats[part])
 
-    def _live_and_new(
-        self, rows: range, source: _Source
-    ) -> Iterator[tuple[PackedTensor, PackedTensor]]:
+    def _chunks(self, rows: range) -> Iterator[tuple[slice, PackedTensor]]:
+        """Views of these rows, and which of them each is."""
         live = self.storage()
         data, scales = (t.detach().flatten(0, live.data.ndim - 2) for t in (live.data, live.scales))
         for part in row_chunks(len(rows), data.shape[1], data.device):
-            new = lay_out(source(part), Plan(live.compute, live.backend))
             place = slice(rows.start + part.start, rows.start + part.stop)
-            yield PackedTensor(data[place], scales[place], live.compute, live.backend), new
+            yield part, PackedTensor(data[place], scales[place], live.compute, live.backend)
+
+    def _live_and_new(
+        self, rows: range, source: _Source
+    ) -> Iterator[tuple[PackedTensor, PackedTensor]]:
+        for part, live in self._chunks(rows):
+            yield live, lay_out(source(part), Plan(live.compute, live.backend))
 
     def _write(self, rows: range, source: _Source) -> None:
         for live, new in self._live_and_new(rows, source):

@@ -6,7 +6,13 @@ from typing import Any
 from mxfp8_kernels.formats import BLOCK, FLOAT_DTYPES
 from mxfp8_plugin.checkpoint.dialects.base import Fields
 from mxfp8_plugin.checkpoint.manifest import Manifest, Matrix, by_served_layer
-from mxfp8_plugin.layer_names import all_or_none, expert_slices, is_router_or_head, module_of
+from mxfp8_plugin.layer_names import (
+    all_or_none,
+    expert_slices,
+    is_absorbed,
+    is_router_or_head,
+    module_of,
+)
 from mxfp8_plugin.patterns import Patterns
 
 _TOWERS = ("vis", "audio", "speech", "image")
@@ -74,6 +80,8 @@ def reason_to_keep(name: str, shape: Sequence[int]) -> str | None:
         return "output head" if parts[-1].endswith("head") else "router"
     if "norm" in parts[-1]:
         return "norm"
+    if is_absorbed(module):
+        return "absorbed into latent attention"
     if in_tower(module):
         return "vision or audio tower"
     if layer_number(module) is None:

@@ -19,6 +19,13 @@ _REFUSED_FLAGS = (
     "kt_weight_path",
     "remote_instance_weight_loader_start_seed_via_transfer_engine",
 )
+# Flags that do so with any other value than this.
+_ONLY_VALUES = {"dwdp_size": 1, "offload_mode": "cpu", "weight_cache_mode": "off"}
+_LOAD_FORMAT_FLAGS = ("load_format", "speculative_draft_load_format")
+_REFUSED_LOAD_FORMATS = (
+    *("bitsandbytes", "expert_pack", "flash_rl", "gguf"),  # other quantization formats
+    *("ipc_cache", "layered", "presharded", "remote_instance"),  # raw copies of parameters
+)
 
 
 def install() -> None:
@@ -65,6 +72,17 @@ def _refuse_unsupported(flags: Any) -> None:
     for field in _REFUSED_FLAGS:
         if getattr(flags, field):
             raise ValueError(f"--{field.replace('_', '-')} is not supported with mxfp8; drop it")
+    for field, only in _ONLY_VALUES.items():
+        if (value := getattr(flags, field)) != only:
+            raise ValueError(
+                f"--{field.replace('_', '-')} {value} is not supported with mxfp8; use {only}"
+            )
+    for field in _LOAD_FORMAT_FLAGS:
+        if (value := getattr(flags, field)) in _REFUSED_LOAD_FORMATS:
+            raise ValueError(
+                f"--{field.replace('_', '-')} {value} is not supported with mxfp8, because it "
+                "writes past the layers' weight loaders; use auto or sharded_state"
+            )
     if flags.moe_a2a_backend != "none":
         raise ValueError(
             f"--moe-a2a-backend {flags.moe_a2a_backend} is not supported with mxfp8; "

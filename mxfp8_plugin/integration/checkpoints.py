@@ -9,12 +9,15 @@ from typing import Any
 from huggingface_hub import try_to_load_from_cache
 from huggingface_hub.errors import HFValidationError
 
+from mxfp8_kernels.formats import E4M3
 from mxfp8_plugin.checkpoint import files
 from mxfp8_plugin.checkpoint.dialects import SIDE_FILE, inline_config, read_dialect
 from mxfp8_plugin.checkpoint.dialects.base import Fields, MixedFormatsError
-from mxfp8_plugin.checkpoint.manifest import Manifest, read_tensors
+from mxfp8_plugin.checkpoint.manifest import Manifest, Matrix, read_tensors
 from mxfp8_plugin.checkpoint.storage import MX_BLOCK
 from mxfp8_plugin.integration import compat
+
+SHARD_SCALES = "_scale_inv"  # after a weight's name, in sharded state
 
 _CONFIG_KEYS = ("quantization_config", "compression_config")
 _FORMAT_KEYS = ("quant_method", "quant_algo", "format", "mode")
@@ -92,10 +95,37 @@ def _parse_quantization(original: Callable[[Any], Any], model_config: Any) -> An
     return {"quant_method": "mxfp8"}
 
 
+def is_sharded(load_config: Any) -> bool:
+    return getattr(load_config.load_format, "value", None) == "sharded_state"
+
+
+def _read_shard(manifest: Manifest, pattern: str) -> None:
+    """One rank's saved parameters, which have the served model's names."""
+    paths = sorted(manifest.folder.glob(pattern))
+    if not paths:
+        raise files.CheckpointError(f"{manifest.folder} has no sharded state named {pattern}")
+    entries = manifest.entries
+    for entry in (entry for path in paths for entry in files.read_header(path)):
+        if entries.setdefault(entry.name, entry) is not entry:
+            raise files.CheckpointError(f"{entry} is in {entries[entry.name].path.name} too")
+    for name, entry in entries.items():
+        scales = entries.get(name + SHARD_SCALES) if entry.dtype == E4M3 else None
+        if entry.dtype == E4M3 and scales is None:
+            raise files.CheckpointError(f"{entry} is FP8, but its scales are missing")
+        if scales is not None or (len(entry.shape) in (2, 3) and name.endswith("weight")):
+            manifest.matrices.append(Matrix(name, entry, scales))
+
+
 def read_checkpoint(model_config: Any, load_config: Any) -> Manifest:
     """The dialect, and the headers if SGLang is going to read them. Raises CheckpointError."""
     dialect = read_dialect(*_declarations(model_config))
     manifest = Manifest(Path(model_config.model_path), dialect)
+    if is_sharded(load_config):
+        manifest.folder = files.locate(
+            model_config.model_path, model_config.revision, load_config.download_dir
+        )
+        _read_shard(manifest, compat.shard_files(load_config))
+        return manifest
     load_format = getattr(load_config.load_format, "value", None)
     if dialect is None:
         # Nothing hangs on the headers, so they are checked only where that is free.

@@ -12,6 +12,7 @@ import torch
 KNOWN_VERSIONS = ("0.5.23", "1.0.1")
 
 _UPDATER = ".model_executor.model_runner_components.weight_updater"
+_LATENT = ".models.deepseek_common.attention_backend_handler"
 _UPDATES = ".managers.scheduler_components.weight_updater:SchedulerWeightUpdaterManager"
 
 # A module that starts with a dot is in sglang.srt.
@@ -23,6 +24,7 @@ NAMES = {
     "model_config_of": ".arg_groups.overrides:model_config_of",
     "resolving_view": ".arg_groups.overrides:resolving_view",
     "resolution_hook": ".arg_groups.resolution_hooks:register_resolution_hook",
+    "streamed_mark": ".model_loader.weight_utils:RUNAI_STREAMER_TENSOR_ATTR",
     "attention": ".layers.radix_attention:RadixAttention",
     "server_args": ".runtime_context:get_server_args",
     "load_model": ".model_executor.model_runner:ModelRunner.load_model",
@@ -34,6 +36,15 @@ NAMES = {
     "cpu_engine_enabled": ".utils:is_cpu",
     "model_class": ".model_loader.loader:get_model_architecture",
     "build_model": ".model_loader.loader:_initialize_model",
+    "quant_config": ".model_loader.loader:_get_quantization_config",
+    "plan_shared_experts": ".model_loader.loader:resolve_shared_experts_config",
+    "default_dtype": ".model_loader.loader:set_default_torch_dtype",
+    "post_load_weights": ".model_loader.loader:post_load_weights",
+    "finish_layers": ".model_loader.loader:DefaultModelLoader.postprocess_weights",
+    "shard_pattern": ".model_loader.loader:ShardedStateLoader.DEFAULT_PATTERN",
+    "load_sharded": ".model_loader.loader:ShardedStateLoader.load_model",
+    "save_sharded": ".model_loader.loader:ShardedStateLoader.save_model",
+    "wrap_for_lora": ".lora.layers:BaseLayerWithLoRA.__init__",
     "fill_dummy_weights": ".model_loader.loader:initialize_dummy_weights",
     "load_weights_directly": f"{_UPDATER}:_model_load_weights_direct",
     "receive_weights": f"{_UPDATER}:WeightUpdater.receive_weights_from_distributed",
@@ -53,7 +64,41 @@ NAMES = {
     "configure_worker": ".managers.scheduler:configure_scheduler_process",
     "rotary_is_cpu": ".layers.rotary_embedding.base:_is_cpu",
     "dispatcher_device": ".layers.moe.token_dispatcher.standard:get_device",
+    "pad_for_cpu": ".model_executor.model_runner:adjust_config_with_unaligned_cpu_tp",
+    "latent_handlers": f"{_LATENT}:AttentionBackendRegistry",
+    "latent_methods": f"{_LATENT}:AttnForwardMethod",
+    "refresh_gemma_norm": ".layers.layernorm:GemmaRMSNorm.refresh_gemma_weight",
+    "deepseek_block": ".models.deepseek_v2:DeepseekV2MoE",
+    "glm_block": ".models.glm4_moe:Glm4MoeSparseMoeBlock",
+    "glm_lite_block": ".models.glm4_moe_lite:Glm4MoeLiteSparseMoeBlock",
 }
+if not sglang.__version__.startswith("0.5.23"):
+    NAMES["shard_rank"] = ".model_loader.loader:_checkpoint_shard_rank"
+
+# Attributes that instances get as they are made, and that we read or set, by their class.
+ATTRIBUTES = {
+    _UPDATES: "tp_worker tp_cpu_group offload_tags memory_saver_adapter",
+    f"{_UPDATER}:WeightUpdater": "_model_update_group custom_weight_loaders",
+    ".model_executor.model_runner:ModelRunner": "model model_config kv_cache_dtype weight_updater",
+    ".configs.model_config:ModelConfig": "hf_config is_draft_model model_path quantization revision",
+    ".layers.linear:LinearBase": "input_size output_size params_dtype quant_method",
+    ".layers.linear:ColumnParallelLinear": "use_presharded_weights",
+    ".layers.linear:MergedColumnParallelLinear": "output_sizes",
+    ".layers.linear:QKVParallelLinear": "head_size v_head_size total_num_heads total_num_kv_heads",
+    ".layers.moe.fused_moe_triton:FusedMoE": (
+        "hidden_size intermediate_size_per_partition moe_runner_config moe_tp_size num_experts "
+        "num_fused_shared_experts num_local_experts use_presharded_weights"
+    ),
+    ".layers.layernorm:RMSNorm": (
+        "cast_x_before_out_mul fp32_residual has_weight hidden_size override_orig_dtype "
+        "variance_epsilon variance_size_override"
+    ),
+    ".layers.quantization.kv_cache:BaseKVCacheMethod": "k_scale v_scale k_scale_float v_scale_float",
+    ".layers.moe.utils:SharedExpertsConfig": "num_fused_shared_experts",
+    ".models.qwen3_moe:Qwen3MoeAttention": "compatible_with_fused_kv_buffer q_norm q_size",
+}
+
+_SCALING_OFF_CUDA = ("deepseek_block", "glm_block", "glm_lite_block")
 
 
 def _version() -> str:
@@ -115,6 +160,11 @@ def requested_backends() -> dict[str, str]:
     return {"dense": flags.kernel.fp8_gemm_runner_backend, "MoE": flags.moe.moe_runner_backend}
 
 
+def update_group(updater: Any, name: str) -> Any:
+    """The process group that a trainer set up under this name, or None."""
+    return updater._model_update_group.get(name)
+
+
 def worker_flags() -> Any:
     return get("resolving_view")(get("server_args")())
 
@@ -123,6 +173,34 @@ def qk_norm_may_read_whole_qkv() -> bool:
     """Qwen3 has kernels that do: behind a flag in 0.5.23, and by default later."""
     flagged = worker_flags().enable_fused_qk_norm_rope or get("cpu_engine_enabled")()
     return bool(flagged) or _version() != "0.5.23"
+
+
+def scales_routed_experts(block: object) -> bool:
+    """Whether this MoE block applies the routed scaling factor that it also gives its experts."""
+    classes = {f"{cls.__module__}:{cls.__name__}" for cls in type(block).__mro__}
+    return not get("is_cuda")() and any(_full_name(key) in classes for key in _SCALING_OFF_CUDA)
+
+
+def derive_weights(model: Any) -> None:
+    """What a model's own loading code would have made from parameters that were written past it."""
+    get("post_load_weights")(model)
+    for module in model.modules():
+        if hasattr(module, "refresh_gemma_weight"):
+            module.refresh_gemma_weight()
+
+
+def swaps_parameters() -> bool:
+    """Whether torch, on SGLang's behalf, looks up a layer's parameters as its attributes."""
+    flags = worker_flags()
+    offloads = flags.cpu_offload_gb > 0 or (flags.offload_group_size or 0) > 0
+    return bool(offloads or flags.enable_torch_compile)
+
+
+def shard_files(load_config: Any) -> str:
+    """A glob for this rank's files of sharded state."""
+    pattern = (load_config.model_loader_extra_config or {}).get("pattern", get("shard_pattern"))
+    rank = get("get_parallel")().tp_rank if _version() == "0.5.23" else get("shard_rank")()
+    return str(pattern.format(rank=rank, part="*"))
 
 
 def make_compilable(model: Any) -> None:

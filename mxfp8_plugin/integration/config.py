@@ -14,7 +14,7 @@ from mxfp8_plugin import layer_names
 from mxfp8_plugin.checkpoint.manifest import Manifest
 from mxfp8_plugin.checkpoint.stream import WeightStream
 from mxfp8_plugin.coverage import UNKNOWN, Coverage
-from mxfp8_plugin.integration import compat
+from mxfp8_plugin.integration import checkpoints, compat
 from mxfp8_plugin.settings import read_settings
 from mxfp8_plugin.update.architecture import Architecture
 
@@ -46,12 +46,14 @@ class Mxfp8Config(Fp8Config):
         self.unpadded_sizes: set[int] = set()
         self.source, self.loaded = "quantized at load", False
         self.dtype = torch.bfloat16
+        self.origin: tuple[Any, Any] | None = None  # SGLang's model config and load config
+        self._has_read = False
         self._name_mapper: Any = None
         model_hooks.install()
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Mxfp8Config":
-        """The dialect is read in `use_checkpoint`: this dict lacks ModelOpt's side file."""
+        """The dialect is read in `read_checkpoint`: this dict lacks ModelOpt's side file."""
         return cls(packed_modules_mapping=config.get("packed_modules_mapping"))
 
     @classmethod
@@ -67,13 +69,28 @@ class Mxfp8Config(Fp8Config):
     def apply_weight_name_mapper(self, hf_to_sglang_mapper: Any) -> None:
         self._name_mapper = hf_to_sglang_mapper
 
-    def use_checkpoint(self, manifest: Manifest, model_config: Mapping[str, Any]) -> None:
+    def read_checkpoint(self) -> bool:
+        """Once, and only on demand: SGLang makes several configs. False if there is no origin."""
+        if self.origin is not None and not self._has_read:
+            model_config, load_config = self.origin
+            manifest = checkpoints.read_checkpoint(model_config, load_config)
+            hf_config = model_config.hf_config.to_dict()
+            whole = not checkpoints.is_sharded(load_config)
+            folder = checkpoints.local_folder(model_config) if whole else None
+            self.architecture = Architecture.read(hf_config, folder)
+            self._use_checkpoint(manifest, hf_config, model_config.is_draft_model and whole)
+            self._has_read = True
+        return self._has_read
+
+    def _use_checkpoint(
+        self, manifest: Manifest, model_config: Mapping[str, Any], is_draft: bool
+    ) -> None:
         def rename(name: str) -> str:
             renamed = self._name_mapper.apply_list([name]) if self._name_mapper else []
             return next(iter(renamed), name)
 
-        dialect = manifest.dialect
-        self.coverage = Coverage(self.settings.ignore, dialect, manifest.matrices, rename)
+        dialect, depth = manifest.dialect, self.architecture.depth if is_draft else None
+        self.coverage = Coverage(self.settings.ignore, dialect, manifest.matrices, rename, depth)
         self.unpadded_sizes = set(_intermediate_sizes(model_config))
         self.stream.labels = manifest.labels()
         if self.coverage.serialized:
@@ -109,11 +126,8 @@ class Mxfp8Config(Fp8Config):
         if hasattr(layer, "num_fused_shared_experts"):
             routed = layer.num_experts - layer.num_fused_shared_experts
             return self.coverage.why_not(name, layer_names.expert_parts(name, routed))
-        if name.endswith("kv_b_proj"):
-            raise ValueError(
-                f"{name}: mxfp8 does not support multi-head latent attention, whose loader "
-                "reads this weight directly. Serve this model without mxfp8"
-            )
+        if layer_names.is_absorbed(name):
+            return "absorbed into latent attention"
         if layer_names.is_router_or_head(name):
             return "as routers or heads"
         if layer_names.is_separate_expert(name):

@@ -53,6 +53,11 @@ def _configure_worker(
 def _patch_worker(ranks: int) -> None:
     compat.replace("rotary_is_cpu", True)  # else it imports vLLM's kernel
     compat.replace("dispatcher_device", lambda *_: "cpu")  # else it wants an accelerator
+    # It pads heads and sizes, which only its own CPU engine's loaders then know how to fill.
+    compat.replace("pad_for_cpu", lambda model_config, *_: model_config)
+    # torch_native reads keys from the cache, where latent attention keeps only the absorbed form.
+    absorbed = compat.get("latent_methods").MLA
+    compat.get("latent_handlers").register("torch_native", lambda *_: absorbed)
     if not torch.cuda.is_available():
         torch.cuda.synchronize = lambda device=None: None  # called when memory is released
     os.environ.setdefault("SGLANG_NCCL_SO_PATH", "none")  # NCCL rejects a CPU device

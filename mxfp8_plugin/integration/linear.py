@@ -79,7 +79,10 @@ class Mxfp8LinearMethod(Mxfp8Method, LinearMethodBase):
     def apply(self, layer: nn.Module, x: Any, bias: Tensor | None = None) -> Any:
         if self.chain is not None:
             return self.chain(x, bias)
-        return linear(x, self.weights[0].packed(), bias)
+        try:
+            return linear(x, self.weights[0].packed(), bias)
+        except ValueError as error:  # some models cast x to the weight's type
+            raise ValueError(f"{self.name}: {error}") from error
 
     def warm_up(self, layer: Any, dtype: torch.dtype) -> None:
         weight = self.weights[0].packed()

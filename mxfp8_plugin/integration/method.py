@@ -70,6 +70,11 @@ class Mxfp8Method:
         if current_transaction.get() is None:  # else the route does it, and reports the fault
             self.quant_config.stream.finish()
         for weight in self.weights:
+            if not weight.is_as_made():
+                raise ValueError(
+                    f"{self.name} is quantized, but the model replaces or casts its weight. "
+                    "MXFP8_IGNORE can leave it unquantized"
+                )
             weight.live.check_complete(self.name)
         at_start, self._started = not self._started, True
         got_floats = any(weight.got_floats for weight in self.weights)

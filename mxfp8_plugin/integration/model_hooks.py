@@ -7,10 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mxfp8_plugin.integration import checkpoints, compat, kv_scales, review, update_routes
+from mxfp8_plugin.integration import (
+    compat,
+    kv_scales,
+    lora,
+    review,
+    sharded_state,
+    shared_experts,
+    update_routes,
+)
 from mxfp8_plugin.integration.transaction import current_transaction
 from mxfp8_plugin.layer_names import served_as
-from mxfp8_plugin.update.architecture import Architecture
 from mxfp8_plugin.update.rehearsal import PackedGuard
 
 NamedTensors = Iterable[tuple[str, Tensor]]
@@ -24,6 +31,9 @@ def install() -> None:
     compat.wrap("fill_dummy_weights", _fill_dummy_weights)
     compat.wrap("load_weights_directly", _load_weights_directly)
     compat.wrap("load_model", _load_model)
+    compat.wrap("save_sharded", _save_sharded, static=True)
+    lora.install()
+    shared_experts.install()
     update_routes.install()
 
 
@@ -46,10 +56,8 @@ def _build_model(
 ) -> nn.Module:
     if quant_config is None or quant_config.get_name() != "mxfp8":
         return original(model_config, load_config, quant_config)
-    manifest = checkpoints.read_checkpoint(model_config, load_config)
-    hf_config = model_config.hf_config.to_dict()
-    quant_config.use_checkpoint(manifest, hf_config)
-    quant_config.architecture = Architecture.read(hf_config, checkpoints.local_folder(model_config))
+    quant_config.origin = model_config, load_config
+    quant_config.read_checkpoint()
     quant_config.check_device(model_config.dtype)
     model = original(model_config, load_config, quant_config)
     review.review(model, quant_config)
@@ -68,6 +76,8 @@ def _load_model(original: Callable[..., Any], runner: Any, *args: Any, **kwargs:
     """Warms up here, since what is allocated while weights load may be kept as part of them."""
     result = original(runner, *args, **kwargs)
     config = getattr(runner.model, "mxfp8_config", None)
+    if config is not None and not config.loaded:
+        raise ValueError("this --load-format writes past the weight loaders that mxfp8 needs")
     if config is not None and config.device.kind == "cuda":
         torch.cuda.synchronize()  # a GEMM starts on its weights before the kernels ahead have ended
         review.warm_up(runner.model, config.dtype, "cuda")
@@ -89,6 +99,11 @@ def _load_weights(model: Any, weights: NamedTensors, *args: Any, **kwargs: Any) 
 
 def _load_plain(model: Any, original: Any, weights: NamedTensors, *args: Any, **kwargs: Any) -> Any:
     return original(kv_scales.take(model, weights), *args, **kwargs)
+
+
+def _save_sharded(original: Callable[..., None], model: Any, *args: Any, **kwargs: Any) -> None:
+    save = partial(sharded_state.save, original) if hasattr(model, "mxfp8_config") else original
+    save(model, *args, **kwargs)
 
 
 def _read_weight(model: Any, original: Any, name: str, *args: Any, **kwargs: Any) -> Any:

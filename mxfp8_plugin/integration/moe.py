@@ -28,6 +28,7 @@ _BIASES = ("w13_weight_bias", "w2_weight_bias")
 class Mxfp8MoEMethod(Mxfp8Method, FusedMoEMethodBase):
     kind = "MoE"
     handover: Handover | None = None  # set if the norm before quantizes for this layer
+    applies_routed_scaling = True  # unless the model does
 
     def create_weights(
         self,
@@ -97,8 +98,6 @@ class Mxfp8MoEMethod(Mxfp8Method, FusedMoEMethodBase):
     def create_moe_runner(self, layer: nn.Module, moe_runner_config: Any) -> None:
         """No runner is made, so routing arrives as plain top-k weights and local expert ids."""
         self.moe_runner_config = moe_runner_config
-        # SGLang's models leave this factor to the kernel on CUDA, and else apply it themselves.
-        self._applies_routed_scaling = compat.get("is_cuda")()
 
     def apply(self, layer: nn.Module, dispatch_output: Any) -> Any:
         top_k = dispatch_output.topk_output
@@ -107,7 +106,7 @@ class Mxfp8MoEMethod(Mxfp8Method, FusedMoEMethodBase):
 
     def _mix(self, layer: nn.Module, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
         config = self.moe_runner_config
-        factor = config.routed_scaling_factor if self._applies_routed_scaling else None
+        factor = config.routed_scaling_factor if self.applies_routed_scaling else None
         experts = Experts(
             self.weights[0].packed(),
             self.weights[1].packed(),

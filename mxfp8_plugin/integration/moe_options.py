@@ -38,6 +38,16 @@ def _activation(config: Any) -> Activation:
     raise UnsupportedOption(**given)
 
 
+def check_stock_cpu_runner(config: Any, applies_routed_scaling: bool) -> None:
+    """Raises UnsupportedOption for what SGLang's unquantized experts ignore on a plain CPU."""
+    if applies_routed_scaling and config.routed_scaling_factor not in (None, 1):
+        raise UnsupportedOption(routed_scaling_factor=config.routed_scaling_factor)
+    given = {name: value for name in _SWIGLU_FIELDS if (value := getattr(config, name)) is not None}
+    as_gpt_oss = config.gemm1_alpha is not None and config.gate_up_interleaved
+    if given and config.activation == "silu" and not as_gpt_oss:
+        raise UnsupportedOption(**given)
+
+
 def read_activation(config: Any, with_bias: bool, loads_whole_stacks: bool) -> Activation:
     """Raises UnsupportedOption, also for a combination on which SGLang's runners disagree."""
     if config.no_combine:

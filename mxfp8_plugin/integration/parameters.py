@@ -1,6 +1,7 @@
 """One quantized weight as SGLang sees it: parameters on a layer, and a loader on those."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from mxfp8_kernels.quantization import allocate
 from mxfp8_plugin.checkpoint.encoded import Encoded
 from mxfp8_plugin.integration.shapes import Shape, check_shape
 from mxfp8_plugin.integration.sharding import kept_pieces
+from mxfp8_plugin.seal import unseal
 from mxfp8_plugin.update.rehearsal import current_rehearsal
 from mxfp8_plugin.weights import LiveWeight
 
@@ -47,17 +49,22 @@ class QuantizedWeight:
         self.live = LiveWeight(self.packed)
         self.got_floats = False
         storage = allocate(shape, plan, torch.get_default_device())
+        self._dtypes = storage.data.dtype, storage.scales.dtype
         self._register(name, storage.data, loader, "elements")
         self._register(self._names[1], storage.scales, _refuse_packed_scales, "scales")
 
-    def loader_is_ours(self) -> bool:
-        return getattr(self.packed().data, "weight_loader", None) is self._loader
+    def is_as_made(self) -> bool:
+        """Whether the model has left the parameters their loader, and has not cast them."""
+        packed = self.packed()
+        ours = getattr(packed.data, "weight_loader", None) is self._loader
+        return ours and (packed.data.dtype, packed.scales.dtype) == self._dtypes
 
     def release(self, dtype: torch.dtype) -> None:
         """Before anything is loaded, make the parameter a plain one. The model may hold it."""
+        unseal(self._layer)
         parameter = self.packed().data
         parameter.data = torch.empty_like(parameter, dtype=dtype)
-        del vars(parameter)["mxfp8_packed"]
+        vars(parameter).pop("mxfp8_packed", None)
         delattr(self._layer, self._names[1])
 
     def packed(self) -> PackedTensor:
@@ -70,6 +77,11 @@ class QuantizedWeight:
         self._layer.register_parameter(name, parameter)
 
     def load(self, shard: Shard, loaded_weight: Tensor) -> None:
+        rehearsal = current_rehearsal.get()
+        with rehearsal.faults_noted() if rehearsal else nullcontext():
+            self._load(shard, loaded_weight)
+
+    def _load(self, shard: Shard, loaded_weight: Tensor) -> None:
         source = f" ({loaded_weight.label})" if isinstance(loaded_weight, Encoded) else ""
         name = f"the weight of {shard.name}{source}"
         if shard.name in self._arrived:

@@ -16,11 +16,14 @@ from sglang.srt.layers.radix_attention import RadixAttention
 from torch import nn
 
 from mxfp8_kernels.backends.cutlass import has_cuda_kernels, has_cutlass_kernels
+from mxfp8_plugin import seal
 from mxfp8_plugin.chains import FusedNorm
 from mxfp8_plugin.coverage import UNKNOWN
 from mxfp8_plugin.integration import compat, fusion
 from mxfp8_plugin.integration.linear import Mxfp8LinearMethod
 from mxfp8_plugin.integration.method import Mxfp8Method
+from mxfp8_plugin.integration.moe import Mxfp8MoEMethod
+from mxfp8_plugin.integration.moe_options import UnsupportedOption, check_stock_cpu_runner
 from mxfp8_plugin.layer_names import is_separate_expert
 from mxfp8_plugin.summary import Summary
 
@@ -40,7 +43,26 @@ def _decoded_experts(model: nn.Module, config: Any) -> Iterator[tuple[str, torch
             yield from ((name, layer.w13_weight), (name, layer.w2_weight))
 
 
+def _review_experts(model: nn.Module, config: Any) -> None:
+    """Only the block around a layer of experts shows who applies the routed scaling factor."""
+    on_plain_cpu = config.device.kind == "cpu" and not compat.get("cpu_engine_enabled")()
+    for name, layer in model.named_modules():
+        if not isinstance(layer, FusedMoE):
+            continue
+        applies = not compat.scales_routed_experts(model.get_submodule(name.rpartition(".")[0]))
+        if isinstance(layer.quant_method, Mxfp8MoEMethod):
+            layer.quant_method.applies_routed_scaling = applies
+        elif on_plain_cpu:
+            try:
+                check_stock_cpu_runner(layer.moe_runner_config, applies)
+            except UnsupportedOption as option:
+                raise ValueError(
+                    f"{name} stays unquantized, but on the CPU SGLang's own experts ignore {option}"
+                ) from None
+
+
 def review(model: nn.Module, config: Any) -> None:
+    seal.check_unshared(model)
     for name, layer, method in quantized_layers(model):
         method.name, reason = name, config.why_not(layer, name)
         if not isinstance(method, Mxfp8LinearMethod) or is_separate_expert(name):
@@ -49,12 +71,15 @@ def review(model: nn.Module, config: Any) -> None:
                     f"{name} must stay unquantized ({reason}), but the model builds it under "
                     "another name. Serve this model without mxfp8"
                 )
-        elif not method.weights[0].loader_is_ours():
+        elif not method.weights[0].is_as_made():
             method.hand_back(layer, "that the model loads by itself")
         elif reason == UNKNOWN:
             method.follows_first_tensor = True
         elif reason is not None:
             method.hand_back(layer, reason)
+    _review_experts(model, config)
+    for name, layer, _ in quantized_layers(model):
+        seal.seal(layer, name)
     for _, weight in _decoded_experts(model, config):
         weight.data[:, 0, 0] = torch.nan  # until the expert is loaded
     if config.kv_cache_quant_algo is not None:
@@ -86,6 +111,8 @@ def after_loading(model: nn.Module, config: Any) -> None:
                 f"{name} got no weights for an expert: the checkpoint lacks them, or the model "
                 "does not know their names"
             )
+    for _, layer, _ in quantized_layers(model) if compat.swaps_parameters() else ():
+        seal.unseal(layer)
     unfused = _why_unfused(model, config)
     if unfused is None:
         fusion.fuse(model)

@@ -104,6 +104,7 @@ class Transaction:
             stream.finish()
         if not self.sharded:
             architecture.check_shapes(tensors)
+            architecture.check_latents({name for name, _ in tensors})
         return tensors
 
     def note_reading(self, tensors: NamedTensors, rehearsal: Rehearsal) -> None:

@@ -186,7 +186,7 @@ def _from_distributed(original: Handler, manager: Any, request: Any) -> Any:
 
 def _receive_weights(original: Callable[..., Any], updater: Any, dtypes: Any, **rest: Any) -> Any:
     """Gloo knows no 8-bit floats, so there the sender broadcasts their bytes."""
-    group = updater._model_update_group.get(rest["group_name"])
+    group = compat.update_group(updater, rest["group_name"])
     if group is None or torch.distributed.get_backend(group) != "gloo":
         return original(updater, dtypes=dtypes, **rest)
     wanted = [getattr(torch, dtype) if isinstance(dtype, str) else dtype for dtype in dtypes]

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import chain, product
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from mxfp8_plugin.checkpoint.files import CheckpointError
 from mxfp8_plugin.checkpoint.manifest import read_manifest
 from mxfp8_plugin.checkpoint.selection import in_tower
 from mxfp8_plugin.checkpoint.stream import role_of, split_stack
-from mxfp8_plugin.layer_names import expert_slices
+from mxfp8_plugin.layer_names import JOINED_LATENTS, LATENTS, expert_slices
 
 # A running server cannot change these, and many of them show in no tensor's shape.
 _FIXED = """
@@ -82,6 +82,11 @@ class Architecture:
         return cls(served, manifest.config, shapes)
 
     @property
+    def depth(self) -> int:
+        """How many layers the checkpoint's model has, without those of a draft."""
+        return _text_part(self.stored or self.served).get("num_hidden_layers") or 0
+
+    @property
     def experts_per_token(self) -> int | None:
         count = _fixed_settings(self.served).get("num_experts_per_tok")
         return count if isinstance(count, int) else None
@@ -115,6 +120,18 @@ class Architecture:
                     f"{name} is {list(tensor.shape)}, but the model needs {list(expected)}"
                 )
 
+    def check_latents(self, names: Collection[str]) -> None:
+        """A model that joins these two as it loads drops one that comes without the other."""
+        if not any(f".{JOINED_LATENTS}." in name for name in self.parameters):
+            return
+        for name, (one, other) in product(sorted(names), (LATENTS, LATENTS[::-1])):
+            partner = name.replace(f".{one}.", f".{other}.")
+            if partner not in names and not name.endswith("_scale"):
+                raise ValueError(
+                    f"{name} is served as one layer with {partner}, and the model takes them "
+                    "only together: send both, with their scales, in one call"
+                )
+
     def check_unread(
         self, unread: Collection[str], anything_read: bool, parameters: set[str]
     ) -> list[str]:
@@ -137,8 +154,7 @@ class Architecture:
         config = _text_part(self.stored or self.served)
         layers = _text_part(self.served).get("num_hidden_layers") or 0
         # Draft layers follow the model's own, and an override may have dropped some of those.
-        stored_layers = config.get("num_hidden_layers") or 0
-        unserved = range(layers, stored_layers + (config.get("num_nextn_predict_layers") or 0))
+        unserved = range(layers, self.depth + (config.get("num_nextn_predict_layers") or 0))
         for name in unread:
             layer = _LAYER.search(name)
             known = (name in self.shapes and not renamed) or _NEVER_READ.search(name)

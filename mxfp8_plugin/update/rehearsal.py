@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_leaves
 
 from mxfp8_kernels.formats import E4M3
 from mxfp8_plugin.checkpoint.encoded import Encoded
+from mxfp8_plugin.seal import Sealed, written_directly
 from mxfp8_plugin.transfer import row_chunks
 from mxfp8_plugin.weights import LiveWeight, check_quantizable, largest_magnitude
 
@@ -33,7 +34,7 @@ def _bytes_of(tensor: Tensor) -> Tensor:
 
 def memory_of(tensor: Tensor) -> int:
     """The same number for all views of one allocation; 0 if there is none."""
-    return _bytes_of(tensor).untyped_storage().data_ptr()
+    return 0 if isinstance(tensor, Sealed) else _bytes_of(tensor).untyped_storage().data_ptr()
 
 
 def _tensors_in(values: Any) -> list[Tensor]:
@@ -91,10 +92,7 @@ class PackedGuard(TorchDispatchMode):
     def _check_plain(self, target: Tensor, args: Sequence[Any]) -> None:
         name = self._names.get(memory_of(target))
         if memory_of(target) in self._packed:
-            raise ValueError(
-                f"{name} is quantized, and cannot be written past its weight loader, as "
-                "load_format='direct' does; leave load_format unset"
-            )
+            raise ValueError(written_directly(str(name)))
         if name and target.dtype != E4M3 and any(t.dtype == E4M3 for t in _tensors_in(args)):
             raise ValueError(f"{name} would get FP8 values without their scales")
 
@@ -125,6 +123,7 @@ class Rehearsal(PackedGuard):
         self.unread = {name for name, _ in tensors}
         self.changed: set[str | None] = set()  # those that the loading code changes in place
         self.largest_piece = 0  # bytes that the real load will move to the device at once
+        self._fault: Exception | None = None
         self._model, self._tensors = model, _Watched(tensors)
         self._sources: dict[int, NamedTensors] = defaultdict(list)
         for name, tensor in tensors:
@@ -137,6 +136,8 @@ class Rehearsal(PackedGuard):
         try:
             with _attributes_restored(self._model, self._rebound), _no_threads(), self:
                 load(self._tensors)
+                if self._fault is not None:
+                    raise self._fault
         except Exception as error:
             last = self._tensors.last
             if isinstance(error, ValueError) and (last is None or last[0] in str(error)):
@@ -146,6 +147,15 @@ class Rehearsal(PackedGuard):
             raise ValueError(f"{what} cannot load: {kind}{error}") from error
         finally:
             current_rehearsal.reset(token)
+
+    @contextmanager
+    def faults_noted(self) -> Iterator[None]:
+        """Some models log a loader's exception and go on, which would leave a stale weight."""
+        try:
+            yield
+        except Exception as error:
+            self._fault = self._fault or error
+            raise
 
     def packed_write(self, live: LiveWeight, name: str, rows: range, values: Tensor) -> None:
         """What a quantized layer's loader calls in place of `live.receive`."""
@@ -171,7 +181,8 @@ class Rehearsal(PackedGuard):
         kwargs = kwargs or {}
         targets = _written_by(func, args, kwargs)
         if any(self._keeps(memory_of(target)) for target in targets):
-            self._check_write(func, targets[0], [*args, *kwargs.values()])
+            with self.faults_noted():
+                self._check_write(func, targets[0], [*args, *kwargs.values()])
             return targets[0] if func._schema.returns else None
         result = func(*args, **kwargs)
         only_a_view = func.is_view and all(

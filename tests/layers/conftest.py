@@ -5,3 +5,8 @@ import pytest
 def compute(request, monkeypatch):
     monkeypatch.setenv("MXFP8_COMPUTE", request.param)
     return request.param
+
+
+@pytest.fixture
+def weight_only(monkeypatch):
+    monkeypatch.setenv("MXFP8_COMPUTE", "weight-only")

@@ -3,16 +3,10 @@
 import pytest
 import torch
 
-from mxfp8_evals.cli import main
 from mxfp8_kernels import quantize, reference
 from mxfp8_plugin.integration import review
-from support.layers import load, loaded_model, served_weights
+from support.layers import convert, load, loaded_model, served_weights
 from support.models import ARCHITECTURES, architecture_checkpoint, gpt_oss_checkpoint
-
-
-def convert(source, target, *flags):
-    assert main(["quantize", str(source), str(target), "--device", "cpu", *flags]) == 0
-    return target
 
 
 def check(served, stock):

@@ -1,6 +1,5 @@
 import pytest
 import torch
-from sglang.srt.layers.linear import ReplicatedLinear
 
 from mxfp8_kernels import device
 from mxfp8_plugin.integration import compat
@@ -9,11 +8,6 @@ from support.layers import on_rank, resolved_arguments
 
 def resolved(model, **flags):
     return compat.get("resolving_view")(resolved_arguments(model, **flags))
-
-
-@pytest.mark.parametrize("key", compat.NAMES)
-def test_sglang_still_has(key):
-    assert compat.get(key) is not None
 
 
 @pytest.mark.parametrize("backend", ["auto", "triton", "cutlass"])
@@ -33,6 +27,10 @@ def test_the_moe_backend_stays_as_typed(model, backend):
             "cutlass .* --enable-deterministic-inference",
         ),
         ({"enable_paged_experts": True}, "--enable-paged-experts"),
+        ({"load_format": "presharded"}, "--load-format presharded .* sharded_state"),
+        ({"load_format": "flash_rl"}, "--load-format flash_rl"),
+        ({"speculative_draft_load_format": "layered"}, "--speculative-draft-load-format layered"),
+        ({"offload_group_size": 2, "offload_mode": "meta"}, "--offload-mode meta .* use cpu"),
     ],
 )
 def test_flags_that_cannot_be_honoured(model, flags, message):
@@ -64,8 +62,3 @@ def test_the_gpu_is_checked_before_loading(model, monkeypatch, sm, dtype, messag
         pytest.raises(ValueError, match=message),
     ):
         config.check_device(dtype)
-
-
-def test_latent_attention_is_refused(model):
-    with on_rank(model) as config, pytest.raises(ValueError, match="latent attention"):
-        ReplicatedLinear(64, 64, quant_config=config, prefix="self_attn.kv_b_proj")

@@ -12,7 +12,6 @@ from sglang.srt.layers.moe.topk import StandardTopKOutput
 from sglang.srt.layers.quantization.unquant import UnquantizedFusedMoEMethod
 
 from mxfp8_kernels import pack, quantize
-from mxfp8_plugin.integration import compat
 from support.layers import encoded, finish, live, on_rank, send
 from support.numerics import activations, halves, mixture, randn, routes, swiglu, weights
 
@@ -56,17 +55,14 @@ def test_a_missing_expert_stops_start_up(model):
         load(experts(config), count=3)
 
 
-@pytest.mark.parametrize(("cuda", "factor"), [(True, 2.5), (False, 1.0)])
-def test_routed_scaling_is_applied_where_sglangs_kernel_would(model, monkeypatch, cuda, factor):
+def test_routed_scaling_is_applied_as_sglangs_kernel_would(model, monkeypatch):
     monkeypatch.setenv("MXFP8_COMPUTE", "weight-only")
-    with on_rank(model) as config, monkeypatch.context() as patch:
-        get = compat.get
-        patch.setattr(compat, "get", lambda key: (lambda: cuda) if key == "is_cuda" else get(key))
+    with on_rank(model) as config:
         layer = experts(config, routed_scaling_factor=2.5, activation="gelu")
         load(layer)
     x, chosen = activations(8, 64, torch.bfloat16), routes(8, 4, 2)
     y = apply(layer, x, chosen)
-    want = factor * mixture(
+    want = 2.5 * mixture(
         x, live(layer, 0), live(layer, 1), *chosen, halves(lambda gate, up: F.gelu(gate) * up)
     )
     assert (y - want).norm() < 1e-2 * want.norm()

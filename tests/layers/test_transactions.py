@@ -16,14 +16,11 @@ from mxfp8_plugin.integration import kv_scales
 from mxfp8_plugin.integration.transaction import (
     Refused,
     Torn,
-    Transaction,
-    compare,
-    current_transaction,
 )
 from mxfp8_plugin.trainer import quantize_weights
 from mxfp8_plugin.update.architecture import Architecture
 from support import dialects
-from support.layers import load, loaded_model, served_weights
+from support.layers import differences, load, loaded_model, served_weights, update
 from support.models import (
     ARCHITECTURES,
     architecture_checkpoint,
@@ -43,26 +40,6 @@ from support.updates import (
 ATTENTION = "model.layers.0.self_attn"
 K_PROJ, O_PROJ = f"{ATTENTION}.k_proj.weight", f"{ATTENTION}.o_proj.weight"
 NORM = "model.norm.weight"
-
-
-def update(model, tensors, **options):
-    transaction = Transaction(model, **options)
-    token = current_transaction.set(transaction)
-    try:
-        model.load_weights(list(dict(tensors).items()))
-    finally:
-        current_transaction.reset(token)
-    return transaction
-
-
-def differences(model, folder):
-    transaction = Transaction(model)
-    try:
-        with closing(MappedCheckpoint(folder)) as checkpoint:
-            compare(transaction, checkpoint)
-    except ValueError as error:
-        return str(error)
-    return transaction.close(None)
 
 
 def state(model):

@@ -2,11 +2,12 @@
 
 import os
 import tempfile
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import torch
 from sglang.srt.configs.device_config import DeviceConfig
 from sglang.srt.configs.load_config import LoadConfig
+from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.distributed import parallel_state
 from sglang.srt.layers.dp_attention import initialize_dp_attention
 from sglang.srt.model_loader import get_model
@@ -14,9 +15,12 @@ from sglang.srt.plugins import load_plugins
 from sglang.srt.runtime_context import SpawnRanks, publish, reset_context
 from sglang.srt.server_args import ServerArgs
 
+from mxfp8_evals.cli import main
 from mxfp8_kernels import quantize
 from mxfp8_plugin.checkpoint.encoded import encode
+from mxfp8_plugin.checkpoint.mapped import MappedCheckpoint
 from mxfp8_plugin.integration import compat
+from mxfp8_plugin.integration.transaction import Transaction, compare, current_transaction
 
 
 def resolved_arguments(model, **flags):
@@ -42,7 +46,7 @@ def on_rank(model, rank=0, **flags):
 
 
 @contextmanager
-def loaded_model(path, load_format="auto", **flags):
+def loaded_model(path, load_format="auto", draft=False, **flags):
     """A whole model, built and loaded as a worker would."""
     arguments = resolved_arguments(path, **flags)
     publish(arguments, role="scheduler", ranks=SpawnRanks(world_rank=0, gpu_id=0))
@@ -54,7 +58,9 @@ def loaded_model(path, load_format="auto", **flags):
             parallel_state.initialize_model_parallel()
             initialize_dp_attention(server_args=arguments)
             yield get_model(
-                model_config=compat.get("model_config_of")(arguments),
+                model_config=ModelConfig.from_server_args(arguments, is_draft_model=True)
+                if draft
+                else compat.get("model_config_of")(arguments),
                 load_config=LoadConfig(load_format=load_format),
                 device_config=DeviceConfig("cpu"),
             )
@@ -81,6 +87,31 @@ def served_weights(model):
 def load(path, **flags):
     with loaded_model(path, **flags) as model:
         return served_weights(model)
+
+
+def convert(source, target, *flags):
+    assert main(["quantize", str(source), str(target), "--device", "cpu", *flags]) == 0
+    return target
+
+
+def update(model, tensors, **options):
+    transaction = Transaction(model, **options)
+    token = current_transaction.set(transaction)
+    try:
+        model.load_weights(list(dict(tensors).items()))
+    finally:
+        current_transaction.reset(token)
+    return transaction
+
+
+def differences(model, folder):
+    transaction = Transaction(model)
+    try:
+        with closing(MappedCheckpoint(folder)) as checkpoint:
+            compare(transaction, checkpoint)
+    except ValueError as error:
+        return str(error)
+    return transaction.close(None)
 
 
 def encoded(w):

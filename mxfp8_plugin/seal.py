@@ -1,0 +1,119 @@
+"""Keeps a model's own code from reading a packed weight as if it were a plain one.
+
+Some models multiply by `layer.weight` themselves, cast it, or derive other weights from it, and
+would get FP8 bytes without their scales. An attribute of the layer hides its parameter from such
+code. `named_parameters` and `state_dict`, which only move tensors, still give the parameter.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+
+class Sealed(Tensor):
+    """Tells its shape, type and device, and has views. Anything else raises ValueError."""
+
+    label: str
+    _outline: Tensor
+
+    _is_param = True  # so that `get_parameter` returns it
+    __torch_function__: Any = torch._C._disabled_torch_function_impl
+
+    def __new__(cls, outline: Tensor, device: torch.device, label: str) -> "Sealed":
+        self = Tensor._make_wrapper_subclass(
+            cls, outline.shape, outline.stride(), dtype=outline.dtype, device=device
+        )
+        self._outline, self.label = outline, label
+        return self
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"Sealed({self.label}, {list(self.shape)})"
+
+    def _refuse_reading(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise ValueError(reads_directly(self.label))
+
+    # How kernels outside torch get at memory.
+    data_ptr = __dlpack__ = _refuse_reading
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        sealed = next(leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Sealed))
+        if sealed is args[0] and func._schema.is_mutable:
+            raise ValueError(written_directly(sealed.label))
+        if sealed is not args[0] or not func.is_view:
+            sealed._refuse_reading()
+        views = func(sealed._outline, *args[1:], **(kwargs or {}))
+        return tree_map_only(Tensor, lambda view: cls(view, sealed.device, sealed.label), views)
+
+
+def reads_directly(weight: str) -> str:
+    return (
+        f"{weight} is quantized, but the model reads it directly, which would drop its scales. "
+        f"MXFP8_IGNORE={weight.split('.')[-2]} leaves such layers unquantized"
+    )
+
+
+def written_directly(weight: str) -> str:
+    return (
+        f"{weight} is quantized, and cannot be written past its weight loader, as "
+        "load_format='direct' does; leave load_format unset"
+    )
+
+
+def seal(layer: nn.Module, layer_name: str) -> None:
+    for name, parameter in layer.named_parameters(recurse=False):
+        if "mxfp8_packed" in vars(parameter):
+            outline = torch.empty_like(parameter, device="meta")
+            sealed = Sealed(outline, parameter.device, f"{layer_name}.{name}")
+            vars(sealed).update(vars(parameter))  # a model may load through this attribute
+            vars(layer)[name] = sealed
+
+
+def seals_of(layer: nn.Module) -> dict[str, Sealed]:
+    return {name: value for name, value in vars(layer).items() if isinstance(value, Sealed)}
+
+
+def unseal(layer: nn.Module) -> None:
+    for name in seals_of(layer):
+        del vars(layer)[name]
+
+
+@contextmanager
+def unsealed(layer: nn.Module) -> Iterator[None]:
+    seals = seals_of(layer)
+    unseal(layer)
+    try:
+        yield
+    finally:
+        vars(layer).update(seals)
+
+
+def check_unshared(model: nn.Module) -> None:
+    """Raise ValueError if the model, as it was built, kept a packed weight or a view of one."""
+    owners = {
+        parameter.untyped_storage().data_ptr(): (layer, f"{prefix}.{name}")
+        for prefix, layer in model.named_modules()
+        for name, parameter in layer.named_parameters(recurse=False)
+        if vars(parameter).get("mxfp8_packed") == "elements"
+        and f"{name}_mxfp8" in layer._parameters
+    }
+    owners.pop(0, None)  # no memory
+    for layer in model.modules():
+        for holder, value in vars(layer).items():
+            for tensor in _tensors_in(value):
+                owner, name = owners.get(tensor.untyped_storage().data_ptr(), (None, ""))
+                if owner is not None and (owner is not layer or holder != "_parameters"):
+                    raise ValueError(reads_directly(name))
+
+
+def _tensors_in(value: object) -> list[Tensor]:
+    if isinstance(value, dict):
+        value = list(value.values())
+    items: Sequence[Any] = value if isinstance(value, list | tuple) else [value]
+    return [t for t in items if type(t) in (Tensor, nn.Parameter) and t.layout == torch.strided]

@@ -1,0 +1,38 @@
+"""Checkpoints with a prediction head, or with a LoRA adapter beside them."""
+
+import copy
+import json
+
+import torch
+from safetensors.torch import load_file, save_file
+
+
+def add_prediction_head(folder):
+    """As DeepSeek-V3 and GLM-4 MoE store theirs: one more layer, here a copy of the last."""
+    config, file = json.loads((folder / "config.json").read_text()), folder / "model.safetensors"
+    tensors, depth, hidden = load_file(file), config["num_hidden_layers"], config["hidden_size"]
+    last, head = f"model.layers.{depth - 1}.", f"model.layers.{depth}."
+    own = {n.replace(last, head): t.clone() for n, t in tensors.items() if n.startswith(last)}
+    for norm in ("enorm", "hnorm", "shared_head.norm"):
+        own[f"{head}{norm}.weight"] = tensors["model.norm.weight"].clone()
+    own[f"{head}eh_proj.weight"] = torch.eye(hidden, 2 * hidden, dtype=torch.bfloat16)
+    save_file({**tensors, **own}, file)
+    (folder / "config.json").write_text(json.dumps({**config, "num_nextn_predict_layers": 1}))
+    return folder
+
+
+def add_adapter(model, folder, targets, rank=16):
+    """Writes a seeded adapter as PEFT does. Returns a copy of the model with it merged in."""
+    merged, tensors, generator = copy.deepcopy(model), {}, torch.Generator().manual_seed(0)
+    for name, layer in merged.named_modules():
+        if name.endswith(targets):
+            shapes = (rank, layer.in_features), (layer.out_features, rank)
+            a, b = ((0.06 * torch.randn(s, generator=generator)).bfloat16() for s in shapes)
+            tensors[f"base_model.model.{name}.lora_A.weight"] = a
+            tensors[f"base_model.model.{name}.lora_B.weight"] = b
+            layer.weight.data += 2 * b.float() @ a.float()
+    folder.mkdir()
+    save_file(tensors, folder / "adapter_model.safetensors")
+    config = {"peft_type": "LORA", "r": rank, "lora_alpha": 2 * rank, "target_modules": targets}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    return merged
