@@ -80,7 +80,7 @@ ATTRIBUTES = {
     _UPDATES: "tp_worker tp_cpu_group offload_tags memory_saver_adapter",
     f"{_UPDATER}:WeightUpdater": "_model_update_group custom_weight_loaders",
     ".model_executor.model_runner:ModelRunner": "model model_config kv_cache_dtype weight_updater",
-    ".configs.model_config:ModelConfig": "hf_config is_draft_model model_path quantization revision",
+    ".configs.model_config:ModelConfig": "hf_config is_draft_model model_path quantization",
     ".layers.linear:LinearBase": "input_size output_size params_dtype quant_method",
     ".layers.linear:ColumnParallelLinear": "use_presharded_weights",
     ".layers.linear:MergedColumnParallelLinear": "output_sizes",
@@ -93,7 +93,7 @@ ATTRIBUTES = {
         "cast_x_before_out_mul fp32_residual has_weight hidden_size override_orig_dtype "
         "variance_epsilon variance_size_override"
     ),
-    ".layers.quantization.kv_cache:BaseKVCacheMethod": "k_scale v_scale k_scale_float v_scale_float",
+    ".layers.quantization.kv_cache:BaseKVCacheMethod": "k_scale k_scale_float v_scale_float",
     ".layers.moe.utils:SharedExpertsConfig": "num_fused_shared_experts",
     ".models.qwen3_moe:Qwen3MoeAttention": "compatible_with_fused_kv_buffer q_norm q_size",
 }

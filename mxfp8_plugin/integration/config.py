@@ -138,10 +138,9 @@ class Mxfp8Config(Fp8Config):
     def get_quant_method(self, layer: nn.Module, prefix: str) -> Any:
         from sglang.srt.layers.linear import LinearBase
         from sglang.srt.layers.moe.fused_moe_triton import FusedMoE
-        from sglang.srt.layers.quantization.unquant import UnquantizedLinearMethod
         from sglang.srt.layers.radix_attention import RadixAttention
 
-        from mxfp8_plugin.integration.linear import Mxfp8LinearMethod
+        from mxfp8_plugin.integration.linear import Mxfp8LinearMethod, plain_method
         from mxfp8_plugin.integration.method import mark_left_out
         from mxfp8_plugin.integration.moe import Mxfp8MoEMethod
 
@@ -153,4 +152,4 @@ class Mxfp8Config(Fp8Config):
         if reason is None or reason == UNKNOWN:
             return (Mxfp8MoEMethod if is_moe else Mxfp8LinearMethod)(self, prefix)
         mark_left_out(layer, reason)
-        return None if is_moe else UnquantizedLinearMethod()
+        return None if is_moe else plain_method(self)

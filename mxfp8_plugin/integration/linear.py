@@ -19,6 +19,13 @@ from mxfp8_plugin.integration.shapes import check_shape, linear_shape, shard_of
 from mxfp8_plugin.update.rehearsal import current_rehearsal
 
 
+def plain_method(quant_config: Planner) -> Any:
+    """DeepSeek and GLM ask a shared expert's down_proj for its config if gate_up_proj has one."""
+    method = UnquantizedLinearMethod()
+    method.quant_config = quant_config
+    return method
+
+
 # Not an Fp8LinearMethod: SGLang would read the weights as its own format.
 class Mxfp8LinearMethod(Mxfp8Method, LinearMethodBase):
     kind = "dense"
@@ -43,7 +50,8 @@ class Mxfp8LinearMethod(Mxfp8Method, LinearMethodBase):
     ) -> None:
         if input_size_per_partition % BLOCK:
             sizes = input_size_per_partition, output_partition_sizes, input_size, output_size
-            self._leave_unquantized(layer, UnquantizedLinearMethod(), *sizes, params_dtype, **extra)
+            plain = plain_method(self.quant_config)
+            self._leave_unquantized(layer, plain, *sizes, params_dtype, **extra)
             return
         stock_loader = extra["weight_loader"]
 
@@ -73,7 +81,7 @@ class Mxfp8LinearMethod(Mxfp8Method, LinearMethodBase):
     def hand_back(self, layer: Any, reason: str) -> None:
         """Leave a layer unquantized after all, before anything is loaded into it."""
         self.weights.pop().release(layer.params_dtype)
-        layer.quant_method = UnquantizedLinearMethod()
+        layer.quant_method = plain_method(self.quant_config)
         mark_left_out(layer, reason)
 
     def apply(self, layer: nn.Module, x: Any, bias: Tensor | None = None) -> Any:

@@ -5,8 +5,8 @@ import torch
 
 from mxfp8_kernels import quantize, reference
 from mxfp8_plugin.integration import review
-from support.layers import convert, load, loaded_model, served_weights
-from support.models import ARCHITECTURES, architecture_checkpoint, gpt_oss_checkpoint
+from support.layers import load, loaded_model, served_weights
+from support.models import ARCHITECTURES, architecture_checkpoint, convert, gpt_oss_checkpoint
 
 
 def check(served, stock):

@@ -16,9 +16,11 @@ from mxfp8_plugin.integration.review import quantized_layers
 from support import zoo
 from support.additions import add_adapter
 from support.host_kernels import Unpinned
-from support.layers import convert, differences, load, loaded_model, update
-from support.runner import TOLERANCE, error, reference_logprobs, running, served_logprobs
+from support.layers import differences, load, loaded_model, update
+from support.models import convert
+from support.runner import error, reference_logprobs, running, served_logprobs
 from support.updates import tensors_of
+from support.zoo import TOLERANCE
 
 MXFP8 = {"quantization": "mxfp8", "dtype": "float32"}
 LORA = {"enable_lora": True, "max_lora_rank": 16, "lora_backend": "torch_native"}

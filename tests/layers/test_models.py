@@ -12,16 +12,18 @@ from mxfp8_kernels import quantize
 from mxfp8_kernels.formats import Activation
 from mxfp8_plugin.integration.review import quantized_layers
 from support import zoo
-from support.layers import convert, differences, update
+from support.layers import differences, update
+from support.models import convert
+from support.replies import typical_distance
 from support.runner import (
     SEQUENCES,
-    TOLERANCE,
     error,
     reference_logprobs,
     running,
     served_logprobs,
 )
 from support.updates import tensors_of
+from support.zoo import TOLERANCE
 
 # The options that each one's experts must have, and so be shown to need.
 OPTIONS = {
@@ -104,11 +106,6 @@ def test_serialized_matches(case, weight_only, tmp_path, caplog):
         assert len(list(quantized_layers(runner.model))) == layers
         assert error(served_logprobs(runner), want) < TOLERANCE
     assert "quantized as it loaded" not in caplog.text
-
-
-def typical_distance(got, want):
-    """The median, because a token that changes its experts is far off in any arithmetic."""
-    return (got - want).norm(dim=-1).median().item()
 
 
 def check_near(name, model, path, **flags):

@@ -50,6 +50,17 @@ def test_each_rank_keeps_its_share(model, compute, rank, ep_size, serialized):
         assert torch.equal(live(layer, index), pack(quantize(w), compute).dequantize())
 
 
+@pytest.mark.parametrize("ep_size", [1, 2])
+def test_a_rank_quantizes_only_what_it_keeps(model, monkeypatch, ep_size):
+    sizes = []
+    monkeypatch.setattr(
+        "mxfp8_plugin.weights.quantize", lambda w: sizes.append(w.numel()) or quantize(w)
+    )
+    with on_rank(model, 1, tp_size=2, ep_size=ep_size) as config:
+        load(experts(config))
+    assert 2 * sum(sizes) == GATE.numel() + UP.numel() + DOWN.numel()
+
+
 def test_a_missing_expert_stops_start_up(model):
     with on_rank(model) as config, pytest.raises(ValueError, match="local expert 3, row 0"):
         load(experts(config), count=3)

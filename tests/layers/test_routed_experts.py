@@ -1,4 +1,4 @@
-"""DeepSeek-V3 and its kin: latent attention, routed scaling, shared experts and prediction heads."""
+"""DeepSeek-V3 and its kin: latent attention, routed scaling, shared experts, prediction heads."""
 
 import pytest
 import torch
@@ -11,16 +11,17 @@ from mxfp8_plugin.integration.transaction import Refused
 from mxfp8_plugin.trainer import quantize_weights
 from support import zoo
 from support.additions import add_prediction_head
-from support.layers import convert, load, loaded_model, update
+from support.layers import load, loaded_model, update
+from support.models import convert
 from support.runner import (
     SEQUENCES,
-    TOLERANCE,
     error,
     reference_logprobs,
     running,
     served_logprobs,
 )
 from support.updates import tensors_of
+from support.zoo import TOLERANCE
 
 MXFP8 = {"quantization": "mxfp8", "dtype": "float32"}
 ATTENTION = "model.layers.0.self_attn"
@@ -99,7 +100,9 @@ def test_plain_experts_that_the_cpu_would_get_wrong_are_refused(
 
 
 @pytest.mark.parametrize("serialized", [False, True])
-@pytest.mark.parametrize("ignored", [None, "shared_experts", "layers.1.mlp.experts"])
+@pytest.mark.parametrize(
+    "ignored", [None, "shared_experts", "shared_experts.down_proj", "layers.1.mlp.experts"]
+)
 def test_a_shared_expert_joins_the_routed_ones_only_in_their_format(
     deepseek, tmp_path, monkeypatch, ignored, serialized
 ):
@@ -111,6 +114,16 @@ def test_a_shared_expert_joins_the_routed_ones_only_in_their_format(
     with running(path, enforce_shared_experts_fusion=True, **MXFP8) as runner:
         assert runner.model.model.layers[0].mlp.experts.num_experts == (8 if ignored else 9)
         check(runner, model, kept=f"kv_b_proj|{ignored}")
+
+
+def test_the_load_balancer_moves_an_experts_scales_with_it(deepseek, compute):
+    with loaded_model(deepseek[1], **MXFP8) as model:
+        weights = model.model.layers[1].mlp.experts.quant_method.weights
+        before = [weight.packed().dequantize() for weight in weights]
+        for tensor in model.routed_experts_weights_of_layer[1]:
+            tensor.view(torch.uint8).copy_(tensor.view(torch.uint8).roll(1, 0))
+        for weight, values in zip(weights, before, strict=True):
+            assert torch.equal(weight.packed().dequantize(), values.roll(1, 0))
 
 
 def test_an_update_is_refused_though_the_model_hides_the_loaders_error(tmp_path):

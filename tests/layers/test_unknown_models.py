@@ -3,10 +3,14 @@
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from sglang.srt.models.llama import LlamaForCausalLM, LlamaMLP
 
+from mxfp8_plugin.integration.review import quantized_layers
 from support import zoo
-from support.runner import TOLERANCE, error, reference_logprobs, running, served_logprobs
+from support.models import SIZES, convert
+from support.runner import error, reference_logprobs, running, served_logprobs
+from support.zoo import TOLERANCE
 
 DOWN = r"model\.layers\.0\.mlp\.down_proj"
 READ = rf"{DOWN}\.weight is quantized, but the model reads it directly.*MXFP8_IGNORE=down_proj"
@@ -39,6 +43,18 @@ def with_down_proj(monkeypatch, down):
         return down(self.down_proj, self.act_fn(self.gate_up_proj(x)[0]))
 
     monkeypatch.setattr(LlamaMLP, "forward", forward)
+
+
+@pytest.mark.parametrize("serialized", [False, True])
+def test_an_architecture_that_only_transformers_knows_serves(tmp_path, serialized):
+    config = transformers.SmolLM3Config(**SIZES, attention_bias=True)
+    model = zoo.seeded(transformers.SmolLM3ForCausalLM, config)
+    path = zoo.save(model, "smollm3", tmp_path / "bf16", served="float32")
+    path = convert(path, tmp_path / "mxfp8") if serialized else path
+    with running(path, quantization="mxfp8", dtype="float32") as runner:
+        assert type(runner.model).__name__ == "TransformersForCausalLM"
+        assert len(list(quantized_layers(runner.model))) == 14
+        assert error(served_logprobs(runner), reference_logprobs(zoo.rounded(model))) < TOLERANCE
 
 
 READERS = {

@@ -15,7 +15,6 @@ from sglang.srt.plugins import load_plugins
 from sglang.srt.runtime_context import SpawnRanks, publish, reset_context
 from sglang.srt.server_args import ServerArgs
 
-from mxfp8_evals.cli import main
 from mxfp8_kernels import quantize
 from mxfp8_plugin.checkpoint.encoded import encode
 from mxfp8_plugin.checkpoint.mapped import MappedCheckpoint
@@ -87,11 +86,6 @@ def served_weights(model):
 def load(path, **flags):
     with loaded_model(path, **flags) as model:
         return served_weights(model)
-
-
-def convert(source, target, *flags):
-    assert main(["quantize", str(source), str(target), "--device", "cpu", *flags]) == 0
-    return target
 
 
 def update(model, tensors, **options):

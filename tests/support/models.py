@@ -83,6 +83,13 @@ def architecture_checkpoint(folder, kind, sizes, seed=0):
     return folder
 
 
+def convert(source, target, *flags):
+    from mxfp8_evals.cli import main
+
+    assert main(["quantize", str(source), str(target), "--device", "cpu", *flags]) == 0
+    return target
+
+
 def gpt_oss_checkpoint(folder):
     """With biases and clamps that matter."""
     from safetensors.torch import load_file, save_file

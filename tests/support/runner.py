@@ -21,8 +21,6 @@ from support.targets import ON_GPU
 _DRIVER = "model_batch" if importlib.util.find_spec("sglang.benchmark.model_batch") else "one_batch"
 driver = importlib.import_module(f"sglang.benchmark.{_DRIVER}")
 
-# In float32 and weight-only, nothing but the order of sums differs from transformers.
-TOLERANCE = 1e-4
 _TOKENS = torch.randint(3, 250, (8, 48), generator=torch.Generator().manual_seed(0)).tolist()
 _DECODED = 3
 # The last tokens of each are decoded, and the others prefilled.

@@ -50,7 +50,7 @@ class Server:
         )
         return reply["choices"][0]["message"]["content"]
 
-    def generate(self, prompts, new_tokens=1, top=0, **sampling):
+    def generate(self, prompts, new_tokens=1, top=0, adapter=None, **sampling):
         """Greedy continuations, with logprobs for every position but the first."""
         replies = self.ask(
             "/generate",
@@ -64,6 +64,7 @@ class Server:
             return_logprob=True,
             logprob_start_len=0,
             top_logprobs_num=top,
+            lora_path=adapter,
         )
         # SGLang reports a prompt's highest token id as 0, so the prompts are passed on as sent.
         return [{**r["meta_info"], "prompt": p} for r, p in zip(replies, prompts, strict=True)]

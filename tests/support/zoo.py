@@ -14,7 +14,11 @@ from safetensors.torch import load_file, save_file
 from mxfp8_kernels import quantize
 from support.models import SIZES
 
-_PROJECTION = r"(layers|blocks)\.\d+\..*(_proj|_mqa|put_linear|dense|fc[12]|qkv|\.proj)(\.weight)?$|merger.*(mlp|linear_fc)"
+# Of a logprob. In float32 and weight-only, only the order of sums differs from `rounded`.
+TOLERANCE = 1e-4
+
+_PROJECTION = r"(layers|blocks)\.\d+\..*(_proj|_mqa|put_linear|dense|fc[12]|qkv|\.proj)(\.weight)?$"
+_PROJECTION += r"|merger\.mlp"
 
 
 class Kind(NamedTuple):
