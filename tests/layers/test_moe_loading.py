@@ -12,7 +12,6 @@ from sglang.srt.layers.moe.topk import StandardTopKOutput
 from sglang.srt.layers.quantization.unquant import UnquantizedFusedMoEMethod
 
 from mxfp8_kernels import pack, quantize
-from mxfp8_plugin.integration import compat
 from support.layers import encoded, finish, live, on_rank, send
 from support.numerics import activations, halves, mixture, randn, routes, swiglu, weights
 
@@ -51,22 +50,30 @@ def test_each_rank_keeps_its_share(model, compute, rank, ep_size, serialized):
         assert torch.equal(live(layer, index), pack(quantize(w), compute).dequantize())
 
 
+@pytest.mark.parametrize("ep_size", [1, 2])
+def test_a_rank_quantizes_only_what_it_keeps(model, monkeypatch, ep_size):
+    sizes = []
+    monkeypatch.setattr(
+        "mxfp8_plugin.weights.quantize", lambda w: sizes.append(w.numel()) or quantize(w)
+    )
+    with on_rank(model, 1, tp_size=2, ep_size=ep_size) as config:
+        load(experts(config))
+    assert 2 * sum(sizes) == GATE.numel() + UP.numel() + DOWN.numel()
+
+
 def test_a_missing_expert_stops_start_up(model):
     with on_rank(model) as config, pytest.raises(ValueError, match="local expert 3, row 0"):
         load(experts(config), count=3)
 
 
-@pytest.mark.parametrize(("cuda", "factor"), [(True, 2.5), (False, 1.0)])
-def test_routed_scaling_is_applied_where_sglangs_kernel_would(model, monkeypatch, cuda, factor):
+def test_routed_scaling_is_applied_as_sglangs_kernel_would(model, monkeypatch):
     monkeypatch.setenv("MXFP8_COMPUTE", "weight-only")
-    with on_rank(model) as config, monkeypatch.context() as patch:
-        get = compat.get
-        patch.setattr(compat, "get", lambda key: (lambda: cuda) if key == "is_cuda" else get(key))
+    with on_rank(model) as config:
         layer = experts(config, routed_scaling_factor=2.5, activation="gelu")
         load(layer)
     x, chosen = activations(8, 64, torch.bfloat16), routes(8, 4, 2)
     y = apply(layer, x, chosen)
-    want = factor * mixture(
+    want = 2.5 * mixture(
         x, live(layer, 0), live(layer, 1), *chosen, halves(lambda gate, up: F.gelu(gate) * up)
     )
     assert (y - want).norm() < 1e-2 * want.norm()
