@@ -1,10 +1,12 @@
 """Which of a served model's layers are quantized: the checkpoint's and the user's say."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from itertools import takewhile
 
+from mxfp8_kernels.formats import MXFP8, Packing
 from mxfp8_plugin.checkpoint.dialects.base import Dialect
 from mxfp8_plugin.checkpoint.manifest import Matrix
 from mxfp8_plugin.layer_names import Part, all_or_none, experts_of, module_of
@@ -40,7 +42,7 @@ def _names_in_draft(module: str, depth: int) -> list[str]:
 
 
 class Coverage:
-    """A wrong match here cannot give wrong weights: any layer can load MXFP8 and floats alike."""
+    """A wrong match here cannot give wrong weights: a layer refuses what it cannot load."""
 
     def __init__(
         self,
@@ -87,6 +89,12 @@ class Coverage:
         names = [(matrix.module, layer) for matrix in stored] or parts
         skipped = {part[0]: not self._dialect.quantizes(*part) for part in names}
         return "left out by the config" if all_or_none(layer, "left out", skipped) else None
+
+    def packing(self, experts: str) -> Packing:
+        """How that layer of experts is stored, under groups that divide all of its own."""
+        stored = [matrix.packing for matrix in self._nearest(experts_of(experts) or experts)]
+        group = math.gcd(*(packing.group for packing in stored))
+        return stored[0]._replace(group=group) if stored else MXFP8
 
     def _find(self, layer: str, parts: Sequence[Part]) -> list[Matrix]:
         if experts := experts_of(layer):

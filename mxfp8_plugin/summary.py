@@ -27,7 +27,7 @@ class Summary:
         for weight in weights:
             self.backends.setdefault(kind, set()).add(weight.backend)
             self.packed_bytes += weight.nbytes
-            self.sixteen_bit_bytes += 2 * weight.data.numel()
+            self.sixteen_bit_bytes += 2 * weight.shape.numel()
 
     def leave_out(self, name: str, reason: str) -> None:
         self.left_out.setdefault(reason, []).append(name)

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 # Elements handled at a time. This bounds the work space, whatever the size of the tensor.
-_CHUNK = {"cpu": 1 << 19, "cuda": 1 << 24}
+_CHUNK = {"cpu": 1 << 19, "cuda": 1 << 24, "xpu": 1 << 24}
 WORK_SPACE_BYTES = 3 * _CHUNK["cuda"]  # a chunk quantized, and folded
 _MOST_THREADS = 8  # more do not move memory faster
 _SMALLEST_STAGED_BYTES = 1 << 20
 
 
-def row_chunks(rows: int, k: int, device: torch.device) -> Iterator[slice]:
-    step = max(1, _CHUNK[device.type] // max(1, k))
+def row_chunks(rows: int, k: int, device: torch.device, together: int = 1) -> Iterator[slice]:
+    step = together * max(1, _CHUNK[device.type] // max(1, k * together))
     return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
 
 

@@ -2,23 +2,32 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from mxfp8_kernels import MXTensor, PackedTensor, quantize
-from mxfp8_kernels.backends.selection import Plan
-from mxfp8_kernels.formats import BLOCK, E4M3, FLOAT_DTYPES
-from mxfp8_kernels.quantization import lay_out
+from mxfp8_kernels.formats import (
+    BLOCK,
+    E4M3,
+    FLOAT_DTYPES,
+    MXFP8,
+    Packing,
+    decode_rows,
+    layout_for,
+    read_rows,
+    write_rows,
+)
+from mxfp8_kernels.layouts import Rows
+from mxfp8_kernels.quantization import encode_rows
 from mxfp8_plugin.checkpoint.encoded import Encoded
 from mxfp8_plugin.transfer import row_chunks, upload
 
 # From here on a value rounds up to 2^128, which no float32 holds.
 _TOO_LARGE = 1.9375 * 2.0**127
 
-# Gives a slice of some new rows, counted from the first of them.
-_Source = Callable[[slice], MXTensor]
+# Gives a slice of some new rows, counted from the first of them, as `write_rows` takes it.
+_Source = Callable[[slice], Rows]
 
 
 def largest_magnitude(tensor: Tensor) -> float:
@@ -30,7 +39,7 @@ def largest_magnitude(tensor: Tensor) -> float:
 
 
 def check_quantizable(name: str, weight: Tensor) -> None:
-    """Raise ValueError unless this float or MXFP8 tensor is fit to serve, without moving it."""
+    """Raise ValueError unless this float or quantized tensor is fit to serve, without moving it."""
     if isinstance(weight, Encoded):
         weight.checked(weight.device)
     elif weight.dtype not in FLOAT_DTYPES:
@@ -52,52 +61,58 @@ def first_gap(ranges: Iterable[range]) -> int:
     return reached
 
 
-def _values(live: PackedTensor) -> Tensor:
-    """Offloading may leave the scales on another device than the elements."""
-    return replace(live, scales=live.scales.to(live.data.device)).dequantize()
-
-
 class LiveWeight:
     """A layer's packed weight, written in place by rows. Experts' rows are numbered end to end.
 
     `storage` is asked each time, because the host may move a layer's tensors between devices.
     """
 
-    def __init__(self, storage: Callable[[], PackedTensor]) -> None:
-        self.storage = storage
+    def __init__(self, storage: Callable[[], PackedTensor], packing: Packing = MXFP8) -> None:
+        self.storage, self.packing = storage, packing
         self._loaded: set[range] = set()
 
+    def check(self, name: str, weight: Tensor) -> None:
+        """Raise what `receive` would, without moving the tensor."""
+        self._check_format(name, weight)
+        check_quantizable(name, weight)
+
     def receive(self, name: str, rows: range, weight: Tensor) -> None:
-        """Check all of a float or MXFP8 tensor, then write it. Threads may write different rows."""
-        self._write(rows, self._checked(name, weight))
+        """Check all of a tensor, then write it. Threads may write different rows."""
+        self._write(name, rows, self._checked(name, weight))
 
     def holds(self, name: str, rows: range, weight: Tensor) -> bool:
         """Whether `receive` would change no value."""
-        pairs = self._live_and_new(rows, self._checked(name, weight))
-        return all(torch.equal(_values(live), new.dequantize()) for live, new in pairs)
+        source = self._checked(name, weight)
+        return all(
+            torch.equal(self._values(place), decode_rows(source(part)))
+            for part, place in self._chunks(rows)
+        )
 
     def export(self) -> MXTensor:
         """The values as plain MXFP8 on the host, from which `receive` makes the same again."""
+        if self.packing != MXFP8:
+            raise ValueError(f"{self.packing} experts cannot be saved as sharded state")
         *leading, k = self.storage().shape
         data = torch.empty((*leading, k), dtype=E4M3, device="cpu")
         scales = torch.empty((*leading, k // BLOCK), dtype=torch.uint8, device="cpu")
-        for part, live in self._chunks(range(math.prod(leading))):
-            q = quantize(_values(live))
+        for part, _ in self._chunks(range(math.prod(leading))):
+            q = quantize(self._values(part))
             data.flatten(0, -2)[part], scales.flatten(0, -2)[part] = q.data, q.scales
         return MXTensor(data, scales)
 
     def fill_randomly(self) -> None:
-        """For dummy loading: small values, as SGLang gives unquantized weights."""
-        data = self.storage().data
+        """For dummy loading, which is always MXFP8: small values, as SGLang gives the others."""
+        live = self.storage()
+        data = live.data
         generator = torch.Generator(data.device).manual_seed(0)
 
-        def random_rows(part: slice) -> MXTensor:
+        def random_rows(part: slice) -> Rows:
             values = torch.empty(
                 (part.stop - part.start, data.shape[-1]), dtype=torch.bfloat16, device=data.device
             )
-            return quantize(values.uniform_(-1e-3, 1e-3, generator=generator))
+            return encode_rows(quantize(values.uniform_(-1e-3, 1e-3, generator=generator)), live)
 
-        self._write(range(data.shape[:-1].numel()), random_rows)
+        self._write("a dummy weight", range(data.shape[:-1].numel()), random_rows)
 
     def check_complete(self, layer_name: str) -> None:
         """Raise ValueError if a row was never written."""
@@ -110,31 +125,51 @@ class LiveWeight:
                 "this model or --load-format writes past the layer's weight loader"
             )
 
+    def _check_format(self, name: str, weight: Tensor) -> None:
+        """Only MXFP8 can be made here from floats, and nothing from another format."""
+        packing = self.packing
+        if not isinstance(weight, Encoded):
+            if packing != MXFP8:
+                raise ValueError(f"{name} is {weight.dtype}, but is served as {packing}: send that")
+        elif weight.packing.items != packing.items:
+            raise ValueError(f"{name} is {weight.packing}, but is served as {packing}")
+        elif packing.scales != torch.uint8:
+            kept = self._kept_scales(weight.scales).repeat_interleave(packing.group // BLOCK, -1)
+            if not torch.equal(kept.float().nan_to_num(), weight.scales.float().nan_to_num()):
+                raise ValueError(
+                    f"{name} has finer scales than its layer, whose are {packing.scales} "
+                    f"for each {packing.group} columns"
+                )
+
+    def _kept_scales(self, scales: Tensor) -> Tensor:
+        return scales[:, :: self.packing.group // BLOCK].to(self.packing.scales)
+
     def _checked(self, name: str, weight: Tensor) -> _Source:
-        device = self.storage().data.device
-        if isinstance(weight, Encoded):
-            q = weight.checked(device)
-            return lambda part: MXTensor(q.data[part], q.scales[part])
-        floats = upload(weight.detach(), device)
-        check_quantizable(name, floats)
-        return lambda part: quantize(floats[part])
-
-    def _chunks(self, rows: range) -> Iterator[tuple[slice, PackedTensor]]:
-        """Views of these rows, and which of them each is."""
+        self._check_format(name, weight)
         live = self.storage()
-        data, scales = (t.detach().flatten(0, live.data.ndim - 2) for t in (live.data, live.scales))
-        for part in row_chunks(len(rows), data.shape[1], data.device):
-            place = slice(rows.start + part.start, rows.start + part.stop)
-            yield part, PackedTensor(data[place], scales[place], live.compute, live.backend)
+        if not isinstance(weight, Encoded):
+            floats = upload(weight.detach(), live.data.device)
+            check_quantizable(name, floats)
+            return lambda part: encode_rows(quantize(floats[part]), live)
+        data, scales = weight.checked(live.data.device)
+        if self.packing == MXFP8:
+            return lambda part: encode_rows(MXTensor(data[part], scales[part]), live)
+        return lambda part: Rows(data[part], self._kept_scales(scales[part]))
 
-    def _live_and_new(
-        self, rows: range, source: _Source
-    ) -> Iterator[tuple[PackedTensor, PackedTensor]]:
-        for part, live in self._chunks(rows):
-            yield live, lay_out(source(part), Plan(live.compute, live.backend))
+    def _chunks(self, rows: range) -> Iterator[tuple[slice, slice]]:
+        """Each counted from the first of these rows, and from the weight's."""
+        live = self.storage()
+        together = layout_for(live).row_multiple
+        for part in row_chunks(len(rows), live.shape[-1], live.data.device, together):
+            yield part, slice(rows.start + part.start, rows.start + part.stop)
 
-    def _write(self, rows: range, source: _Source) -> None:
-        for live, new in self._live_and_new(rows, source):
-            live.data.copy_(new.data)
-            live.scales.copy_(new.scales)
+    def _values(self, place: slice) -> Tensor:
+        return decode_rows(read_rows(self.storage(), place))
+
+    def _write(self, name: str, rows: range, source: _Source) -> None:
+        for part, place in self._chunks(rows):
+            try:
+                write_rows(self.storage(), place.start, source(part))
+            except ValueError as error:
+                raise ValueError(f"{name}: {error}") from None
         self._loaded.add(rows)

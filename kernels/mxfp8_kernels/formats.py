@@ -129,6 +129,21 @@ class PackedTensor:
         return decode_rows(read_rows(self, everything), dtype).view(self.shape)
 
 
+class Packing(NamedTuple):
+    """A format of weights: the types of its items and scales, and the columns under a scale."""
+
+    items: torch.dtype = E4M3
+    scales: torch.dtype = torch.uint8
+    group: int = BLOCK
+
+    def __str__(self) -> str:
+        return _PACKING_NAMES[self.items]
+
+
+MXFP8, MXFP4 = Packing(), Packing(torch.uint8)
+_PACKING_NAMES = {E4M3: "MXFP8", torch.uint8: "MXFP4", torch.int32: "INT4"}
+
+
 def layout_for(weight: PackedTensor) -> Plain:
     return layout_of(weight.compute, weight.backend)
 

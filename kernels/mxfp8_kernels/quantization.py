@@ -7,18 +7,19 @@ from mxfp8_kernels import device, reference
 from mxfp8_kernels.backends.selection import Plan, select
 from mxfp8_kernels.formats import (
     BLOCK,
-    E4M3,
     E4M3_NAN,
     E8M0_NAN,
     FLOAT_DTYPES,
+    MXFP8,
     ROUNDINGS,
     FoldedTensor,
     MXTensor,
     PackedTensor,
+    Packing,
     layout_for,
     write_rows,
 )
-from mxfp8_kernels.layouts import Rows, layout_of, row_spans
+from mxfp8_kernels.layouts import Rows, elements_per_item, layout_of, row_spans
 from mxfp8_kernels.triton import quantize as kernels
 
 _GROUP_SIZES = (32, 64, 96, 128)
@@ -78,10 +79,17 @@ def encode_rows(q: MXTensor, weight: PackedTensor) -> Rows:
     return Rows(folded.data, folded.scales[:, None])
 
 
-def allocate(shape: tuple[int, ...], plan: Plan, where: torch.device) -> PackedTensor:
-    """Zero weights, for `write_rows`."""
-    scales = layout_of(*plan).new_scales(shape, where)
-    return PackedTensor(torch.zeros(shape, dtype=E4M3, device=where), scales, *plan)
+def allocate(
+    shape: tuple[int, ...], plan: Plan, where: torch.device, packing: Packing = MXFP8
+) -> PackedTensor:
+    """Zero weights, for `write_rows`. Another packing needs a plan from `weight_only.plan_for`."""
+    *rows, k = shape
+    items = (*rows, k // elements_per_item(packing.items))
+    if packing == MXFP8:
+        scales = layout_of(*plan).new_scales(shape, where)
+    else:
+        scales = torch.zeros((*rows, k // packing.group), dtype=packing.scales, device=where)
+    return PackedTensor(torch.zeros(items, dtype=packing.items, device=where), scales, *plan)
 
 
 def check_finite(q: MXTensor) -> None:

@@ -17,11 +17,17 @@ def dense_row_counts(weight: PackedTensor, dtype: torch.dtype) -> list[int]:
     return sorted({*QUANTIZER_ROW_COUNTS, *first.values()})
 
 
-def expert_token_counts(experts: int, top_k: int, most_tokens: int) -> list[int]:
-    """No class of the MoE's kernels is narrower than these steps."""
-    last = min(most_tokens, max(_MOST_ROWS_PER_EXPERT * experts // top_k, 4096))
+def expert_token_counts(
+    weight: PackedTensor, dtype: torch.dtype, top_k: int, most_tokens: int
+) -> list[int]:
+    """No class of our own kernels is narrower than the doubling steps. A library's may be."""
+    last = min(most_tokens, max(_MOST_ROWS_PER_EXPERT * len(weight.data) // top_k, 4096))
     steps = (start << i for i in range(last.bit_length()) for start in (1, 3))
-    return sorted({min(count, last) for count in steps})
+    counts = {min(count, last) for count in steps}
+    if weight.backend == "deep_gemm":
+        falling, variant = range(most_tokens, 0, -1), BACKENDS[weight.backend].variant
+        counts.update({variant(count * top_k, weight, dtype): count for count in falling}.values())
+    return sorted(counts)
 
 
 def even_routes(

@@ -12,6 +12,7 @@ from mxfp8_kernels.formats import (
     FLOAT_DTYPES,
     PackedTensor,
     decode_rows,
+    decode_scales,
     write_rows,
 )
 from mxfp8_kernels.layouts import Rows, elements_per_item, row_spans
@@ -27,8 +28,7 @@ _FORMATS = {
 }
 
 
-def plan_for(where: torch.device) -> Plan:
-    gpu = device.describe(where)
+def plan_for(gpu: device.Device) -> Plan:
     return select(gpu, "weight-only", "auto" if gpu.kind == "cpu" else "marlin")
 
 
@@ -59,11 +59,20 @@ def _checked_scales(data: Tensor, scales: Tensor | None) -> Tensor:
     return scales.detach()
 
 
-def check_rows(rows: Rows) -> None:
-    """Raise ValueError if a weight is NaN or past float32. Waits for the device."""
-    if rows.scales.dtype == torch.uint8 and rows.scales.max() == E8M0_NAN:
+def check_four_bit(rows: Rows) -> None:
+    """Raise ValueError if a weight is NaN or past float32. No element is, so the scales tell."""
+    scales = rows.scales
+    if scales.dtype == torch.uint8 and scales.max() == E8M0_NAN:
         raise ValueError("a scale is NaN (byte 255): the source held NaN or Inf, or is damaged")
-    if not decode_rows(rows).isfinite().all():
+    factors = decode_scales(scales) if scales.dtype == torch.uint8 else scales.float()
+    if not (8 * factors).isfinite().all():
+        raise ValueError("a scale is NaN, Inf or too large for float32")
+
+
+def _check_rows(rows: Rows) -> None:
+    if elements_per_item(rows.data.dtype) > 1:
+        check_four_bit(rows)
+    elif not decode_rows(rows).isfinite().all():
         raise ValueError("a weight is NaN, Inf or too large for float32")
 
 
@@ -85,10 +94,10 @@ def pack_weight_only(data: Tensor, scales: Tensor | None = None) -> PackedTensor
         raise ValueError(f"weights must be [N, K] or [experts, N, K], not {list(data.shape)}")
     data, scales = data.detach(), _checked_scales(data, scales)
     storage = (tensor.new_empty(tensor.shape) for tensor in (data, scales))
-    packed = PackedTensor(next(storage), next(storage), *plan_for(data.device))
+    packed = PackedTensor(next(storage), next(storage), *plan_for(device.describe(data.device)))
     data, scales = data.flatten(0, -2), scales.flatten(0, -2)
     for part in row_spans(len(data), packed.shape[-1]):
         rows = Rows(data[part].contiguous(), scales[part])
-        check_rows(rows)
+        _check_rows(rows)
         write_rows(packed, part.start, rows)
     return packed

@@ -1,9 +1,9 @@
-"""An MXFP8 weight that passes for the bfloat16 one that it stands for.
+"""A quantized weight that passes for the bfloat16 one that it stands for.
 
 Each model has loading code of its own, which renames, splits and skips tensors, and most of it
 knows nothing of scales. Handed one of these under the weight's plain name, it cannot lose them.
 Slices stay encoded, so a rank reads only its share and a quantized layer gets the stored bytes.
-Any other operation sees the decoded values, which bfloat16 holds exactly.
+Any other operation sees the decoded values, which bfloat16 holds exactly unless they are INT4.
 """
 
 from collections.abc import Sequence
@@ -15,10 +15,17 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from mxfp8_kernels import MXTensor
-from mxfp8_kernels.formats import BLOCK, E4M3
+from mxfp8_kernels.formats import BLOCK, E4M3, MXFP8, Packing, decode_rows
+from mxfp8_kernels.layouts import Rows, elements_per_item
 from mxfp8_kernels.quantization import check_finite
+from mxfp8_kernels.weight_only import check_four_bit
 from mxfp8_plugin.checkpoint.files import CheckpointError
-from mxfp8_plugin.checkpoint.storage import element_shape, plain_scales
+from mxfp8_plugin.checkpoint.storage import (
+    element_shape,
+    four_bit_packing,
+    is_four_bit,
+    plain_scales,
+)
 from mxfp8_plugin.transfer import row_chunks, upload
 
 _aten = torch.ops.aten
@@ -34,15 +41,16 @@ _DECODE_CHUNK = 1 << 22
 
 
 class Encoded(Tensor):
-    elements: Tensor  # E4M3 [..., K]
-    scales: Tensor  # E8M0 bytes [..., ceil(K / 32)]
+    elements: Tensor  # E4M3 [..., K], or items of 4-bit elements as `pack_weight_only` takes them
+    scales: Tensor  # [..., ceil(K / 32)]: E8M0 bytes, or floats for INT4
     label: str  # says in errors where it came from
 
     __torch_function__: Any = torch._C._disabled_torch_function_impl
 
     def __new__(cls, elements: Tensor, scales: Tensor, label: str) -> "Encoded":
+        shape = *elements.shape[:-1], elements.shape[-1] * elements_per_item(elements.dtype)
         self = Tensor._make_wrapper_subclass(
-            cls, elements.shape, dtype=torch.bfloat16, device=elements.device
+            cls, shape, dtype=torch.bfloat16, device=elements.device
         )
         self.elements, self.scales, self.label = elements, scales, label
         return self
@@ -50,27 +58,31 @@ class Encoded(Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Encoded({self.label}, {list(self.shape)})"
 
-    def checked(self, device: torch.device) -> MXTensor:
-        """On `device`, known to be finite, and with K padded to whole blocks."""
-        data = upload(self.elements, device)
-        if padding := -data.shape[-1] % BLOCK:
+    @property
+    def packing(self) -> Packing:
+        return Packing(self.elements.dtype, self.scales.dtype)
+
+    def checked(self, device: torch.device) -> Rows:
+        """On `device`, known to be finite, as rows of whole blocks."""
+        data = torch.atleast_2d(upload(self.elements, device)).flatten(0, -2)
+        if padding := -self.shape[-1] % BLOCK:
             data = F.pad(data.view(torch.uint8), (0, padding)).view(E4M3)
-        q = MXTensor(data, self.scales.to(device))
+        rows = Rows(data, torch.atleast_2d(self.scales.to(device)).flatten(0, -2))
         try:
             if data.numel():
-                check_finite(q)
+                check_finite(MXTensor(*rows)) if data.dtype == E4M3 else check_four_bit(rows)
         except ValueError as error:
             raise CheckpointError(f"{self.label}: {error}") from None
-        return q
+        return rows
 
     def decoded(self, device: torch.device) -> Tensor:
-        q = self.checked(device)
-        out = torch.empty(q.shape, dtype=torch.bfloat16, device=device)
-        step = max(1, _DECODE_CHUNK // max(1, q.shape[-1]))
-        rows = (torch.atleast_2d(t).flatten(0, -2).split(step) for t in (out, q.data, q.scales))
-        for target, data, scales in zip(*rows, strict=True):
-            target.copy_(MXTensor(data, scales).dequantize())
-        return out[..., : self.shape[-1]].contiguous()
+        (data, scales), k = self.checked(device), self.shape[-1]
+        out = torch.empty((len(data), k), dtype=torch.bfloat16, device=device)
+        step = max(1, _DECODE_CHUNK // max(1, k))
+        for start in range(0, len(out) if k else 0, step):
+            part = slice(start, start + step)
+            out[part] = decode_rows(Rows(data[part], scales[part]))[:, :k]
+        return out.view(self.shape)
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -107,15 +119,19 @@ class Encoded(Tensor):
             return [Encoded(e, s, self.label) for e, s in zip(elements, scales, strict=True)]
         if func is _aten.slice.Tensor:
             start, stop, step = slice(*(*rest[1:], None, None, None)[:3]).indices(self.shape[-1])
-            if step == 1 and start % BLOCK == 0 and stop > start:
+            per_item = elements_per_item(self.elements.dtype)
+            whole = start % BLOCK == 0 and (per_item == 1 or stop % BLOCK == 0)
+            if step == 1 and whole and stop > start:
+                elements = self.elements[..., start // per_item : stop // per_item]
                 scales = self.scales[..., start // BLOCK : -(-stop // BLOCK)]
-                return Encoded(self.elements[..., start:stop], scales, self.label)
+                return Encoded(elements, scales, self.label)
         return None
 
 
 def _joined(parts: Sequence[Any], dim: int = 0) -> Encoded | None:
-    """Their rows end to end, if all are encoded."""
-    if not all(isinstance(p, Encoded) for p in parts) or dim % parts[0].ndim == parts[0].ndim - 1:
+    """Their rows end to end, if all are MXFP8."""
+    alike = all(isinstance(part, Encoded) and part.packing == MXFP8 for part in parts)
+    if not alike or dim % parts[0].ndim == parts[0].ndim - 1:
         return None
     elements = torch.cat([part.elements.view(torch.uint8) for part in parts], dim).view(E4M3)
     scales = torch.cat([part.scales.to(elements.device) for part in parts], dim)
@@ -124,8 +140,14 @@ def _joined(parts: Sequence[Any], dim: int = 0) -> Encoded | None:
 
 def encode(weight: Tensor, weight_label: str, scales: Tensor, scales_label: str) -> Encoded:
     """Join a stored weight and its stored scales, of any dialect. Raises CheckpointError."""
+    shape = element_shape(weight.dtype, weight.shape)
     try:
-        plain = plain_scales(scales, element_shape(weight.dtype, weight.shape))
+        if not is_four_bit(weight.dtype):
+            packing, plain = MXFP8, plain_scales(scales, shape)
+        else:
+            packing = four_bit_packing(weight.dtype, shape, scales.dtype, scales.shape)
+            plain = scales.view(packing.scales).repeat_interleave(packing.group // BLOCK, -1)
     except ValueError as error:
         raise CheckpointError(f"{scales_label} {error}") from None
-    return Encoded(weight if weight.dtype == E4M3 else weight.view(E4M3), plain, weight_label)
+    items = weight if weight.dtype == packing.items else weight.view(packing.items)
+    return Encoded(items, plain, weight_label)

@@ -8,12 +8,15 @@ from typing import Any
 
 from torch import Tensor
 
+from mxfp8_kernels.formats import MXFP8, Packing
 from mxfp8_plugin.checkpoint import files, storage
 from mxfp8_plugin.checkpoint.dialects import SIDE_FILE, inline_config, read_dialect
 from mxfp8_plugin.checkpoint.dialects.base import Dialect, Fields
 from mxfp8_plugin.checkpoint.encoded import encode
 from mxfp8_plugin.checkpoint.files import CheckpointError, Entry
 from mxfp8_plugin.layer_names import all_or_none, module_of, served_as
+
+_UNDECLARED = "is for {}, but the config does not declare that beside MXFP8"
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,14 @@ class Matrix:
     @property
     def quantized(self) -> bool:
         return self.scales is not None
+
+    @property
+    def packing(self) -> Packing:
+        """Raises ValueError for 4-bit elements whose scales do not fit."""
+        if self.scales is None or not storage.is_four_bit(self.weight.dtype):
+            return MXFP8
+        scales = self.scales.dtype, self.scales.shape
+        return storage.four_bit_packing(self.weight.dtype, self.shape, *scales)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -162,6 +173,10 @@ def _pair(manifest: Manifest, whole: bool) -> None:
 def _misfit(matrix: Matrix, dialect: Dialect | None) -> str | None:
     assert matrix.scales is not None
     try:
+        if matrix.packing != MXFP8:
+            return (
+                None if dialect is None or dialect.four_bit else _UNDECLARED.format(matrix.packing)
+            )
         layout = storage.scale_layout(matrix.shape, matrix.scales.dtype, matrix.scales.shape)
     except ValueError as error:
         return str(error)
@@ -191,6 +206,8 @@ def split_layers(folder: Path, matrices: Iterable[Matrix]) -> list[str]:
     for layer, parts in by_served_layer(matrices).items():
         try:
             all_or_none(layer, "quantized", {m.module: m.quantized for m in parts})
+            first = parts[0].packing
+            all_or_none(layer, str(first), {m.module: m.packing[:2] == first[:2] for m in parts})
         except ValueError as error:
             faults.append(f"{folder}: {error}")
     return faults

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mxfp8_kernels.formats import BLOCK, E4M3, E8M0_NAN, FLOAT_DTYPES, decode_scales
+from mxfp8_kernels.formats import BLOCK, E4M3, E8M0_NAN, FLOAT_DTYPES, MXFP4, Packing, decode_scales
+from mxfp8_plugin.layer_names import experts_of, module_of
 
 MX_BLOCK = (1, BLOCK)
 COARSE_BLOCKS = ((32, 32), (128, 128))
@@ -24,6 +25,10 @@ _SCALE_NAMES = (
 # Models have float parameters of these names too, so only bytes count. DeepSeek V4 and MLX.
 _SHORT_SCALE_NAME = re.compile(r"(.*)\.scales?")
 _TORCHAO_WEIGHT = re.compile(r"(.*\.)_(\w+)_qdata")
+
+# Routed experts may have 4 bits: MXFP4 in bytes of any name, or INT4 in words.
+_FOUR_BIT_TYPES = (torch.uint8, torch.int8, torch.float4_e2m1fn_x2, torch.int32)
+_ASYMMETRIC_OR_REORDERED = (".weight_zero_point", ".weight_g_idx")
 
 
 class Layout(NamedTuple):
@@ -44,6 +49,13 @@ def scale_owner(name: str, dtype: torch.dtype) -> str | None:
 
 def quantized_name(name: str, dtype: torch.dtype, shape: Sequence[int]) -> str | None:
     """If this tensor, which is no scale, is a weight that needs scales, its plain name."""
+    four_bit = dtype in _FOUR_BIT_TYPES and name.endswith((".weight", ".weight_packed"))
+    if four_bit and experts_of(module_of(name)) and (dtype != torch.int32 or "_packed" in name):
+        name, dtype = name.removesuffix("_packed"), E4M3
+    if name.endswith(_ASYMMETRIC_OR_REORDERED):
+        raise ValueError(
+            "is for weights with zero points or reordered groups, which are not served"
+        )
     if dtype == E4M3 or (dtype == torch.uint32 and name.endswith(".weight")):  # the latter is MLX
         if len(shape) not in (2, 3) or 0 in shape:
             raise ValueError(f"is quantized, but its shape {list(shape)} is no matrix's")
@@ -55,8 +67,39 @@ def quantized_name(name: str, dtype: torch.dtype, shape: Sequence[int]) -> str |
     return None
 
 
+def is_redundant(name: str) -> bool:
+    """compressed-tensors stores a packed weight's shape, which follows from its K being whole."""
+    return name.endswith(".weight_shape")
+
+
+def is_four_bit(dtype: torch.dtype) -> bool:
+    """For a weight that has scales."""
+    return dtype in _FOUR_BIT_TYPES
+
+
 def element_shape(dtype: torch.dtype, shape: Sequence[int]) -> tuple[int, ...]:
-    return (*shape[:-1], shape[-1] * dtype.itemsize)
+    return (*shape[:-1], shape[-1] * dtype.itemsize * (2 if is_four_bit(dtype) else 1))
+
+
+def four_bit_packing(
+    items: torch.dtype, weight: Sequence[int], dtype: torch.dtype, shape: Sequence[int]
+) -> Packing:
+    """The format of a weight of that many elements, with such scales. Raises ValueError."""
+    *rows, k = weight
+    groups = shape[-1] if list(shape[:-1]) == rows else 0
+    if items != torch.int32:
+        if dtype not in _BYTE_SCALES or groups * BLOCK != k:
+            raise ValueError(
+                f"is {list(shape)} of {dtype}, but MXFP4 of {list(weight)} needs E8M0 bytes "
+                f"{[*rows, ceil(k / BLOCK)]}. No other format of bytes is served"
+            )
+        return MXFP4
+    if dtype not in FLOAT_DTYPES or groups == 0 or k % (groups * BLOCK):
+        raise ValueError(
+            f"is {list(shape)} of {dtype}, but INT4 of {list(weight)} needs floats for each row, "
+            f"in groups of a multiple of {BLOCK}"
+        )
+    return Packing(items, dtype, k // groups)
 
 
 def scale_layout(weight: Sequence[int], dtype: torch.dtype, shape: Sequence[int]) -> Layout:

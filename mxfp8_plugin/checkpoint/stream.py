@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mxfp8_plugin.checkpoint.encoded import encode
 from mxfp8_plugin.checkpoint.files import CheckpointError
-from mxfp8_plugin.checkpoint.storage import quantized_name, scale_owner
+from mxfp8_plugin.checkpoint.storage import is_redundant, quantized_name, scale_owner
 from mxfp8_plugin.layer_names import expert_slices
 
 # SGLang marks the tensors whose memory its streaming reader is about to reuse.
@@ -101,6 +101,8 @@ class WeightStream:
             raise CheckpointError(faults[0])
 
     def _take(self, name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
+        if is_redundant(name):
+            return
         plain, which = role_of(name, tensor)
         if which is None:
             self._weights.pop(name, None)  # newer floats replace FP8 that waits

@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mxfp8_kernels import MXTensor, reference
-from mxfp8_kernels.formats import FLOAT_DTYPES
+from mxfp8_kernels import reference
+from mxfp8_kernels.formats import FLOAT_DTYPES, MXFP8, decode_rows
+from mxfp8_kernels.layouts import Rows
 from mxfp8_plugin.checkpoint import files
 from mxfp8_plugin.checkpoint.dialects.base import Dialect
 from mxfp8_plugin.checkpoint.encoded import Encoded
@@ -92,12 +93,12 @@ def _measure(
     for name, at in _pieces(matrix):
         piece = stored[at]
         assert isinstance(piece, Encoded)
-        q = piece.checked(device)
+        data, scales = piece.checked(device)
         original = originals.get(name, piece.shape).flatten(0, -2) if originals else None
-        data, scales = q.data.flatten(0, -2), q.scales.flatten(0, -2)
         for rows in row_chunks(len(data), k, device):
-            values = MXTensor(data[rows], scales[rows]).dequantize()[:, :k]
-            folding.add(reference.quantize_rows(values).dequantize(), values)
+            values = decode_rows(Rows(data[rows], scales[rows]))[:, :k]
+            if piece.packing == MXFP8:
+                folding.add(reference.quantize_rows(values).dequantize(), values)
             if original is not None:
                 against.add(values, original[rows].to(device))
     if not math.isfinite(against.total):
@@ -136,7 +137,9 @@ def _describe(manifest: Manifest) -> Iterator[tuple[Matrix, dict[str, Any]]]:
             "bytes": matrix.nbytes,
             "quantized": matrix.quantized,
         }
-        if not matrix.quantized:
+        if matrix.quantized:
+            layer["format"] = str(matrix.packing)
+        else:
             why_not = _why_not(manifest.dialect, matrix.module, serialized)
             layer["reason"] = reasons.get(matrix.name, why_not)
         yield matrix, layer
@@ -180,7 +183,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         "notes": [
             f"{matrix.module} is stored as MXFP8, though the config leaves it out"
             for matrix in quantized
-            if dialect is not None and not dialect.quantizes(matrix.module)
+            if dialect and matrix.packing == MXFP8 and not dialect.quantizes(matrix.module)
         ],
         "faults": faults,
     }
@@ -195,7 +198,9 @@ def _render_totals(report: dict[str, Any]) -> str:
     if report["quantized_bytes"]:
         now, before = report["quantized_bytes"], report["quantized_bytes_in_bf16"]
         overall, worst = report["folding_error"]["overall"], report["folding_error"]["worst_row"]
-        lines.append(f"In MXFP8: {console.size(now)}, which is {console.size(before)} in bf16")
+        formats = sorted({layer["format"] for layer in report["layers"] if layer["quantized"]})
+        names = " and ".join(formats)
+        lines.append(f"In {names}: {console.size(now)}, which is {console.size(before)} in bf16")
         lines.append(f"Error that folding would add: {overall:.1e}, {worst:.1e} in the worst row")
     return "\n".join(lines)
 
@@ -204,7 +209,7 @@ def _render_layers(layers: list[dict[str, Any]]) -> str:
     """Layers that differ only in their numbers share a row."""
     groups = defaultdict(list)
     for layer in sorted(layers, key=lambda layer: layer["name"]):
-        status = "MXFP8" if layer["quantized"] else f"no: {layer['reason']}"
+        status = layer["format"] if layer["quantized"] else f"no: {layer['reason']}"
         shape = "x".join(map(str, layer["shape"]))
         groups[re.sub(r"(?<=\.)\d+(?=\.|$)", "*", layer["name"]), shape, status].append(layer)
     rows = []

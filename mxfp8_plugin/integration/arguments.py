@@ -29,7 +29,7 @@ _REFUSED_LOAD_FORMATS = (
 
 
 def install() -> None:
-    compat.get("add_moe_backends")(["triton"])
+    compat.get("add_moe_backends")(["triton", "marlin"])
     compat.get("resolution_hook")("handle_moe_kernel_config")(_resolve_backends)
     logging.getLogger("sglang.srt.configs.model_config").addFilter(_not_about_stock_mxfp8)
 
@@ -43,21 +43,26 @@ def _resolve_backends(server_args: Any, previous: Callable[[Any], None]) -> None
     if compat.get("model_config_of")(server_args).quantization != "mxfp8":
         previous(server_args)
         return
-    read_settings()
+    compute = read_settings().compute
     flags = compat.get("resolving_view")(server_args)
     _refuse_unsupported(flags)
     deterministic = flags.enable_deterministic_inference or flags.rl_on_policy_target is not None
     # The record holds what the user typed. SGLang's own defaults name kernels that are not ours.
     typed = {field: getattr(server_args, field) for field in _BACKEND_FLAGS}
     for field, backend in typed.items():
-        if backend not in GPU_BACKENDS:
+        choices = [name for name in GPU_BACKENDS if name != "marlin" or field.startswith("moe")]
+        if backend not in choices:
             raise ValueError(
-                f"{_BACKEND_FLAGS[field]} {backend} cannot serve mxfp8; "
-                f"use {', '.join(GPU_BACKENDS)}"
+                f"{_BACKEND_FLAGS[field]} {backend} cannot serve mxfp8; use {', '.join(choices)}"
             )
-        if backend == "cutlass" and deterministic:
+        if backend == "marlin" and compute not in ("auto", "weight-only"):
             raise ValueError(
-                f"{_BACKEND_FLAGS[field]} cutlass picks its kernels by the batch's size, so it "
+                f"{_BACKEND_FLAGS[field]} marlin means weight-only compute, but "
+                f"MXFP8_COMPUTE={compute}; drop one of them"
+            )
+        if backend not in ("auto", "triton") and deterministic:
+            raise ValueError(
+                f"{_BACKEND_FLAGS[field]} {backend} picks its kernels by the batch's size, so it "
                 "cannot honour --enable-deterministic-inference; use auto or triton"
             )
     # The stock step turns "auto" into a FlashInfer backend and refuses "cutlass" with expert

@@ -11,6 +11,7 @@ import torch
 
 KNOWN_VERSIONS = ("0.5.23", "1.0.1")
 
+_FP8_KERNELS = "sglang.kernels.ops.quantization.fp8_kernel"
 _UPDATER = ".model_executor.model_runner_components.weight_updater"
 _LATENT = ".models.deepseek_common.attention_backend_handler"
 _UPDATES = ".managers.scheduler_components.weight_updater:SchedulerWeightUpdaterManager"
@@ -30,6 +31,7 @@ NAMES = {
     "load_model": ".model_executor.model_runner:ModelRunner.load_model",
     "publish_flags": ".runtime_context:publish",
     "fused_experts": ".layers.moe.moe_runner.triton_utils.fused_moe:fused_experts_impl",
+    "group_quantizer": f"{_FP8_KERNELS}:sglang_per_token_group_quant_fp8",
     "get_exec": ".runtime_context:get_exec",
     "get_parallel": ".runtime_context:get_parallel",
     "is_cuda": ".utils:is_cuda",

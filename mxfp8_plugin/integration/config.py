@@ -1,5 +1,6 @@
 """The quantization config: which method each layer gets, and on which backend."""
 
+import logging
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import Any
@@ -8,8 +9,9 @@ import torch
 from sglang.srt.layers.quantization.fp8 import Fp8Config, Fp8KVCacheMethod
 from torch import nn
 
-from mxfp8_kernels import device, tuning
+from mxfp8_kernels import device, self_check, tuning, weight_only
 from mxfp8_kernels.backends.selection import GPU_BACKENDS, Plan, select
+from mxfp8_kernels.formats import MXFP8, Packing
 from mxfp8_plugin import layer_names
 from mxfp8_plugin.checkpoint.manifest import Manifest
 from mxfp8_plugin.checkpoint.stream import WeightStream
@@ -17,6 +19,8 @@ from mxfp8_plugin.coverage import UNKNOWN, Coverage
 from mxfp8_plugin.integration import checkpoints, compat
 from mxfp8_plugin.settings import read_settings
 from mxfp8_plugin.update.architecture import Architecture
+
+logger = logging.getLogger(__name__)
 
 
 def _intermediate_sizes(config: Mapping[Any, Any]) -> Iterator[int]:
@@ -48,6 +52,7 @@ class Mxfp8Config(Fp8Config):
         self.dtype = torch.bfloat16
         self.origin: tuple[Any, Any] | None = None  # SGLang's model config and load config
         self._has_read = False
+        self._where = torch.device("cpu")
         self._name_mapper: Any = None
         model_hooks.install()
 
@@ -105,13 +110,23 @@ class Mxfp8Config(Fp8Config):
         """First asked while SGLang builds the model, when its device is torch's default."""
         return device.describe(torch.empty(0).device)
 
-    def plan(self, kind: str, shape: tuple[int, ...] | None) -> Plan:
-        backend = compat.requested_backends()[kind]
+    def plan(self, kind: str, shape: tuple[int, ...] | None, packing: Packing = MXFP8) -> Plan:
+        requested = compat.requested_backends()
+        backend, compute = requested[kind], self.compute
+        if "marlin" in requested.values():
+            compute = "weight-only"  # for dense layers too. A setting against it has been refused.
         if self.device.kind == "cpu" and backend in GPU_BACKENDS:
             backend = "reference"  # so that one command line serves everywhere; the log says so
         elif compat.get("get_exec")().deterministic.enable_deterministic_inference:
             backend = "batch-invariant"
-        return select(self.device, self.compute, backend, shape)
+        if packing == MXFP8:
+            return select(self.device, compute, backend, shape)
+        if backend not in ("auto", "triton", "marlin", "reference"):
+            raise ValueError(
+                f"backend {backend} cannot run {packing} experts; use --moe-runner-backend auto, "
+                "triton or marlin, without deterministic inference"
+            )
+        return weight_only.plan_for(self.device)
 
     def check_device(self, dtype: torch.dtype) -> None:
         """Refuse a device, mode or backend that cannot serve, before anything is allocated."""
@@ -120,6 +135,21 @@ class Mxfp8Config(Fp8Config):
         if dtype == torch.float32 and self.device.kind != "cpu":
             raise ValueError("on a GPU, mxfp8 needs --dtype bfloat16 or float16, not float32")
         self.dtype = dtype
+        self._where = torch.empty(0).device
+
+    def check_kernels(self, plans: list[tuple[str, Plan]]) -> None:
+        """Kernels that the project has not run on this GPU serve only if they are right here."""
+        for kind, plan in plans:
+            if self_check.has_been_run(self.device, plan.backend):
+                continue
+            try:
+                self_check.check(self._where, plan, kind, self.dtype)
+            except self_check.WrongResult as error:
+                raise ValueError(
+                    f"mxfp8 will not serve {kind} layers with backend {plan.backend} in compute "
+                    f"{plan.compute} on {self.device}: {error}. `mxfp8 doctor` tests the others"
+                ) from None
+            logger.info("mxfp8 backend %s passed its self-check for %s layers", plan.backend, kind)
 
     def why_not(self, layer: Any, name: str) -> str | None:
         """Why a linear or MoE layer of this name stays unquantized."""

@@ -96,7 +96,7 @@ def _fuse_experts(norm: Any, block: Any) -> None:
     if (shared := getattr(block, "shared_expert", None)) is not None:
         _fuse_mlp(shared)
     method = block.experts.quant_method
-    if isinstance(method, Mxfp8MoEMethod):
+    if isinstance(method, Mxfp8MoEMethod) and method.weights[0].packed().compute == "folded":
         handover = Handover()
         if _fuse_norm(norm, method.weights[0].packed().backend, handover):
             method.handover = handover

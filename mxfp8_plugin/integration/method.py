@@ -1,6 +1,7 @@
 """What the linear and the MoE method have in common."""
 
 import logging
+import math
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -8,6 +9,7 @@ import torch
 from torch import nn
 
 from mxfp8_kernels.backends.selection import Plan
+from mxfp8_kernels.formats import MXFP8, Packing
 from mxfp8_plugin.checkpoint.stream import WeightStream
 from mxfp8_plugin.coverage import Coverage
 from mxfp8_plugin.integration.parameters import QuantizedWeight
@@ -23,8 +25,8 @@ class Planner(Protocol):
     stream: WeightStream
     unpadded_sizes: set[int]
 
-    def plan(self, kind: str, shape: tuple[int, ...] | None) -> Plan:
-        """How weights of this kind and shape are served. Raises ValueError if they cannot be."""
+    def plan(self, kind: str, shape: tuple[int, ...] | None, packing: Packing = MXFP8) -> Plan:
+        """How such weights are served. Raises ValueError if they cannot be."""
 
 
 def mark_left_out(layer: nn.Module, reason: str) -> None:
@@ -36,6 +38,7 @@ class Mxfp8Method:
     """Weights are packed as they arrive, so the hooks only check, and may run again."""
 
     kind: str
+    packing = MXFP8
 
     def __init__(self, quant_config: Planner, name: str) -> None:
         self.quant_config = quant_config
@@ -47,11 +50,13 @@ class Mxfp8Method:
         self, layer: nn.Module, name: str, shape: tuple[int, ...], loader: Callable[..., None]
     ) -> None:
         try:
-            plan = self.quant_config.plan(self.kind, shape)
+            plan = self.quant_config.plan(self.kind, shape, self.packing)
         except ValueError as error:
             raise ValueError(f"{self.name}: {error}") from None
         unpadded = self.quant_config.unpadded_sizes
-        self.weights.append(QuantizedWeight(layer, name, shape, plan, loader, unpadded))
+        # A rank may keep only part of a group.
+        packing = self.packing._replace(group=math.gcd(self.packing.group, shape[-1]))
+        self.weights.append(QuantizedWeight(layer, name, shape, plan, loader, unpadded, packing))
 
     def _leave_unquantized(self, layer: Any, method: Any, *args: Any, **kwargs: Any) -> None:
         """Hand the layer over. Its shard's size is not known before `create_weights`."""

@@ -78,9 +78,11 @@ def _load_model(original: Callable[..., Any], runner: Any, *args: Any, **kwargs:
     config = getattr(runner.model, "mxfp8_config", None)
     if config is not None and not config.loaded:
         raise ValueError("this --load-format writes past the weight loaders that mxfp8 needs")
-    if config is not None and config.device.kind == "cuda":
-        torch.cuda.synchronize()  # a GEMM starts on its weights before the kernels ahead have ended
-        review.warm_up(runner.model, config.dtype, "cuda")
+    if config is not None and (kind := config.device.kind) != "cpu":
+        # A GEMM starts on its weights before the kernels ahead have ended.
+        torch.get_device_module(kind).synchronize()
+        config.check_kernels(review.plans(runner.model))
+        review.warm_up(runner.model, config.dtype, kind)
     return result
 
 

@@ -57,6 +57,7 @@ class Mxfp8MoEMethod(Mxfp8Method, FusedMoEMethodBase):
                 f"{self.name}: mxfp8 does not support experts with {option}. "
                 "MXFP8_IGNORE=experts leaves them unquantized"
             ) from None
+        self.packing = self.quant_config.coverage.packing(self.name)
         load = partial(self._load, layer, stock_loader)
         rows = (2 if self.activation.gated else 1) * intermediate
         self._create(layer, "w13_weight", (num_experts, rows, hidden), load)
@@ -124,10 +125,11 @@ class Mxfp8MoEMethod(Mxfp8Method, FusedMoEMethodBase):
         top_k = self.moe_runner_config.top_k or self.quant_config.architecture.experts_per_token
         if top_k is None:
             return
-        data = self.weights[0].packed().data
+        weight = self.weights[0].packed()
+        (experts, _, hidden), where = weight.shape, weight.data.device
         flags = compat.worker_flags()
         chunk = flags.chunked_prefill_size or 0
         most = (chunk if chunk > 0 else flags.max_prefill_tokens) * flags.attn_dp_size
-        for tokens in warm_up.expert_token_counts(len(data), top_k, max(most, 2048)):
-            x = torch.zeros((tokens, data.shape[2]), dtype=dtype, device=data.device)
-            self._mix(layer, x, *warm_up.even_routes(tokens, len(data), top_k, data.device))
+        for tokens in warm_up.expert_token_counts(weight, dtype, top_k, max(most, 2048)):
+            x = torch.zeros((tokens, hidden), dtype=dtype, device=where)
+            self._mix(layer, x, *warm_up.even_routes(tokens, experts, top_k, where))

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from mxfp8_kernels import PackedTensor
 from mxfp8_kernels.backends.selection import Plan
+from mxfp8_kernels.formats import MXFP8, Packing
 from mxfp8_kernels.quantization import allocate
 from mxfp8_plugin.checkpoint.encoded import Encoded
 from mxfp8_plugin.integration.shapes import Shape, check_shape
@@ -41,14 +42,15 @@ class QuantizedWeight:
         plan: Plan,
         loader: Callable[..., None],
         unpadded_sizes: set[int],
+        packing: Packing = MXFP8,
     ) -> None:
         self._layer, self._plan, self._shape = layer, plan, shape
         self._loader, self._unpadded_sizes = loader, unpadded_sizes
         self._names = name, f"{name}_mxfp8"
         self._arrived: dict[str, torch.Size] = {}
-        self.live = LiveWeight(self.packed)
+        self.live = LiveWeight(self.packed, packing)
         self.got_floats = False
-        storage = allocate(shape, plan, torch.get_default_device())
+        storage = allocate(shape, plan, torch.get_default_device(), packing)
         self._dtypes = storage.data.dtype, storage.scales.dtype
         self._register(name, storage.data, loader, "elements")
         self._register(self._names[1], storage.scales, _refuse_packed_scales, "scales")

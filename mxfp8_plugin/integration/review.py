@@ -16,6 +16,8 @@ from sglang.srt.layers.radix_attention import RadixAttention
 from torch import nn
 
 from mxfp8_kernels.backends.cutlass import has_cuda_kernels, has_cutlass_kernels
+from mxfp8_kernels.backends.selection import Plan
+from mxfp8_kernels.formats import MXFP8
 from mxfp8_plugin import seal
 from mxfp8_plugin.chains import FusedNorm
 from mxfp8_plugin.coverage import UNKNOWN
@@ -89,10 +91,18 @@ def review(model: nn.Module, config: Any) -> None:
                 layer.quant_method.create_weights(layer)
 
 
+def plans(model: nn.Module) -> list[tuple[str, Plan]]:
+    """Each way in which a kind of layer is served."""
+    methods = (method for _, _, method in quantized_layers(model))
+    packed = ((method.kind, weight.packed()) for method in methods for weight in method.weights)
+    return sorted({(kind, Plan(weight.compute, weight.backend)) for kind, weight in packed})
+
+
 def summarize(model: nn.Module) -> Summary:
     summary = Summary()
     for _, _, method in quantized_layers(model):
-        summary.add(method.kind, [weight.packed() for weight in method.weights])
+        kind = method.kind if method.packing == MXFP8 else f"{method.packing} {method.kind}"
+        summary.add(kind, [weight.packed() for weight in method.weights])
     for name, layer in model.named_modules():
         if reason := vars(layer).get("mxfp8_left_out"):
             summary.leave_out(name, reason)
@@ -136,7 +146,7 @@ def warm_up(model: nn.Module, dtype: torch.dtype, device_type: str) -> None:
         if weights[0].data.device.type == device_type:
             chain = getattr(method, "chain", None)
             form = (chain and chain.gated) or getattr(method, "activation", None)
-            kind = (weights[0].shape, getattr(layer, "bias", None) is None, form)
+            kind = (weights[0].shape, getattr(layer, "bias", None) is None, form, method.packing)
             kinds[kind] = partial(method.warm_up, layer, dtype)
     for name, module in model.named_modules():
         if isinstance(norm := vars(module).get("forward"), FusedNorm):
@@ -144,7 +154,9 @@ def warm_up(model: nn.Module, dtype: torch.dtype, device_type: str) -> None:
     with torch.no_grad():
         for run in kinds.values():
             run()
-    torch.cuda.empty_cache()  # or the KV cache would be sized without this memory
+    torch.get_device_module(
+        device_type
+    ).empty_cache()  # or the KV cache would be sized without this memory
 
 
 def _report(model: nn.Module, config: Any, fusion_state: str) -> None:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from mxfp8_kernels.formats import MXFP8
 from mxfp8_plugin import layer_names
 from mxfp8_plugin.coverage import UNKNOWN
 from mxfp8_plugin.integration import compat
@@ -44,5 +45,7 @@ def _served_alike(config: Any) -> bool:
             layers[name] = layer_names.linear_parts(name, {})
         reasons = [config.coverage.why_not(*layer) for layer in layers.items()]
         if len({reason in (None, UNKNOWN) for reason in reasons}) > 1:
+            return False
+        if config.coverage.packing(f"{block}.experts") != MXFP8:
             return False
     return True

@@ -159,7 +159,7 @@ class Rehearsal(PackedGuard):
 
     def packed_write(self, live: LiveWeight, name: str, rows: range, values: Tensor) -> None:
         """What a quantized layer's loader calls in place of `live.receive`."""
-        check_quantizable(name, values)
+        live.check(name, values)
         self.largest_piece = max(self.largest_piece, values.numel() * values.itemsize)
 
     def _plain_write(self, name: str, target: Tensor, values: Tensor) -> None:

@@ -130,6 +130,7 @@ def test_ignore_lists_follow_the_producers_rules(config, left_out, quantized):
 
 
 INT4 = {"targets": ["re:.*experts"], "weights": {"type": "int", "num_bits": 4}}
+ASYMMETRIC = {**INT4, "weights": {**INT4["weights"], "symmetric": False}}
 
 
 @pytest.mark.parametrize(
@@ -141,9 +142,9 @@ INT4 = {"targets": ["re:.*experts"], "weights": {"type": "int", "num_bits": 4}}
         ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "as modelopt nvfp4"),
         ({"bits": 4, "mode": "affine"}, "as affine"),
         ({**ROUND, "data_type": "mx_fp8e5m2"}, "as auto-round"),
-        ({**ROUND, "extra_config": {"experts": {"bits": 4}}}, "MXFP4 is used for experts"),
+        ({**ROUND, "extra_config": {"experts": {"bits": 6}}}, "MXFP6 is used for experts"),
         (
-            {**CT, "config_groups": {**CT["config_groups"], "b": INT4}},
+            {**CT, "config_groups": {**CT["config_groups"], "b": ASYMMETRIC}},
             "INT4 is used for re:.*experts",
         ),
         ({**CT, "transform_config": {"config_groups": {}}}, "TRANSFORM_CONFIG"),
@@ -162,6 +163,19 @@ INT4 = {"targets": ["re:.*experts"], "weights": {"type": "int", "num_bits": 4}}
 def test_what_is_not_served_is_refused_by_name(config, message):
     with pytest.raises(CheckpointError, match=f"config.json: .*{message}"):
         dialect_of(config)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {**ROUND, "extra_config": {"experts": {"bits": 4}}},
+        {**CT, "config_groups": {**CT["config_groups"], "b": INT4}},
+        {"quant_method": "mxfp8", "moe_quant_algo": "MXFP4"},
+        {"quant_method": "fp8", "weight_block_size": [32, 32], "expert_dtype": "fp4"},
+    ],
+)
+def test_experts_may_be_declared_to_have_four_bits(config):
+    assert dialect_of(config).four_bit and not dialect_of(CT).four_bit
 
 
 def test_a_pattern_that_would_run_for_ever_is_stopped():

@@ -222,7 +222,7 @@ def test_warming_up_leaves_nothing_to_compile(imagined, monkeypatch, plan, n, k,
 
     run(
         warm_up.dense_row_counts(dense, torch.bfloat16),
-        warm_up.expert_token_counts(experts, top_k, 20000),
+        warm_up.expert_token_counts(stacks[0], torch.bfloat16, top_k, 20000),
     )
     known, rng = set(variants), random.Random(0)
     sizes = [int(20000 ** rng.random()) for _ in range(150)]

@@ -10,7 +10,7 @@ def resolved(model, **flags):
     return compat.get("resolving_view")(resolved_arguments(model, **flags))
 
 
-@pytest.mark.parametrize("backend", ["auto", "triton", "cutlass"])
+@pytest.mark.parametrize("backend", ["auto", "triton", "cutlass", "deep_gemm", "marlin"])
 def test_the_moe_backend_stays_as_typed(model, backend):
     flags = resolved(model, quantization="mxfp8", moe_runner_backend=backend, tp_size=2, ep_size=2)
     assert flags.moe_runner_backend == backend
@@ -19,7 +19,7 @@ def test_the_moe_backend_stays_as_typed(model, backend):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ({"moe_runner_backend": "marlin"}, "--moe-runner-backend marlin .* auto, triton, cutlass"),
+        ({"moe_runner_backend": "aiter"}, "--moe-runner-backend aiter .* deep_gemm, marlin"),
         ({"fp8_gemm_runner_backend": "aiter"}, "--fp8-gemm-backend aiter .* auto, triton, cutlass"),
         ({"moe_a2a_backend": "deepep"}, "--moe-a2a-backend deepep"),
         (

@@ -3,8 +3,7 @@
 import pytest
 import torch
 
-from mxfp8_kernels import device, fused_moe, grouped_gemm, linear, pack_weight_only, weight_only
-from mxfp8_kernels.backends.selection import Plan
+from mxfp8_kernels import device, fused_moe, grouped_gemm, linear, pack_weight_only
 from mxfp8_kernels.device import Device
 from support.low_bit import code_values, random_weights, stored
 from support.numerics import (
@@ -145,4 +144,3 @@ def test_refusals():
     ]:
         with pytest.raises(ValueError, match=message):
             pack_weight_only(*arguments)
-    assert weight_only.plan_for(torch.device("cpu")) == Plan("weight-only", "reference")

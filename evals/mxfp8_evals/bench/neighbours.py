@@ -3,7 +3,6 @@
 The weights of these suites are small multiples of a power of two, which every format holds.
 """
 
-import importlib
 from collections.abc import Callable
 from functools import partial
 
@@ -31,8 +30,6 @@ from mxfp8_kernels.backends.selection import BACKENDS
 from mxfp8_kernels.formats import (
     BLOCK,
     E4M3,
-    E4M3_MAX,
-    MIN_GROUP_AMAX,
     Operand,
     Projection,
     Routing,
@@ -118,18 +115,11 @@ FORMATS = {
 
 
 def _stock_groups(column_major: bool, ue8m0: bool, x: Tensor) -> tuple[Tensor, Tensor]:
-    """Its powers of two come as bytes, four to a word."""
-    rows, groups = len(x), x.shape[1] // 128
-    if ue8m0:
-        scales = x.new_empty((groups // 4, rows + -rows % 4), dtype=torch.int32).t()[:rows]
-    elif column_major:
-        scales = x.new_empty((groups, rows), dtype=torch.float32).t()
-    else:
-        scales = x.new_empty((rows, groups), dtype=torch.float32)
-    values = torch.empty_like(x, dtype=E4M3)
-    importlib.import_module("sgl_kernel").sgl_per_token_group_quant_8bit(
-        x, values, scales, 128, MIN_GROUP_AMAX, -E4M3_MAX, E4M3_MAX, ue8m0
-    )
+    """Its powers of two by columns come as bytes, four to a word."""
+    from mxfp8_plugin.integration import compat  # SGLang is slow to import
+
+    form = {"column_major_scales": column_major, "scale_tma_aligned": column_major and ue8m0}
+    values, scales = compat.get("group_quantizer")(x, 128, scale_ue8m0=ue8m0, **form)
     return values, scales
 
 
@@ -150,9 +140,8 @@ GROUP_QUANTIZERS = {
     },
     **{
         f"stock {name}": Contender(
-            on_input(partial(_stock_groups, *form)), module="sgl_kernel", decode=decode_groups
+            on_input(partial(_stock_groups, *form)), module="sglang", decode=decode_groups
         )
         for name, form in _FORMS.items()
-        if name != "rows 2^n"  # which it does not have
     },
 }

@@ -25,7 +25,7 @@ def read(config: Fields) -> Dialect | None:
     if "mxfp8" not in (default, *formats.values()):
         return None
     for name, other in {"most layers": default, **formats}.items():
-        if other not in ("mxfp8", "none"):
+        if other not in ("mxfp8", "mxfp4", "none"):
             raise config.mixed(name, other)
     # A key is a layer's name, or a regular expression that may match anywhere in one.
     ignored = [
@@ -45,4 +45,5 @@ def read(config: Fields) -> Dialect | None:
         if blocks
         else None,
         weight_only=config.number("act_bits", 16) > 8,
+        four_bit="mxfp4" in (default, *formats.values()),
     )

@@ -21,6 +21,7 @@ class Dialect:
     block: tuple[int, int] = MX_BLOCK
     weight_only: bool = False
     fp8_kv_cache: bool = False
+    four_bit: bool = False  # whether routed experts may be MXFP4 or INT4
 
     def quantizes(self, *names: str) -> bool:
         """Whether the config has this layer, given by all of its names, quantized."""

@@ -9,6 +9,16 @@ def _is_mxfp8(arguments: Fields) -> bool:
     return arguments.word("type") == "float" and sizes == (8, 32)
 
 
+def _is_four_bit(weights: Fields) -> bool:
+    """MXFP4, or INT4 that is symmetric and in its natural order."""
+    if weights.number("num_bits") != 4:
+        return False
+    if weights.word("type") == "float":
+        return weights.number("group_size") == 32
+    reordered = weights.values.get("actorder") in (True, "group", "dynamic")
+    return weights.values.get("symmetric") is not False and not reordered
+
+
 def _name(arguments: Fields) -> str:
     return f"{arguments.word('type')}{arguments.number('num_bits')}"
 
@@ -35,6 +45,8 @@ def read(config: Fields) -> Dialect | None:
             ", ".join(group.names("targets")[:3]),
             group.child("input_activations"),
         )
+        if name not in ours and _is_four_bit(group.child("weights")):
+            continue  # the tensors show whether these are the routed experts
         if name not in ours:
             raise config.mixed(layers, _name(group.child("weights")))
         if activations.values and not _is_mxfp8(activations):
@@ -47,8 +59,9 @@ def read(config: Fields) -> Dialect | None:
         "compressed-tensors",
         config.patterns(Patterns.of_names, _with_class(config.names("ignore")), globs=False),
         config.patterns(Patterns.of_names, _with_class(targets), globs=False),
-        weight_only=any("input_activations" not in group for group in groups.values()),
+        weight_only=any("input_activations" not in groups[name] for name in ours),
         fp8_kv_cache=config.fp8_kv_cache(),
+        four_bit=len(ours) < len(groups),
     )
 
 

@@ -4,6 +4,8 @@ from mxfp8_plugin.checkpoint.dialects.base import Dialect, Fields
 from mxfp8_plugin.checkpoint.storage import COARSE_BLOCKS, MX_BLOCK
 from mxfp8_plugin.patterns import Patterns
 
+_FOUR_BIT = ("fp4", "mxfp4", "int4")
+
 
 def read(config: Fields) -> Dialect | None:
     method = config.word("quant_method")
@@ -14,9 +16,10 @@ def read(config: Fields) -> Dialect | None:
         return None
     if config.word("fmt") not in ("", "e4m3"):
         raise config.error("fmt", f"is {config.word('fmt')}, and only e4m3 is served")
-    for key in ("moe_quant_algo", "expert_dtype"):
-        if config.word(key) not in ("", "mxfp8", "fp8", "bf16", "bfloat16"):
-            raise config.mixed("the routed experts", config.word(key), block)
+    experts = [config.word(key) for key in ("moe_quant_algo", "expert_dtype")]
+    for kind in experts:
+        if kind not in ("", "mxfp8", "fp8", "bf16", "bfloat16", *_FOUR_BIT):
+            raise config.mixed("the routed experts", kind, block)
     names = config.names("ignored_layers", "modules_to_not_convert")
     # These lists name a module with or without "model." in front.
     short = [name.removeprefix("model.") for name in names if name.count(".") > 1]
@@ -25,4 +28,5 @@ def read(config: Fields) -> Dialect | None:
         config.patterns(Patterns.of_parts, names + short),
         block=block,
         fp8_kv_cache=config.fp8_kv_cache(),
+        four_bit=any(kind in _FOUR_BIT for kind in experts),
     )
