@@ -1,6 +1,5 @@
 """Which of a served model's layers are quantized: the checkpoint's and the user's say."""
 
-import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -93,8 +92,7 @@ class Coverage:
     def packing(self, experts: str) -> Packing:
         """How that layer of experts is stored, under groups that divide all of its own."""
         stored = [matrix.packing for matrix in self._nearest(experts_of(experts) or experts)]
-        group = math.gcd(*(packing.group for packing in stored))
-        return stored[0]._replace(group=group) if stored else MXFP8
+        return stored[0].within(*(packing.group for packing in stored)) if stored else MXFP8
 
     def _find(self, layer: str, parts: Sequence[Part]) -> list[Matrix]:
         if experts := experts_of(layer):

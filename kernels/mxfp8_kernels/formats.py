@@ -139,6 +139,10 @@ class Packing(NamedTuple):
     def __str__(self) -> str:
         return _PACKING_NAMES[self.items]
 
+    def within(self, *widths: int) -> "Packing":
+        """With groups that divide those too."""
+        return self._replace(group=math.gcd(self.group, *widths))
+
 
 MXFP8, MXFP4 = Packing(), Packing(torch.uint8)
 _PACKING_NAMES = {E4M3: "MXFP8", torch.uint8: "MXFP4", torch.int32: "INT4"}

@@ -1,7 +1,6 @@
 """What the linear and the MoE method have in common."""
 
 import logging
-import math
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -54,8 +53,7 @@ class Mxfp8Method:
         except ValueError as error:
             raise ValueError(f"{self.name}: {error}") from None
         unpadded = self.quant_config.unpadded_sizes
-        # A rank may keep only part of a group.
-        packing = self.packing._replace(group=math.gcd(self.packing.group, shape[-1]))
+        packing = self.packing.within(shape[-1])  # a rank may keep only part of a group
         self.weights.append(QuantizedWeight(layer, name, shape, plan, loader, unpadded, packing))
 
     def _leave_unquantized(self, layer: Any, method: Any, *args: Any, **kwargs: Any) -> None:
