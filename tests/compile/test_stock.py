@@ -25,9 +25,9 @@ BF16, FP16 = torch.bfloat16, torch.float16
 LIBRARIES = [(part, sm) for part in (block_scaled, blockwise) for sm in part.RECIPE.widths]
 INSTRUCTIONS = {
     (blockwise, 90): r"QGMMA\.64x128x32\.F32\.E4M3\.E4M3",
-    (blockwise, 100): r"UTCQMMA",
+    (blockwise, 100): r"UTCQMMA.*idesc\[\w+\], !?UP",
     (blockwise, 120): r"QMMA\.16832\.F32\.E4M3\.E4M3",
-    (block_scaled, 100): r"UTCQMMA",
+    (block_scaled, 100): r"UTCQMMA.*idesc\[\w+\], tmem",  # where the scales are
     (block_scaled, 120): r"QMMA\.SF\.16832\.F32\.E4M3\.E4M3\.E8",
 }
 
@@ -53,7 +53,7 @@ def library_of(path, prefix):
 def measure(library, width, n=256, k=256, address=0):
     """What went wrong, and the sizes."""
     sizes = stock.Sizes()
-    pointers = address, 0, 0, 0, 0, 0, ctypes.addressof(sizes), 0, 0
+    pointers = address, *[0] * 7, ctypes.addressof(sizes), 0
     return library.measure(stock._pack(*pointers, 3, 2, n, k, width, 0, 148)), sizes
 
 
@@ -68,13 +68,11 @@ def check_machine_code(part, sm, dtype, path, widths):
     kernels = re.findall(r"Function : \S*device_kernel(.*?)\.{10}", sass, re.DOTALL)
     assert len(kernels) == len(widths) == len(re.findall(r"Function : \S*set_up_kernel", sass))
     for code in kernels:
-        products = list(re.finditer(INSTRUCTIONS[part, family] + r".*?;", code))
+        products = list(re.finditer(INSTRUCTIONS[part, family], code))
         assert products and "UTMALDG" in code and "UTMASTG" in code
         assert ("F2FP.BF16.F32" if dtype == BF16 else "F2FP.F16.F32") in code
         if family == 90:  # the compiler may serialize them, and then each one ends a group
             assert len(re.findall(r"QGMMA.*gsb0", code)) * 4 == len(products)
-        if family == 100:  # only block scales are copied into tensor memory
-            assert ("UTCCP" in code) == (part is block_scaled)
         assert not re.search(r"\b(LDL|STL)\b", code[products[0].start() : products[-1].end()])
     usage = re.findall(r"STACK:(\d+) SHARED:(\d+)", dump("-res-usage", path))
     assert len(usage) == 2 * len(widths) and all(int(stack) <= 128 for stack, _ in usage)

@@ -37,6 +37,17 @@ def load(sm: int, dtype: torch.dtype) -> stock.Library:
     return stock.library_in(library_file(sm, dtype))
 
 
+def _require(
+    name: str, tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype, where: torch.device
+) -> None:
+    actual = tensor.shape, tensor.dtype, tensor.device
+    if actual != (shape, dtype, where) or not tensor.is_contiguous():
+        raise ValueError(
+            f"{name} must be contiguous {list(shape)} of {dtype} on {where}, not "
+            f"{list(tensor.shape)} of {tensor.dtype} on {tensor.device}, strides {tensor.stride()}"
+        )
+
+
 def grouped_gemm(
     x: Operand, weight: PackedTensor, ends: Tensor, dtype: torch.dtype, gather: Tensor | None = None
 ) -> Tensor:
@@ -64,13 +75,8 @@ def grouped_gemm(
         ("ends", ends, (experts,), torch.int32),
         ("gather", gather, (rows,), torch.int32),
     ):
-        if tensor is not None and not (
-            tensor.shape == shape and tensor.dtype == kind and tensor.is_contiguous()
-        ):
-            raise ValueError(
-                f"{name} must be contiguous {list(shape)} of {kind}, not {list(tensor.shape)} of "
-                f"{tensor.dtype} with strides {list(tensor.stride())}"
-            )
+        if tensor is not None:
+            _require(name, tensor, shape, kind, values.device)
     sm = device.describe(values.device).sm
     operands = (values, scales), (weight.data, weight.scales)
     library = load(sm, dtype)

@@ -19,7 +19,7 @@ from mxfp8_kernels.device import Device
 FAMILIES = {90: 90, 100: 100, 103: 100, 120: 120, 121: 120}
 DTYPES = (torch.bfloat16, torch.float16)
 
-_pack = struct.Struct("9P7i4x").pack
+_pack = struct.Struct("10P7i4x").pack
 
 
 class Library(NamedTuple):
@@ -87,16 +87,15 @@ def multiply(
     out = torch.empty((rows, n), dtype=dtype, device=where)
     if rows == 0:
         return out
-    inputs = [0 if part is None else part.data_ptr() for part in (*x, *weight, ends, gather)]
-    stream, multiprocessors = current_stream(where.index), device.describe(where).multiprocessors
+    tensors = [0 if part is None else part.data_ptr() for part in (*x, *weight, ends, gather, out)]
+    sizes, stream, gpu = Sizes(), current_stream(where.index), device.describe(where)
+    numbers = rows, experts, n, k, width, out.get_device(), gpu.multiprocessors
 
-    def call(function: Function, result: int, workspace: int) -> None:
-        numbers = rows, experts, n, k, width, where.index or 0, multiprocessors
-        if fault := function(_pack(*inputs, result, workspace, stream, *numbers)):
+    def call(function: Function, workspace: int) -> None:
+        if fault := function(_pack(*tensors, workspace, ctypes.addressof(sizes), stream, *numbers)):
             raise RuntimeError(f"grouped GEMM of {rows} x {experts} x {n} x {k}: {fault.decode()}")
 
-    sizes = Sizes()
-    call(library.measure, ctypes.addressof(sizes), 0)
+    call(library.measure, 0)
     workspace = torch.empty(sizes.workspace, dtype=torch.uint8, device=where)
-    call(library.run, out.data_ptr(), workspace.data_ptr())
+    call(library.run, workspace.data_ptr())
     return out

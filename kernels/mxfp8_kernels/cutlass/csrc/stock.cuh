@@ -12,6 +12,7 @@ static_assert(CUTLASS_VERSION >= 450, "these kernels need CUTLASS 4.5 or newer")
 // The rest depends on that one.
 #include <cutlass/gemm/device/gemm_universal_adapter.h>
 
+#include <climits>
 #include <cutlass/epilogue/collective/collective_builder.hpp>
 #include <cutlass/gemm/collective/collective_builder.hpp>
 #include <cutlass/gemm/group_array_problem_shape.hpp>
@@ -30,6 +31,7 @@ struct StockCall {
   const int *ends, *gather;
   Half* out;
   uint8_t* workspace;
+  int64_t* sizes;  // on the host, for `measure`
   cudaStream_t stream;
   int rows, experts, n, k, width, device, multiprocessors;
 
@@ -212,12 +214,11 @@ struct StockLibrary {
     return with_plan(call, [](const auto& plan) { return launch(plan); });
   }
 
-  // Writes the bytes of workspace and of shared memory to `out`, which is on the host.
+  // Gives the bytes of workspace and of shared memory.
   static const char* measure(const void* call) {
     return with_plan(call, [](const auto& plan) -> const char* {
-      int64_t* const sizes = reinterpret_cast<int64_t*>(plan.c.out);
-      sizes[0] = plan.workspace_bytes();
-      sizes[1] = std::decay_t<decltype(plan)>::Kernel::SharedStorageSize;
+      plan.c.sizes[0] = plan.workspace_bytes();
+      plan.c.sizes[1] = std::decay_t<decltype(plan)>::Kernel::SharedStorageSize;
       return nullptr;
     });
   }
