@@ -69,7 +69,9 @@ def check_machine_code(part, sm, dtype, path, widths):
     assert len(kernels) == len(widths) == len(re.findall(r"Function : \S*set_up_kernel", sass))
     for code in kernels:
         products = list(re.finditer(INSTRUCTIONS[part, family], code))
-        assert products and "UTMALDG" in code and "UTMASTG" in code
+        assert products and "UTMASTG" in code
+        # Loads in flight are waited for before their descriptors are replaced.
+        assert re.search("CMDFLUSH (CCTL )+LDG", " ".join(re.findall(r"UTMA([A-Z]+)", code)))
         assert ("F2FP.BF16.F32" if dtype == BF16 else "F2FP.F16.F32") in code
         if family == 90:  # the compiler may serialize them, and then each one ends a group
             assert len(re.findall(r"QGMMA.*gsb0", code)) * 4 == len(products)

@@ -119,6 +119,8 @@ struct BlockScaled : SwizzledTokens {
   using EpilogueSchedule = Pick<cutlass::epilogue::collective::EpilogueScheduleAuto,
                                 cutlass::epilogue::PtrArrayTmaWarpSpecialized1Sm,
                                 cutlass::epilogue::PtrArrayTmaWarpSpecialized2Sm>;
+  template <class Built>
+  using Mainloop = Built;
 };
 
 }  // namespace mxfp8

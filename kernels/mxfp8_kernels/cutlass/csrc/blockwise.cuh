@@ -5,6 +5,19 @@
 
 namespace mxfp8 {
 
+// Alone among these mainloops, CUTLASS 4.5's for SM120 describes the next expert to the copy engine
+// without waiting for the loads that still go by the old description.
+template <class Mainloop>
+struct Draining : Mainloop {
+  template <class Maps>
+  __device__ __forceinline__ void tensormaps_cp_fence_release(
+      typename Mainloop::TensorMapStorage& staged, const Maps& maps) {
+    if (cute::elect_one_sync()) cute::tma_desc_commit_group(), cute::tma_desc_wait_group();
+    __syncwarp();
+    Mainloop::tensormaps_cp_fence_release(staged, maps);
+  }
+};
+
 // FAMILY is 90, 100 or 120, and WIDTH the tokens in a tile.
 template <int FAMILY, int WIDTH>
 struct Blockwise {
@@ -33,6 +46,8 @@ struct Blockwise {
   using EpilogueSchedule = Pick<cutlass::epilogue::PtrArrayTmaWarpSpecializedCooperative,
                                 cutlass::epilogue::PtrArrayTmaWarpSpecialized1Sm,
                                 cutlass::epilogue::collective::EpilogueScheduleAuto>;
+  template <class Built>
+  using Mainloop = Pick<Built, Built, Draining<Built>>;
 
   // The operands are read where they lie.
   void reserve(const StockCall&, Arena&) {}

@@ -65,12 +65,13 @@ struct StockKernel {
       typename Recipe::Arch, typename Recipe::Operation, typename Recipe::TileShape,
       typename Recipe::Cluster, cutlass::epilogue::collective::EpilogueTileAuto, float, float, void,
       OutLayout, 8, Out, OutLayout, 8, typename Recipe::EpilogueSchedule>::CollectiveOp;
-  using Mainloop = typename cutlass::gemm::collective::CollectiveBuilder<
+  using Built = typename cutlass::gemm::collective::CollectiveBuilder<
       typename Recipe::Arch, typename Recipe::Operation, typename Recipe::Element,
       typename Recipe::LayoutA, 16, typename Recipe::Element, typename Recipe::LayoutB, 16, float,
       typename Recipe::TileShape, typename Recipe::Cluster,
       cutlass::gemm::collective::StageCountAutoCarveout<sizeof(typename Epilogue::SharedStorage)>,
       typename Recipe::MainloopSchedule>::CollectiveOp;
+  using Mainloop = typename Recipe::template Mainloop<Built>;
   using Problem = cute::Shape<int, int, int>;
   using Type = cutlass::gemm::kernel::GemmUniversal<cutlass::gemm::GroupProblemShape<Problem>,
                                                     Mainloop, Epilogue>;
