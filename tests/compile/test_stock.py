@@ -43,6 +43,13 @@ def empty_cache(tmp_path_factory):
         yield
 
 
+def build_quickly(name, files, sm, level):
+    """Optimizes the host's code less, which does not change the GPU's."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("NVCC_APPEND_FLAGS", f"-O{level}")
+        return build_with_headers(name, files, BF16, sm)
+
+
 def library_of(path, prefix):
     functions = [getattr(ctypes.CDLL(path), f"{prefix}_{name}") for name in stock.Library._fields]
     for function in functions:
@@ -90,7 +97,7 @@ def check_machine_code(part, sm, dtype, path, widths):
 @pytest.mark.parametrize("sm", [100, 120])
 def test_the_narrowest_mxfp8_kernel_compiles(sm):
     widths = block_scaled.RECIPE.widths[sm][:1]
-    path = build_with_headers("narrow", block_scaled.RECIPE.sources(sm, widths), BF16, sm)
+    path = build_quickly("narrow", block_scaled.RECIPE.sources(sm, widths), sm, 0)
     check_machine_code(block_scaled, sm, BF16, path, widths)
 
 
@@ -121,7 +128,7 @@ def host_file():
         kernels = ", ".join(f"mxfp8::{template}<{sm}, {width}>" for width in widths[sm])
         exports += f"ON_HOST({name}_{sm}, {kernels})\n"
     files["library.cu"] = Path(__file__).with_name("stock_on_host.cu").read_text()
-    return build_with_headers("host", files | {"libraries.h": exports}, BF16, 90)
+    return build_quickly("host", files | {"libraries.h": exports}, 90, 1)
 
 
 def on_host(part, sm):
