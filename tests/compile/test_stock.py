@@ -25,9 +25,9 @@ BF16, FP16 = torch.bfloat16, torch.float16
 LIBRARIES = [(part, sm) for part in (block_scaled, blockwise) for sm in part.RECIPE.widths]
 INSTRUCTIONS = {
     (blockwise, 90): r"QGMMA\.64x128x32\.F32\.E4M3\.E4M3",
-    (blockwise, 100): r"UTCQMMA",
+    (blockwise, 100): r"UTCQMMA.*idesc\[\w+\], !?UP",
     (blockwise, 120): r"QMMA\.16832\.F32\.E4M3\.E4M3",
-    (block_scaled, 100): r"UTCQMMA",
+    (block_scaled, 100): r"UTCQMMA.*idesc\[\w+\], tmem",  # where the scales are
     (block_scaled, 120): r"QMMA\.SF\.16832\.F32\.E4M3\.E4M3\.E8",
 }
 
@@ -43,6 +43,13 @@ def empty_cache(tmp_path_factory):
         yield
 
 
+def build_quickly(name, files, sm, level):
+    """Optimizes the host's code less, which does not change the GPU's."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("NVCC_APPEND_FLAGS", f"-O{level}")
+        return build_with_headers(name, files, BF16, sm)
+
+
 def library_of(path, prefix):
     functions = [getattr(ctypes.CDLL(path), f"{prefix}_{name}") for name in stock.Library._fields]
     for function in functions:
@@ -53,7 +60,7 @@ def library_of(path, prefix):
 def measure(library, width, n=256, k=256, address=0):
     """What went wrong, and the sizes."""
     sizes = stock.Sizes()
-    pointers = address, 0, 0, 0, 0, 0, ctypes.addressof(sizes), 0, 0
+    pointers = address, *[0] * 7, ctypes.addressof(sizes), 0
     return library.measure(stock._pack(*pointers, 3, 2, n, k, width, 0, 148)), sizes
 
 
@@ -68,13 +75,13 @@ def check_machine_code(part, sm, dtype, path, widths):
     kernels = re.findall(r"Function : \S*device_kernel(.*?)\.{10}", sass, re.DOTALL)
     assert len(kernels) == len(widths) == len(re.findall(r"Function : \S*set_up_kernel", sass))
     for code in kernels:
-        products = list(re.finditer(INSTRUCTIONS[part, family] + r".*?;", code))
-        assert products and "UTMALDG" in code and "UTMASTG" in code
+        products = list(re.finditer(INSTRUCTIONS[part, family], code))
+        assert products and "UTMASTG" in code
+        # Loads in flight are waited for before their descriptors are replaced.
+        assert re.search("CMDFLUSH (CCTL )+LDG", " ".join(re.findall(r"UTMA([A-Z]+)", code)))
         assert ("F2FP.BF16.F32" if dtype == BF16 else "F2FP.F16.F32") in code
         if family == 90:  # the compiler may serialize them, and then each one ends a group
             assert len(re.findall(r"QGMMA.*gsb0", code)) * 4 == len(products)
-        if family == 100:  # only block scales are copied into tensor memory
-            assert ("UTCCP" in code) == (part is block_scaled)
         assert not re.search(r"\b(LDL|STL)\b", code[products[0].start() : products[-1].end()])
     usage = re.findall(r"STACK:(\d+) SHARED:(\d+)", dump("-res-usage", path))
     assert len(usage) == 2 * len(widths) and all(int(stack) <= 128 for stack, _ in usage)
@@ -90,7 +97,7 @@ def check_machine_code(part, sm, dtype, path, widths):
 @pytest.mark.parametrize("sm", [100, 120])
 def test_the_narrowest_mxfp8_kernel_compiles(sm):
     widths = block_scaled.RECIPE.widths[sm][:1]
-    path = build_with_headers("narrow", block_scaled.RECIPE.sources(sm, widths), BF16, sm)
+    path = build_quickly("narrow", block_scaled.RECIPE.sources(sm, widths), sm, 0)
     check_machine_code(block_scaled, sm, BF16, path, widths)
 
 
@@ -121,7 +128,7 @@ def host_file():
         kernels = ", ".join(f"mxfp8::{template}<{sm}, {width}>" for width in widths[sm])
         exports += f"ON_HOST({name}_{sm}, {kernels})\n"
     files["library.cu"] = Path(__file__).with_name("stock_on_host.cu").read_text()
-    return build_with_headers("host", files | {"libraries.h": exports}, BF16, 90)
+    return build_quickly("host", files | {"libraries.h": exports}, 90, 1)
 
 
 def on_host(part, sm):

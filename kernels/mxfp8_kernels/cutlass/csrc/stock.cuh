@@ -12,6 +12,7 @@ static_assert(CUTLASS_VERSION >= 450, "these kernels need CUTLASS 4.5 or newer")
 // The rest depends on that one.
 #include <cutlass/gemm/device/gemm_universal_adapter.h>
 
+#include <climits>
 #include <cutlass/epilogue/collective/collective_builder.hpp>
 #include <cutlass/gemm/collective/collective_builder.hpp>
 #include <cutlass/gemm/group_array_problem_shape.hpp>
@@ -30,6 +31,7 @@ struct StockCall {
   const int *ends, *gather;
   Half* out;
   uint8_t* workspace;
+  int64_t* sizes;  // on the host, for `measure`
   cudaStream_t stream;
   int rows, experts, n, k, width, device, multiprocessors;
 
@@ -63,12 +65,13 @@ struct StockKernel {
       typename Recipe::Arch, typename Recipe::Operation, typename Recipe::TileShape,
       typename Recipe::Cluster, cutlass::epilogue::collective::EpilogueTileAuto, float, float, void,
       OutLayout, 8, Out, OutLayout, 8, typename Recipe::EpilogueSchedule>::CollectiveOp;
-  using Mainloop = typename cutlass::gemm::collective::CollectiveBuilder<
+  using Built = typename cutlass::gemm::collective::CollectiveBuilder<
       typename Recipe::Arch, typename Recipe::Operation, typename Recipe::Element,
       typename Recipe::LayoutA, 16, typename Recipe::Element, typename Recipe::LayoutB, 16, float,
       typename Recipe::TileShape, typename Recipe::Cluster,
       cutlass::gemm::collective::StageCountAutoCarveout<sizeof(typename Epilogue::SharedStorage)>,
       typename Recipe::MainloopSchedule>::CollectiveOp;
+  using Mainloop = typename Recipe::template Mainloop<Built>;
   using Problem = cute::Shape<int, int, int>;
   using Type = cutlass::gemm::kernel::GemmUniversal<cutlass::gemm::GroupProblemShape<Problem>,
                                                     Mainloop, Epilogue>;
@@ -212,12 +215,11 @@ struct StockLibrary {
     return with_plan(call, [](const auto& plan) { return launch(plan); });
   }
 
-  // Writes the bytes of workspace and of shared memory to `out`, which is on the host.
+  // Gives the bytes of workspace and of shared memory.
   static const char* measure(const void* call) {
     return with_plan(call, [](const auto& plan) -> const char* {
-      int64_t* const sizes = reinterpret_cast<int64_t*>(plan.c.out);
-      sizes[0] = plan.workspace_bytes();
-      sizes[1] = std::decay_t<decltype(plan)>::Kernel::SharedStorageSize;
+      plan.c.sizes[0] = plan.workspace_bytes();
+      plan.c.sizes[1] = std::decay_t<decltype(plan)>::Kernel::SharedStorageSize;
       return nullptr;
     });
   }
