@@ -82,8 +82,6 @@ class Encoded(Tensor):
                 raise CheckpointError(f"{first.label}: the model's loader changes it in place")
             if not kwargs and (result := first._still_encoded(func, args[1:])) is not None:
                 return result
-        if func is _aten.cat.default and not kwargs and (joined := _joined(*args)) is not None:
-            return joined
         target = first.device if func is _aten.copy_.default else None
         if target is not None and first.ndim > 1 and first.shape == args[1].shape:
             for rows in row_chunks(len(first), first[:1].numel(), target):  # it may be an embedding
@@ -111,15 +109,6 @@ class Encoded(Tensor):
                 scales = self.scales[..., start // BLOCK : -(-stop // BLOCK)]
                 return Encoded(self.elements[..., start:stop], scales, self.label)
         return None
-
-
-def _joined(parts: Sequence[Any], dim: int = 0) -> Encoded | None:
-    """Their rows end to end, if all are encoded."""
-    if not all(isinstance(p, Encoded) for p in parts) or dim % parts[0].ndim == parts[0].ndim - 1:
-        return None
-    elements = torch.cat([part.elements.view(torch.uint8) for part in parts], dim).view(E4M3)
-    scales = torch.cat([part.scales.to(elements.device) for part in parts], dim)
-    return Encoded(elements, scales, " and ".join(part.label for part in parts))
 
 
 def encode(weight: Tensor, weight_label: str, scales: Tensor, scales_label: str) -> Encoded:

@@ -21,6 +21,7 @@ _REFUSED_FLAGS = (
 )
 # Flags that do so with any other value than this.
 _ONLY_VALUES = {"dwdp_size": 1, "offload_mode": "cpu", "weight_cache_mode": "off"}
+_DISPATCH_FLAGS = ("moe_a2a_backend", "speculative_moe_a2a_backend")
 _LOAD_FORMAT_FLAGS = ("load_format", "speculative_draft_load_format")
 _REFUSED_LOAD_FORMATS = (
     *("bitsandbytes", "expert_pack", "flash_rl", "gguf"),  # other quantization formats
@@ -83,8 +84,9 @@ def _refuse_unsupported(flags: Any) -> None:
                 f"--{field.replace('_', '-')} {value} is not supported with mxfp8, because it "
                 "writes past the layers' weight loaders; use auto or sharded_state"
             )
-    if flags.moe_a2a_backend != "none":
-        raise ValueError(
-            f"--moe-a2a-backend {flags.moe_a2a_backend} is not supported with mxfp8; "
-            "use none, which --ep-size works with"
-        )
+    for field in _DISPATCH_FLAGS:
+        if (value := getattr(flags, field)) not in (None, "none"):
+            raise ValueError(
+                f"--{field.replace('_', '-')} {value} is not supported with mxfp8; "
+                "use none, which --ep-size works with"
+            )

@@ -95,7 +95,7 @@ ATTRIBUTES = {
     ),
     ".layers.quantization.kv_cache:BaseKVCacheMethod": "k_scale k_scale_float v_scale_float",
     ".layers.moe.utils:SharedExpertsConfig": "num_fused_shared_experts",
-    ".models.qwen3_moe:Qwen3MoeAttention": "compatible_with_fused_kv_buffer q_norm q_size",
+    ".models.qwen3_moe:Qwen3MoeAttention": "q_norm q_size",
 }
 
 _SCALING_OFF_CUDA = ("deepseek_block", "glm_block", "glm_lite_block")

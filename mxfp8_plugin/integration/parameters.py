@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from mxfp8_kernels import PackedTensor
+from mxfp8_kernels import PackedTensor, quantize
 from mxfp8_kernels.backends.selection import Plan
 from mxfp8_kernels.quantization import allocate
 from mxfp8_plugin.checkpoint.encoded import Encoded
@@ -100,8 +100,15 @@ class QuantizedWeight:
             return
         for piece in pieces:
             self.live.receive(name, *piece)
-            self.got_floats |= not isinstance(piece.values, Encoded)
+            self.got_floats = self.got_floats or not _was_mxfp8(piece.values)
         self._arrived[shard.name] = loaded_weight.shape
+
+
+def _was_mxfp8(values: Tensor) -> bool:
+    """A model that joins or copies MXFP8 weights decodes them, and they quantize without loss."""
+    if isinstance(values, Encoded):
+        return True
+    return torch.equal(quantize(values[:1]).dequantize(), values[:1].float())
 
 
 def _refuse_packed_scales(*args: Any, **kwargs: Any) -> None:

@@ -121,7 +121,7 @@ class Architecture:
                 )
 
     def check_latents(self, names: Collection[str]) -> None:
-        """A model that joins these two as it loads drops one that comes without the other."""
+        """A model that joins these two as it loads may drop one that comes without the other."""
         if not any(f".{JOINED_LATENTS}." in name for name in self.parameters):
             return
         for name, (one, other) in product(sorted(names), (LATENTS, LATENTS[::-1])):

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import is_dataclass
 from typing import Any
 
 import torch
@@ -238,12 +239,18 @@ def _is_part(view: Tensor, whole: Tensor) -> bool:
     return 0 <= view.data_ptr() - whole.data_ptr() <= last * whole.itemsize
 
 
+def _is_record(value: object) -> bool:
+    """SGLang 1.0.1 keeps the halves of a joined weight in one of these."""
+    return is_dataclass(value) and not isinstance(value, type) and hasattr(value, "__dict__")
+
+
 @contextmanager
 def _attributes_restored(
     model: nn.Module, rebound: Callable[[Tensor, Tensor], None]
 ) -> Iterator[None]:
     """Loading code may also rebind attributes and parameters, or keep tensors for a later call."""
     tables = [vars(module) for module in model.modules()]
+    tables += [vars(v) for table in tables for v in table.values() if _is_record(v)]
     tables += [value for table in tables for value in table.values() if type(value) is dict]
     saved = [(table, dict(table)) for table in tables]
     data = [(parameter, parameter.data) for parameter in model.parameters()]

@@ -22,6 +22,7 @@ def test_the_moe_backend_stays_as_typed(model, backend):
         ({"moe_runner_backend": "marlin"}, "--moe-runner-backend marlin .* auto, triton, cutlass"),
         ({"fp8_gemm_runner_backend": "aiter"}, "--fp8-gemm-backend aiter .* auto, triton, cutlass"),
         ({"moe_a2a_backend": "deepep"}, "--moe-a2a-backend deepep"),
+        ({"speculative_moe_a2a_backend": "deepep"}, "--speculative-moe-a2a-backend deepep"),
         (
             {"enable_deterministic_inference": True, "moe_runner_backend": "cutlass"},
             "cutlass .* --enable-deterministic-inference",

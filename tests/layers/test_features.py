@@ -10,7 +10,6 @@ import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 from sglang.srt.lora.lora_registry import LoRARef
 from sglang.srt.model_loader.loader import ShardedStateLoader
-from sglang.srt.utils import offloader
 
 from mxfp8_plugin.integration.review import quantized_layers
 from support import zoo
@@ -21,6 +20,11 @@ from support.models import convert
 from support.runner import error, reference_logprobs, running, served_logprobs
 from support.updates import tensors_of
 from support.zoo import TOLERANCE
+
+try:
+    from sglang.srt.layers import offloader
+except ImportError:  # before 1.0.1
+    from sglang.srt.utils import offloader
 
 MXFP8 = {"quantization": "mxfp8", "dtype": "float32"}
 LORA = {"enable_lora": True, "max_lora_rank": 16, "lora_backend": "torch_native"}

@@ -167,6 +167,7 @@ def test_every_field_of_the_runners_config_has_been_looked_at():
     read = {"activation", "is_gated", "apply_router_weight_on_input", "routed_scaling_factor"}
     read |= {"gemm1_alpha", "gemm1_beta", "gemm1_clamp_limit", "swiglu_limit"}
     read |= {"gate_up_interleaved", "no_combine", "no_combine_keep_router_weight"}
+    read |= {"no_combine_rows"}  # like the one before, it acts only with no_combine
     sizes = {"num_experts", "num_local_experts", "num_fused_shared_experts", "top_k"}
     sizes |= {"hidden_size", "intermediate_size_per_partition", "params_dtype"}
     of_other_runners = {"layer", "layer_id", "runner_backend", "routing_method_type", "inplace"}

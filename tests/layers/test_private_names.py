@@ -22,7 +22,7 @@ IMPORTED = {
 }
 FLAGS = {
     *(*arguments._BACKEND_FLAGS, *arguments._REFUSED_FLAGS, *arguments._ONLY_VALUES),
-    *(*arguments._LOAD_FORMAT_FLAGS, *fusion._PLAIN_FLAGS),
+    *(*arguments._DISPATCH_FLAGS, *arguments._LOAD_FORMAT_FLAGS, *fusion._PLAIN_FLAGS),
     *re.findall(r"(?:\bflags|worker_flags\(\))\.(\w+)\b(?!\.)", "\n".join(SOURCES.values())),
 }
 

@@ -68,7 +68,11 @@ def test_a_trainers_push_reaches_the_absorbed_weights(deepseek, tmp_path):
     other = zoo.build("deepseek_v3", seed=1, first_k_dense_replace=0)
     pushed = quantize_weights(tensors_of(zoo.save(other, "deepseek_v3", tmp_path)))
     with running(deepseek[1], **MXFP8) as runner:
-        update(runner.model, pushed)
+        pushed, name = dict(pushed), f"{ATTENTION}.kv_a_proj_with_mqa.weight"
+        half = {key: pushed[key] for key in pushed if key.startswith(f"{ATTENTION}.q_a_proj")}
+        with pytest.raises(Refused, match="NaN"):  # and nothing of it may stay behind
+            update(runner.model, {**half, name: torch.full(pushed[name].shape, torch.nan)})
+        update(runner.model, {**half, **pushed})
         check(runner, other)
 
 

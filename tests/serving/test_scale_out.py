@@ -1,6 +1,7 @@
 """Two ranks of the real server on the CPU, against transformers in float32."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -39,6 +40,23 @@ LAUNCHES = {
 }
 
 
+STAND_INS = """
+import torch
+from sglang.srt.layers import dp_attention
+from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
+
+dp_attention.memcpy_func = dp_attention.memcpy_cpu
+TorchNativeAttnBackend.get_cuda_graph_seq_len_fill_value = lambda _: 1
+torch.tensor = lambda *args, pin_memory=False, make=torch.tensor, **rest: make(*args, **rest)
+"""
+
+
+def dp_attention_on_the_cpu(folder):
+    """It wants pinned memory and a Triton kernel. Every Python process runs this file first."""
+    (folder / "sitecustomize.py").write_text(STAND_INS)
+    return {"PYTHONPATH": os.pathsep.join([str(folder), *filter(None, [os.getenv("PYTHONPATH")])])}
+
+
 @pytest.mark.parametrize("launch", LAUNCHES)
 def test_online_and_then_serialized_weights_match(tmp_path, launch):
     name, sizes, flags, layers = LAUNCHES[launch]
@@ -47,7 +65,8 @@ def test_online_and_then_serialized_weights_match(tmp_path, launch):
     converted = convert(zoo.save(second, name, tmp_path / "second"), tmp_path / "mxfp8")
     kept = r"o_proj|down_proj|\.experts" if sizes is SPLIT else None
     flags = [*MXFP8, "--dtype", "float32", *flags.split()]
-    with serve(tmp_path, path, *flags, env=EXACTLY) as server:
+    env = {**EXACTLY, **(dp_attention_on_the_cpu(tmp_path) if launch == "dp-attention" else {})}
+    with serve(tmp_path, path, *flags, env=env) as server:
         assert f"quantized {layers}" in server.log
         # One by one too, so that each replica gets the long prompt and a rank goes idle.
         online = [Replies.of(server), *(Replies.of(server, PROMPTS[:1]) for _ in range(2))]

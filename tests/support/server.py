@@ -86,6 +86,7 @@ def _free_port():
 def environment(folder):
     """Keeps every port on loopback."""
     variables = {**servers.environment(str(folder)), "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
+    variables["SGLANG_CUDA_COREDUMP_BEFORE_CRASH"] = "0"  # else a failed server lingers a minute
     variables.pop("PYTHONDONTWRITEBYTECODE", None)
     return variables
 

@@ -94,7 +94,7 @@ _LATENT = {
 }
 _QWEN_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
 _LOCAL_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 64}
-_GEMMA = {"head_dim": 32, "query_pre_attn_scalar": 32}
+_GEMMA = {"head_dim": 32, "query_pre_attn_scalar": 32, "sliding_window": 64}
 _GRANITE = {"residual_multiplier": 0.7, "attention_multiplier": 0.1, "embedding_multiplier": 3.0}
 _MINIMAX = {**_LOCAL_EXPERTS, "head_dim": 32, "rotary_dim": 32}
 _MINIMAX_M3 = {
