@@ -24,6 +24,14 @@ TRITON = ["--attention-backend", "triton"] if ON_GPU else []
 DRAFTING = "--speculative-num-steps 3 --speculative-eagle-topk 1 --speculative-num-draft-tokens 4"
 
 
+def deepseek(seed=0):
+    """Its wide attention is turned down, or it would drown out the experts."""
+    model = zoo.build("deepseek_v3", seed, **LATENT)
+    for name, parameter in model.named_parameters():
+        parameter.data /= 4 if name.endswith(("kv_b_proj.weight", "o_proj.weight")) else 1
+    return model
+
+
 def check_near(replies, model, base=None, roundings=2):
     """Rounded weights are some way off. Each further rounding adds as much again, in squares."""
     weights_alone = typical_distance(replies.by(base or zoo.rounded(model)), replies.by(model))
@@ -44,7 +52,7 @@ def check_routed_scaling(replies, model):
 
 
 def test_deepseek_serialized_and_then_updated(tmp_path):
-    first, second = (zoo.build("deepseek_v3", seed, **LATENT) for seed in (0, 1))
+    first, second = deepseek(0), deepseek(1)
     path = convert(zoo.save(first, "deepseek_v3", tmp_path / "first"), tmp_path / "mxfp8")
     flags = ["--skip-tokenizer-init", "--enforce-shared-experts-fusion"]
     with serve(tmp_path, path, *flags, env={"TORCHDYNAMO_DISABLE": "1"}) as server:
@@ -118,7 +126,7 @@ def test_feature_a_bfloat16_draft_is_accepted_as_often_as_it_agrees(tmp_path):
 
 @needs_gpu
 def test_feature_a_bfloat16_prediction_head_leaves_the_answers_alone(tmp_path):
-    model = zoo.build("deepseek_v3", **LATENT)
+    model = deepseek()
     path = add_prediction_head(zoo.save(model, "deepseek_v3", tmp_path / "bf16"))
     path = convert(path, tmp_path / "mxfp8", "--ignore", "layers.2")
     flags = f"--skip-tokenizer-init --speculative-algorithm NEXTN {DRAFTING}"

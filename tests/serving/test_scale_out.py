@@ -42,9 +42,12 @@ LAUNCHES = {
 
 STAND_INS = """
 import torch
+from sglang.srt.distributed.parallel_state import GroupCoordinator as Group
 from sglang.srt.layers import dp_attention
 from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
 
+Group.all_gather_into_tensor = Group._all_gather_into_tensor
+Group.reduce_scatter_tensor = Group._reduce_scatter_tensor
 dp_attention.memcpy_func = dp_attention.memcpy_cpu
 TorchNativeAttnBackend.get_cuda_graph_seq_len_fill_value = lambda _: 1
 torch.tensor = lambda *args, pin_memory=False, make=torch.tensor, **rest: make(*args, **rest)
@@ -52,7 +55,7 @@ torch.tensor = lambda *args, pin_memory=False, make=torch.tensor, **rest: make(*
 
 
 def dp_attention_on_the_cpu(folder):
-    """It wants pinned memory and a Triton kernel. Every Python process runs this file first."""
+    """It wants pinned memory and a GPU's operators. Every Python process runs this file first."""
     (folder / "sitecustomize.py").write_text(STAND_INS)
     return {"PYTHONPATH": os.pathsep.join([str(folder), *filter(None, [os.getenv("PYTHONPATH")])])}
 
