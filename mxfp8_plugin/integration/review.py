@@ -51,6 +51,11 @@ def _review_experts(model: nn.Module, config: Any) -> None:
             continue
         applies = not compat.scales_routed_experts(model.get_submodule(name.rpartition(".")[0]))
         if isinstance(layer.quant_method, Mxfp8MoEMethod):
+            if not applies and config.device.kind not in ("cpu", "cuda"):
+                raise ValueError(
+                    f"{name}: on {config.device}, whether this model applies its own routed "
+                    "scaling factor varies. MXFP8_IGNORE=experts leaves that to SGLang"
+                )
             layer.quant_method.applies_routed_scaling = applies
         elif on_plain_cpu:
             try:

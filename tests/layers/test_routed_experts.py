@@ -5,8 +5,9 @@ import torch
 from safetensors.torch import save_file
 
 from mxfp8_kernels import quantize
+from mxfp8_kernels.device import Device
 from mxfp8_plugin.integration import compat
-from mxfp8_plugin.integration.review import quantized_layers
+from mxfp8_plugin.integration.review import quantized_layers, review
 from mxfp8_plugin.integration.transaction import Refused
 from mxfp8_plugin.trainer import quantize_weights
 from support import zoo
@@ -89,6 +90,13 @@ def test_on_cuda_the_model_leaves_routed_scaling_to_us(deepseek, monkeypatch):
         for layer in runner.model.model.layers:  # as its code for CUDA does
             patch.setattr(layer.mlp, "routed_scaling_factor", 1.0)
         check(runner, deepseek[0])
+
+
+def test_where_nobody_knows_who_scales_the_experts_are_refused(deepseek):
+    with loaded_model(deepseek[1], **MXFP8) as model:
+        model.mxfp8_config.device = Device("xpu", "an XPU")
+        with pytest.raises(ValueError, match=r"0\.mlp\.experts: on an XPU.* routed scaling"):
+            review(model, model.mxfp8_config)
 
 
 @pytest.mark.parametrize(
