@@ -1,5 +1,7 @@
 """Checks of what the public products are given."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -41,3 +43,17 @@ def checked(
             f"not {list(tensor.shape)} of {tensor.dtype} on {tensor.device}"
         )
     return tensor.detach().contiguous()
+
+
+def by_counts(
+    rows_per_expert: Tensor, x: Tensor, experts: int, multiply: Callable[[Tensor], Tensor]
+) -> Tensor:
+    """`multiply` of each expert's end, with zeros past the last, or all NaN for bad counts."""
+    m, counts = len(x), checked("rows_per_expert", rows_per_expert, x, (experts,), INDEX_DTYPES)
+    ends = counts.clamp(max=m + 1).cumsum(0)  # so that the sum cannot wrap around
+    invalid = (counts.min() < 0) | (ends[-1] > m)
+    if x.is_cpu and invalid:
+        raise ValueError(f"rows_per_expert {counts.tolist()} does not fit {m} rows")
+    ends = ends.masked_fill_(invalid, 0).int()
+    unused = torch.arange(m, device=x.device) >= ends[-1]
+    return multiply(ends).masked_fill_(unused[:, None], 0.0).masked_fill_(invalid, torch.nan)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from mxfp8_kernels import device
-from mxfp8_kernels.arguments import INDEX_DTYPES, checked
+from mxfp8_kernels.arguments import by_counts, checked
 from mxfp8_kernels.cutlass import blockwise as kernel
 from mxfp8_kernels.cutlass.blockwise import SPAN
 from mxfp8_kernels.cutlass.stock import DTYPES
@@ -53,19 +53,13 @@ def blockwise_grouped_gemm(
         _aligned(checked("weights", weights, values, (experts, n, k), (E4M3,))),
         checked("weight_scales", weight_scales, values, blocks, floats),
     )
-    counts = checked("rows_per_expert", rows_per_expert, values, (experts,), INDEX_DTYPES)
     gpu = device.describe(values.device)
     if not values.is_cpu and (reason := kernel.why_not(gpu, (n, k))):
         raise ValueError(f"blockwise_grouped_gemm cannot run on {gpu}: {reason}")
-
-    ends = counts.clamp(max=m + 1).cumsum(0)  # so that the sum cannot wrap around
-    invalid = (counts.min() < 0) | (ends[-1] > m)
-    if values.is_cpu and invalid:
-        raise ValueError(f"rows_per_expert {counts.tolist()} does not fit {m} rows")
-    ends = ends.masked_fill_(invalid, 0).int()
-    y = (_on_cpu if values.is_cpu else kernel.grouped_gemm)(x, weight, ends, out_dtype)
-    unused = torch.arange(m, device=values.device) >= ends[-1]
-    return y.masked_fill_(unused[:, None], 0.0).masked_fill_(invalid, torch.nan)
+    multiply = _on_cpu if values.is_cpu else kernel.grouped_gemm
+    return by_counts(
+        rows_per_expert, values, experts, lambda ends: multiply(x, weight, ends, out_dtype)
+    )
 
 
 def _aligned(values: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ after one eager call of the same shapes, and repeats are bit-identical. There ar
 import torch
 from torch import Tensor
 
-from mxfp8_kernels.arguments import INDEX_DTYPES, checked, checked_rows
+from mxfp8_kernels.arguments import by_counts, checked, checked_rows
 from mxfp8_kernels.backends.selection import BACKENDS
 from mxfp8_kernels.formats import FLOAT_DTYPES, PackedTensor, Projection, Routing
 
@@ -48,22 +48,17 @@ def grouped_gemm(
     if x.ndim != 2:
         raise ValueError(f"x must be [M, K], not {list(x.shape)}")
     x = checked_rows(x, packed, 3)
-    m, (experts, n, _) = x.shape[0], packed.shape
-    counts = checked("rows_per_expert", rows_per_expert, x, (experts,), INDEX_DTYPES)
+    (experts, n, _), backend = packed.shape, BACKENDS[packed.backend]
     if bias is not None:
         bias = checked("bias", bias, x, (experts, n), FLOAT_DTYPES).float()
-    ends = counts.cumsum(0)
-    invalid = (counts.min() < 0) | (ends[-1] > m)
-    if x.is_cpu and invalid:
-        raise ValueError(f"rows_per_expert {counts.tolist()} does not fit {m} rows")
-    if m == 0:
-        return x.new_empty((0, n))
-    ends = ends.masked_fill_(invalid, 0).int()
-    backend = BACKENDS[packed.backend]
-    operand = backend.operand(x, packed.compute)
-    y = backend.grouped(operand, Projection(packed, bias), Routing(experts, ends), x.dtype)
-    unused = torch.arange(m, device=x.device) >= ends[-1]
-    return y.masked_fill_(unused[:, None], 0.0).masked_fill_(invalid, torch.nan)
+
+    def multiply(ends: Tensor) -> Tensor:
+        if len(x) == 0:
+            return x.new_empty((0, n))
+        operand = backend.operand(x, packed.compute)
+        return backend.grouped(operand, Projection(packed, bias), Routing(experts, ends), x.dtype)
+
+    return by_counts(rows_per_expert, x, experts, multiply)
 
 
 # To torch.compile the product is one opaque operator.

@@ -52,7 +52,7 @@ def test_grouped_gemm(plan, dtype, counts, n, k):
     assert (y[-2:] == 0).all()
 
 
-@pytest.mark.parametrize("counts", [[3, 3], [5, -1]])
+@pytest.mark.parametrize("counts", [[3, 3], [5, -1], [2**63 - 1, 2**63 - 1]])
 def test_counts_that_do_not_fit_cannot_go_unnoticed(plan, dtype, counts):
     packed = pack(quantize(weights(2, 32, 32, device=DEVICE)), *plan)
     x, counts = activations(4, 32, dtype, device=DEVICE), torch.tensor(counts, device=DEVICE)
