@@ -123,9 +123,8 @@ def choose_for_decoding(device: Device, op: str, bits: int, rows: int, n: int, k
     """
     block_m = _block_m(rows if op == "dense" else 2 * rows, 128)
     if block_m <= 32:
-        tile = Tile(
-            block_m, 64, 256 if (device.sm, bits, k % 256) == (90, 4, 0) else 128, 4, 4, True
-        )
+        deep = device.sm == 90 and bits == 4 and k % 256 == 0
+        tile = Tile(block_m, 64, 256 if deep else 128, 4, 4, True)
     elif device.sm == 90:
         tile = Tile(block_m, 128, 128, 8, 4, True)
     else:  # whose registers hold both operands

@@ -79,10 +79,11 @@ def _load_model(original: Callable[..., Any], runner: Any, *args: Any, **kwargs:
     if config is not None and not config.loaded:
         raise ValueError("this --load-format writes past the weight loaders that mxfp8 needs")
     if config is not None and (kind := config.device.kind) != "cpu":
-        # A GEMM starts on its weights before the kernels ahead have ended.
-        torch.get_device_module(kind).synchronize()
+        gpu = torch.get_device_module(kind)
+        gpu.synchronize()  # a GEMM starts on its weights before the kernels ahead have ended
         config.check_kernels(review.plans(runner.model))
         review.warm_up(runner.model, config.dtype, kind)
+        gpu.empty_cache()  # or the KV cache would be sized without this memory
     return result
 
 

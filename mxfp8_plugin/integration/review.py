@@ -159,9 +159,6 @@ def warm_up(model: nn.Module, dtype: torch.dtype, device_type: str) -> None:
     with torch.no_grad():
         for run in kinds.values():
             run()
-    torch.get_device_module(
-        device_type
-    ).empty_cache()  # or the KV cache would be sized without this memory
 
 
 def _report(model: nn.Module, config: Any, fusion_state: str) -> None:

@@ -177,16 +177,9 @@ def decoded_product(
         x = tl.load(x_ptrs + k, present, 0.0)
         w = _load_weights(w_ptr, scales_ptr, w_rows, start + k, BLOCK_K, W, x.dtype, W.groups > 1)
         if W.runs_of_four and W.bits < 16:  # one shuffle of K on both sides, which moves nothing
-            w = (
-                w.reshape(w.shape[0], BLOCK_K // 16, 2, 4, 2)
-                .permute(0, 1, 3, 2, 4)
-                .reshape(w.shape)
-            )
-            x = (
-                x.reshape(BLOCK_K // 16, 2, 4, 2, x.shape[1])
-                .permute(0, 2, 1, 3, 4)
-                .reshape(x.shape)
-            )
+            ws = w.reshape(w.shape[0], BLOCK_K // 16, 2, 4, 2).permute(0, 1, 3, 2, 4)
+            xs = x.reshape(BLOCK_K // 16, 2, 4, 2, x.shape[1]).permute(0, 2, 1, 3, 4)
+            w, x = ws.reshape(w.shape), xs.reshape(x.shape)
         acc = tl.dot(w, x, acc)
     if W.groups == 1:
         acc *= _factors(tl.load(scales_ptr + w_rows))[:, None]
