@@ -74,6 +74,10 @@ class WeightStream:
             (self._scales if which == 1 else self._weights).pop(plain, None)
         return list(self.translate(tensors))
 
+    def waiting_weights(self) -> list[tuple[str, Tensor]]:
+        """Those that lack their scales, by plain name."""
+        return [(name, half.tensor) for name, half in self._weights.items()]
+
     def fork(self) -> "WeightStream":
         """A copy to try a call on, which a refusal can throw away."""
         other = WeightStream()

@@ -104,6 +104,7 @@ class Transaction:
             stream.finish()
         if not self.sharded:
             architecture.check_shapes(tensors)
+            architecture.check_waiting(stream.waiting_weights())
             architecture.check_latents({name for name, _ in tensors})
         return tensors
 

@@ -1,5 +1,6 @@
 """What the server was started as, and whether an update is of that same model."""
 
+import math
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ from torch import Tensor
 from mxfp8_plugin.checkpoint.files import CheckpointError
 from mxfp8_plugin.checkpoint.manifest import read_manifest
 from mxfp8_plugin.checkpoint.selection import in_tower
+from mxfp8_plugin.checkpoint.storage import element_shape, is_four_bit
 from mxfp8_plugin.checkpoint.stream import role_of, split_stack
 from mxfp8_plugin.layer_names import JOINED_LATENTS, LATENTS, expert_slices
 
@@ -69,6 +71,7 @@ class Architecture:
     served: Mapping[str, Any] = field(default_factory=dict)  # the config, with overrides
     stored: Mapping[str, Any] = field(default_factory=dict)  # as its file has it
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)  # by plain name
+    four_bit: set[str] = field(default_factory=set)  # the weights that were stored so
     parameters: set[str] = field(default_factory=set)  # the names that start-up loaded into
 
     @classmethod
@@ -79,7 +82,10 @@ class Architecture:
         manifest = read_manifest(folder)
         shapes = {name: entry.shape for name, entry in manifest.entries.items()}
         shapes.update({matrix.name: matrix.shape for matrix in manifest.matrices})
-        return cls(served, manifest.config, shapes)
+        four_bit = {
+            m.name for m in manifest.matrices if m.quantized and is_four_bit(m.weight.dtype)
+        }
+        return cls(served, manifest.config, shapes, four_bit)
 
     @property
     def depth(self) -> int:
@@ -114,11 +120,19 @@ class Architecture:
     def check_shapes(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
         parts = ([item] if item[0] in self.shapes else split_stack(*item) for item in tensors)
         for name, tensor in chain.from_iterable(parts):
-            expected = self.shapes.get(name, tensor.shape)
-            if tensor.shape != expected and (tensor.numel() != 1 or expected not in ((), (1,))):
-                raise ValueError(
-                    f"{name} is {list(tensor.shape)}, but the model needs {list(expected)}"
-                )
+            self._check_shape(name, tuple(tensor.shape))
+
+    def check_waiting(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        """Refuse now what no scales could make right: they may never come."""
+        for name, tensor in weights:
+            if is_four_bit(tensor.dtype) and name not in self.four_bit:
+                raise ValueError(f"{name} is {tensor.dtype}, but was not loaded as 4-bit elements")
+            self._check_shape(name, element_shape(tensor.dtype, tensor.shape))
+
+    def _check_shape(self, name: str, shape: tuple[int, ...]) -> None:
+        expected = self.shapes.get(name, shape)
+        if shape != expected and (math.prod(shape) != 1 or expected not in ((), (1,))):
+            raise ValueError(f"{name} is {list(shape)}, but the model needs {list(expected)}")
 
     def check_latents(self, names: Collection[str]) -> None:
         """A model that joins these two as it loads may drop one that comes without the other."""

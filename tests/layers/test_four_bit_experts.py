@@ -65,6 +65,20 @@ def test_folded_dense_layers_hand_the_experts_plain_activations(tmp_path, monkey
     )
 
 
+@FORMATS
+def test_their_scales_may_come_in_a_later_call(tmp_path, experts):
+    (first, _), (second, _) = (made(tmp_path, experts, seed=seed) for seed in (0, 1))
+    weights = tensors_of(second)
+    scales = {name: weights.pop(name) for name in list(weights) if name.endswith("_scale")}
+    packed = f"{DOWN}.weight_packed"
+    with running(first, dtype="float32") as runner:
+        with pytest.raises(Refused, match="but the model needs"):
+            update(runner.model, {packed: weights[packed].repeat(1, 2)})
+        update(runner.model, weights)
+        update(runner.model, scales)
+        assert differences(runner.model, second) is None
+
+
 def test_ignored_experts_are_decoded(tmp_path, monkeypatch):
     path, want = made(tmp_path, "MXFP4")
     monkeypatch.setenv("MXFP8_IGNORE", "experts")

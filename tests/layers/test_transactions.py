@@ -206,6 +206,15 @@ def test_halves_of_different_versions_never_pair(model):
         assert torch.equal(state(served)[O_PROJ], quantize(old.flip(1)).dequantize())
 
 
+def test_a_weight_that_no_scales_could_make_right_does_not_wait_for_them(model):
+    name = "model.layers.0.mlp.experts.7.up_proj.weight"
+    good = tensors_of(model)[name]
+    with loaded_model(model, quantization="mxfp8") as served:
+        check_refused(served, {name: quantize(good[1:]).data}, "but the model needs")
+        check_refused(served, {name: good[:, ::2].to(torch.uint8)}, "not loaded as 4-bit")
+        served.mxfp8_config.stream.finish()
+
+
 def test_loading_code_that_threads_rebinds_and_changes_its_input(model):
     with loaded_model(model, quantization="mxfp8") as served:
         calls, head = [], served.lm_head.weight
