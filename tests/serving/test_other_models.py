@@ -12,7 +12,7 @@ from support.additions import add_adapter, add_prediction_head
 from support.models import convert
 from support.replies import PROMPTS, Replies, typical_distance
 from support.server import serve
-from support.targets import ON_GPU
+from support.targets import ON_GPU, slow_on_cpu
 
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="SGLang has no CPU kernel for this")
 
@@ -51,6 +51,7 @@ def check_routed_scaling(replies, model):
         assert replies.distance(model) > 1.5 * right
 
 
+@slow_on_cpu
 def test_deepseek_serialized_and_then_updated(tmp_path):
     first, second = deepseek(0), deepseek(1)
     path = convert(zoo.save(first, "deepseek_v3", tmp_path / "first"), tmp_path / "mxfp8")

@@ -14,7 +14,7 @@ from mxfp8_evals.cli import main
 from support import drift
 from support.models import GRANITE, SMOLLM, download
 from support.server import serve
-from support.targets import ON_GPU
+from support.targets import ON_GPU, slow_on_cpu
 
 PASSAGES = Path(__file__).with_name("passages.txt").read_text().splitlines()
 
@@ -65,6 +65,7 @@ def test_smollm_with_no_backend_flags(tmp_path):
         assert server.logprobs(prompt) == online
 
 
+@slow_on_cpu
 def test_granite_moe_on_two_ranks(tmp_path):
     flags = ["--fp8-gemm-backend", "triton", "--moe-runner-backend", "cutlass"]
     flags += ["--tp", "1" if ON_GPU else "2"]

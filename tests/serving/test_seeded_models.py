@@ -11,7 +11,7 @@ import torch
 from support import drift
 from support.models import seeded_checkpoint
 from support.server import serve
-from support.targets import ON_GPU
+from support.targets import ON_GPU, launches, slow_on_cpu
 
 PROMPTS = torch.randint(2, 512, (16, 96), generator=torch.Generator().manual_seed(0)).tolist()
 MXFP8 = ["--quantization", "mxfp8", "--skip-tokenizer-init"]
@@ -77,7 +77,7 @@ else:
     }
 
 
-@pytest.fixture(scope="module", params=LAUNCHES)
+@pytest.fixture(scope="module", params=launches(LAUNCHES, slow="dense-fp16"))
 def served(request, tmp_path_factory):
     launch, folder = LAUNCHES[request.param], tmp_path_factory.mktemp("seeded")
     path = seeded_checkpoint(folder / "a", launch.kind, dtype=launch.dtype)
@@ -137,6 +137,7 @@ def test_a_converted_checkpoint_gives_the_same_bits(served, tmp_path):
             assert serialized.logprobs(PROMPTS[1]) == online
 
 
+@slow_on_cpu
 def test_dummy_weights_serve_until_real_ones_come(tmp_path):
     path = seeded_checkpoint(tmp_path / "model", "moe")
     env = {"MXFP8_COMPUTE": "folded", "MXFP8_IGNORE": "layers.1.self_attn"}

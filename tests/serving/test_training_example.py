@@ -10,6 +10,7 @@ from pathlib import Path
 
 from support.models import seeded_checkpoint
 from support.server import environment
+from support.targets import slow_on_cpu
 
 PAGE = (Path(__file__).parents[2] / "docs" / "updates.md").read_text()
 
@@ -23,6 +24,7 @@ OTHER_ROUTES = """\
 """
 
 
+@slow_on_cpu
 def test_the_served_policy_learns(tmp_path):
     example = re.search(r"```python\n(.*?)```", PAGE, re.DOTALL)[1]
     (tmp_path / "train.py").write_text(example.replace("    engine.shutdown()\n", OTHER_ROUTES))

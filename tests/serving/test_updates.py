@@ -20,7 +20,7 @@ from support import dialects, loaders
 from support.models import seeded_checkpoint
 from support.pushing import Trainer
 from support.server import serve
-from support.targets import ON_GPU
+from support.targets import ON_GPU, launches
 from support.updates import DAMAGE, MATRIX_DAMAGE, random_update, save, spoil, tensors_of
 
 PROMPTS = torch.randint(2, 512, (24, 40), generator=torch.Generator().manual_seed(0)).tolist()
@@ -48,7 +48,7 @@ def answer(server):
     return server.logprobs(PROMPTS[0])
 
 
-@pytest.fixture(scope="module", params=LAUNCHES)
+@pytest.fixture(scope="module", params=launches(LAUNCHES, slow="dense-tp2"))
 def started(request, tmp_path_factory):
     """A server that started from A, in a folder that is gone, and a fresh one's answer for B."""
     (kind, flags), folder = LAUNCHES[request.param], tmp_path_factory.mktemp("updates")

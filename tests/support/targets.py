@@ -2,6 +2,7 @@
 
 import os
 
+import pytest
 import torch
 
 from mxfp8_kernels import device
@@ -26,3 +27,11 @@ else:
     ]
     SLOW_PLANS = []
     DTYPES = [torch.bfloat16, torch.float16]
+
+
+def slow_on_cpu(test):
+    return test if ON_GPU else pytest.mark.slow(test)
+
+
+def launches(names, slow):
+    return [pytest.param(name, marks=[pytest.mark.slow] * (name == slow)) for name in names]
