@@ -4,6 +4,8 @@ Most need a kernel that SGLang has for a GPU only. tests/layers has those on the
 tightly, but with plain torch in that kernel's place.
 """
 
+import re
+
 import pytest
 import torch
 
@@ -16,28 +18,71 @@ from support.targets import ON_GPU, slow_on_cpu
 
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="SGLang has no CPU kernel for this")
 
-MXFP8 = ["--quantization", "mxfp8", "--skip-tokenizer-init"]
-# FlashAttention and the router's kernels are built for the real models' sizes.
+MXFP8 = "--quantization mxfp8"
+TRITON = "--attention-backend triton"  # needs no build of FlashAttention for the case
+ONE_PREFILL_GRAPH = "--cuda-graph-bs-prefill 256"  # which the prompts fit, in place of dozens
+NO_PREFILL_GRAPH = "--disable-prefill-cuda-graph"
+DRAFTING = "--speculative-num-steps 3 --speculative-eagle-topk 1 --speculative-num-draft-tokens 4"
+DRAFTING += f" {TRITON} {NO_PREFILL_GRAPH}"
+# Greedy replies repeat themselves, so a steady median of decoded rows takes several.
+ASKED = PROMPTS + [PROMPTS[0][at : at + 10] for at in range(10, 60, 10)]
+
+# Attention's kernels are built for the real models' sizes.
+HEADS = {"head_dim": 128}
 LATENT = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128}
 LATENT |= {"num_attention_heads": 16, "num_key_value_heads": 16, "q_lora_rank": 128}
-TRITON = ["--attention-backend", "triton"] if ON_GPU else []
-DRAFTING = "--speculative-num-steps 3 --speculative-eagle-topk 1 --speculative-num-draft-tokens 4"
+# Small, because SGLang tunes its kernels over every tile that fits.
+MAMBA = {"mamba_num_heads": 16, "mamba_head_dim": 32, "ssm_state_size": 32, "chunk_size": 32}
+MAMBA |= {"layers_block_type": ["mamba", "mlp", "attention", "moe"]}
+ARCHITECTURES = {
+    # Only transformers' eager attention has the soft cap.
+    "gemma2": (
+        {**HEADS, "attn_logit_softcapping": 50.0, "attn_implementation": "eager"},
+        TRITON,
+    ),
+    "qwen2_moe": ({"hidden_size": 256, "num_attention_heads": 2}, ""),  # SGLang reads no head_dim
+    "glm4_moe": (HEADS, ""),
+    "minimax_m2": ({**HEADS, "rotary_dim": 128}, ""),
+    # Without a limit, Mamba's states take half of the GPU.
+    "nemotron_h": ({**HEADS, **MAMBA}, "--disable-radix-cache --max-running-requests 16"),
+}
 
 
-def deepseek(seed=0):
-    """Its wide attention is turned down, or it would drown out the experts."""
-    model = zoo.build("deepseek_v3", seed, **LATENT)
+def serving(folder, path, *flags):
+    """Compiling SGLang's small helpers would take longer than the test."""
+    flags = " ".join(("--skip-tokenizer-init", *flags)).split()
+    return serve(folder, path, *flags, env={"TORCHDYNAMO_DISABLE": "1"})
+
+
+def ask(server, prompts=ASKED, adapter=None):
+    return server.generate(prompts, 40, top=256, adapter=adapter)
+
+
+def replies_of(server, adapter=None):
+    return Replies(ask(server, adapter=adapter), ASKED)
+
+
+def turned_down(model, *names):
+    """Wide mixers would drown out the experts."""
     for name, parameter in model.named_parameters():
-        parameter.data /= 4 if name.endswith(("kv_b_proj.weight", "o_proj.weight")) else 1
+        parameter.data /= 4 if name.endswith(tuple(f"{n}.weight" for n in names)) else 1
     return model
+
+
+def deepseek(seed=0, **sizes):
+    model = zoo.build("deepseek_v3", seed, **LATENT | sizes)
+    return turned_down(model, "q_proj", "kv_b_proj", "o_proj")
 
 
 def check_near(replies, model, base=None, roundings=2):
     """Rounded weights are some way off. Each further rounding adds as much again, in squares."""
-    weights_alone = typical_distance(replies.by(base or zoo.rounded(model)), replies.by(model))
-    distance = replies.distance(model)
-    print(f"distance {distance:.3f}, of rounded weights alone {weights_alone:.3f}")
-    assert distance < (2 * roundings) ** 0.5 * weights_alone
+    want, rounded = replies.by(model), replies.by(base or zoo.rounded(model))
+    # Apart, or the median would hide a fault of the phase with fewer rows.
+    for phase, rows in (("prefill", ~replies.decoded), ("decode", replies.decoded)):
+        weights_alone = typical_distance(rounded[rows], want[rows])
+        distance = typical_distance(replies.logprobs[rows], want[rows])
+        print(f"{phase}: distance {distance:.3f}, of rounded weights alone {weights_alone:.3f}")
+        assert distance < (2 * roundings) ** 0.5 * weights_alone, phase
 
 
 def check_routed_scaling(replies, model):
@@ -55,25 +100,27 @@ def check_routed_scaling(replies, model):
 def test_deepseek_serialized_and_then_updated(tmp_path):
     first, second = deepseek(0), deepseek(1)
     path = convert(zoo.save(first, "deepseek_v3", tmp_path / "first"), tmp_path / "mxfp8")
-    flags = ["--skip-tokenizer-init", "--enforce-shared-experts-fusion"]
-    with serve(tmp_path, path, *flags, env={"TORCHDYNAMO_DISABLE": "1"}) as server:
+    flags = [TRITON, ONE_PREFILL_GRAPH] if ON_GPU else []
+    with serving(tmp_path, path, "--enforce-shared-experts-fusion", *flags) as server:
         assert "8 dense and 1 MoE layers; left out 2 absorbed into latent" in server.summary
-        check_near(Replies.of(server), first)
+        check_near(replies_of(server), first)
         other = zoo.save(second, "deepseek_v3", tmp_path / "second")
         server.ask("/update_weights_from_disk", model_path=str(other))
-        alone = Replies.of(server, PROMPTS[2:], new_tokens=48)  # mostly decoded, at batch 1
+        alone = Replies([ask(server, [prompt])[0] for prompt in ASKED], ASKED)  # at batch 1
     check_near(alone, second)
     check_routed_scaling(alone, second)
 
 
 @needs_gpu
-@pytest.mark.parametrize("name", ["gemma2", "qwen2_moe", "glm4_moe", "minimax_m2", "nemotron_h"])
+@pytest.mark.parametrize("name", ARCHITECTURES)
 def test_an_architecture(tmp_path, name):
-    model = zoo.build(name, head_dim=64, **({"rotary_dim": 64} if name == "minimax_m2" else {}))
+    sizes, flags = ARCHITECTURES[name]
+    model = turned_down(zoo.build(name, **sizes), "o_proj", "out_proj")
     path = zoo.save(model, name, tmp_path / "model")
-    flags = ["--disable-radix-cache"] if name == "nemotron_h" else TRITON
-    with serve(tmp_path, path, *MXFP8, *flags) as server:
-        replies = Replies.of(server)
+    with serving(tmp_path, path, MXFP8, ONE_PREFILL_GRAPH, flags) as server:
+        counts = re.findall(r"(\d+) (?:dense|MoE)", server.summary)
+        assert sum(map(int, counts)) == zoo.KINDS[name].layers
+        replies = replies_of(server)
     check_near(replies, model)
     if "routed_scaling_factor" in zoo.KINDS[name].sizes:
         check_routed_scaling(replies, model)
@@ -81,13 +128,16 @@ def test_an_architecture(tmp_path, name):
 
 @needs_gpu
 def test_feature_lora(tmp_path):
-    model, targets = zoo.build("qwen3"), ("q_proj", "k_proj", "v_proj", "o_proj", "down_proj")
+    model = zoo.build("qwen3", **HEADS)
+    targets = "q_proj", "k_proj", "v_proj", "o_proj", "down_proj"
     path = zoo.save(model, "qwen3", tmp_path / "model")
     adapted = add_adapter(model, tmp_path / "a", targets)
     on_rounded = add_adapter(zoo.rounded(model), tmp_path / "same", targets)
-    with serve(tmp_path, path, *MXFP8, "--lora-paths", f"a={tmp_path / 'a'}") as server:
-        plain = Replies.of(server)
-        asked = Replies(server.generate(PROMPTS, 8, top=256, adapter="a"))
+    flags = MXFP8, NO_PREFILL_GRAPH, f"--lora-paths a={tmp_path / 'a'}"
+    with serving(tmp_path, path, *flags) as server:
+        assert "8 dense layers" in server.summary
+        plain = replies_of(server)
+        asked = replies_of(server, adapter="a")
     check_near(plain, model)
     check_near(asked, adapted, on_rounded)
     assert asked.distance(model) > 2 * asked.distance(adapted)
@@ -95,13 +145,32 @@ def test_feature_lora(tmp_path):
 
 @needs_gpu
 def test_feature_offload_with_an_fp8_kv_cache(tmp_path):
-    model = zoo.build("qwen3_moe", head_dim=128)
+    model = zoo.build("qwen3_moe", **HEADS)
     path = zoo.save(model, "qwen3_moe", tmp_path / "model")
-    flags = ["--cpu-offload-gb", "1", "--kv-cache-dtype", "fp8_e4m3"]
-    with serve(tmp_path, path, *MXFP8, *flags) as server:
+    flags = MXFP8, TRITON, NO_PREFILL_GRAPH, "--cpu-offload-gb 1 --kv-cache-dtype fp8_e4m3"
+    with serving(tmp_path, path, *flags) as server:
         assert server.summary.endswith("unfused with --cpu-offload-gb")
-        check_near(Replies.of(server), model, roundings=3)
+        check_near(replies_of(server), model, roundings=3)
         server.ask("/weights_checker", action=f"compare:{path}")
+
+
+@needs_gpu
+def test_feature_offloaded_experts_and_their_update(tmp_path):
+    """Only DeepSeek has this offloader. It moves the experts' elements, and leaves their scales."""
+    first, second = deepseek(0), deepseek(1)
+    path = zoo.save(first, "deepseek_v3", tmp_path / "first")
+    other = zoo.save(second, "deepseek_v3", tmp_path / "second")
+    flags = MXFP8, TRITON, NO_PREFILL_GRAPH, "--offload-group-size 1 --offload-mode cpu"
+    with serving(tmp_path, path, *flags) as server:
+        assert "params=['w13_weight', 'w2_weight']" in server.log
+        assert "1 MoE layers" in server.summary
+        before = replies_of(server)
+        server.ask("/update_weights_from_disk", model_path=str(other))
+        server.ask("/weights_checker", action=f"compare:{other}")
+        after = replies_of(server)
+    check_near(before, first)
+    check_near(after, second)
+    check_routed_scaling(after, second)
 
 
 def accepted(infos):
@@ -112,27 +181,27 @@ def accepted(infos):
 @needs_gpu
 def test_feature_a_bfloat16_draft_is_accepted_as_often_as_it_agrees(tmp_path):
     """The draft is the unquantized model, so a bfloat16 target would accept all 4 tokens."""
-    model = zoo.build("qwen3")
+    model = zoo.build("qwen3", **HEADS)
     path = zoo.save(model, "qwen3", tmp_path / "model")
-    flags = f"--speculative-algorithm STANDALONE --speculative-draft-model-path {path} {DRAFTING}"
+    flags = f"--speculative-algorithm STANDALONE --speculative-draft-model-path {path}"
     flags += " --speculative-draft-model-quantization unquant"
-    with serve(tmp_path, path, *MXFP8, *flags.split()) as server:
+    with serving(tmp_path, path, MXFP8, DRAFTING, flags) as server:
         assert "8 dense layers" in server.summary  # which is the only such line
-        infos = server.generate(PROMPTS, 64, top=256)
-    replies = Replies(infos)
+        infos = ask(server)
+    replies = Replies(infos, ASKED)
     check_near(replies, model)
-    agreement = torch.eq(replies.by(model).argmax(1), 0).float().mean().item()
+    agreement = torch.eq(replies.by(model)[replies.decoded].argmax(1), 0).float().mean().item()
     assert accepted(infos) > 0.8 * sum(agreement**drafted for drafted in range(4))
 
 
 @needs_gpu
 def test_feature_a_bfloat16_prediction_head_leaves_the_answers_alone(tmp_path):
-    model = deepseek()
+    # SGLang's kernels for a head refuse a narrow model. These sizes need the fewest built.
+    model = deepseek(hidden_size=768, q_lora_rank=None)
     path = add_prediction_head(zoo.save(model, "deepseek_v3", tmp_path / "bf16"))
     path = convert(path, tmp_path / "mxfp8", "--ignore", "layers.2")
-    flags = f"--skip-tokenizer-init --speculative-algorithm NEXTN {DRAFTING}"
-    with serve(tmp_path, path, *flags.split()) as server:
-        infos = server.generate(PROMPTS, 32, top=256)
-        assert "quantized no layers" in server.log  # the head's line
-    check_near(Replies(infos), model)
-    assert accepted(infos) >= 1
+    with serving(tmp_path, path, "--speculative-algorithm NEXTN", DRAFTING) as server:
+        infos = ask(server)
+        assert "1 MoE layers" in server.log and "quantized no layers" in server.log  # the head's
+    check_near(Replies(infos, ASKED), model)
+    assert all(info["spec_verify_ct"] > 0 for info in infos)

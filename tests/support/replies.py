@@ -10,10 +10,12 @@ class Replies:
     """For every position of the prompts and of their greedy continuations."""
 
     def __init__(self, infos, prompts=PROMPTS):
-        self.sequences, rows = [], []
+        self.sequences, rows, decoded = [], [], []
         for info, prompt in zip(infos, prompts, strict=True):
             self.sequences.append(prompt + [entry[1] for entry in info["output_token_logprobs"]])
             rows += info["input_top_logprobs"][1:] + info["output_top_logprobs"]
+            decoded += [at >= len(prompt) for at in range(len(self.sequences[-1]) - 1)]
+        self.decoded = torch.tensor(decoded)  # the other rows come from the prefill
         self._ids = torch.tensor([[entry[1] for entry in row] for row in rows])
         self.logprobs = torch.tensor([[entry[0] for entry in row] for row in rows])
 

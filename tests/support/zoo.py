@@ -30,7 +30,8 @@ class Kind(NamedTuple):
 
 
 def _nemotron_as_published(config, tensors):
-    config["layers_block_type"] = [t.removeprefix("full_") for t in config["layers_block_type"]]
+    names = {"full_attention": "attention", "linear_attention": "mamba"}
+    config["layers_block_type"] = [names.get(kind, kind) for kind in config["layers_block_type"]]
 
 
 def _minimax_m3_as_published(config, tensors):
