@@ -79,6 +79,8 @@ def plain_layers_checked(model: nn.Module, unpadded: set[int]) -> Iterator[None]
         if isinstance(layer, LinearBase):
             expected = linear_shape(layer, shard_of(args, kwargs))
             expected = expected and expected[: param.ndim]
+            if expected and param.ndim == 3:  # Mamba keeps a convolution in a linear layer
+                expected = (expected[0], *param.shape[1:])
         else:
             one_expert = loaded_weight.ndim == 2 and param.ndim == 3
             shard = kwargs.get("shard_id", next(iter(args[1:]), None))

@@ -12,7 +12,7 @@ from mxfp8_kernels import quantize
 from mxfp8_kernels.formats import Activation
 from mxfp8_plugin.integration.review import quantized_layers
 from support import zoo
-from support.layers import differences, update
+from support.layers import differences, loaded_model, update
 from support.models import convert
 from support.replies import typical_distance
 from support.runner import (
@@ -139,3 +139,19 @@ def test_an_update_and_then_sharded_state_match(case, weight_only, tmp_path):
     with running(other, quantization="mxfp8", load_format="sharded_state", **case.flags) as runner:
         assert len(list(quantized_layers(runner.model))) == zoo.KINDS[case.name].layers
         assert torch.equal(served_logprobs(runner), updated)
+
+
+def test_mambas_convolution_and_derived_decay_update_and_compare(tmp_path):
+    """Its kernels need a GPU, so this only loads."""
+    sizes = {"mamba_num_heads": 16, "mamba_head_dim": 32, "ssm_state_size": 32}
+    sizes["layers_block_type"] = ["mamba", "mlp", "attention", "moe"]
+    first, second = (
+        zoo.save(zoo.build("nemotron_h", seed, **sizes), "nemotron_h", tmp_path / str(seed))
+        for seed in (0, 1)
+    )
+    with loaded_model(first, quantization="mxfp8", disable_radix_cache=True) as model:
+        assert differences(model, first) is None
+        update(model, tensors_of(second))
+        assert differences(model, second) is None
+        model.model.layers[0].mixer.A.data[3] *= 1.001
+        assert "A_log" in differences(model, second)
