@@ -22,6 +22,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--dtype", nargs="+", choices=_DTYPES, default=_DTYPES, help="the servers' (default: both)"
     )
     parser.add_argument(
+        "--weight-only", action="store_true", help="Hopper's kernels for that mode, not for folded"
+    )
+    parser.add_argument(
         "--arch", default="sm90", help="their GPUs': sm90 (default), sm100, sm103, sm120 or sm121"
     )
 
@@ -29,8 +32,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> dict[str, Any]:
     sm = device.imagine(args.arch).sm
     cutlass.find_headers()  # before anything slow
-    parts: list[Callable[[torch.dtype], Path]] = [cuda.library_file, cutlass.library_file]
+    parts: list[Callable[[torch.dtype], Path]] = [
+        partial(part.library_file, decodes=args.weight_only) for part in (cuda, cutlass)
+    ]
     if sm != 90:
+        if args.weight_only:
+            raise ValueError("--weight-only is for sm90; other GPUs run that mode in Triton")
         parts = [partial(block_scaled.library_file, sm)]
     dtypes = [getattr(torch, name) for name in dict.fromkeys(args.dtype)]
     return {"files": [str(part(dtype)) for dtype in dtypes for part in parts]}

@@ -23,8 +23,8 @@ from mxfp8_kernels import PackedTensor, device, hopper_tiles, pack, quantize, tu
 from mxfp8_kernels.backends.fastest import cublas_product
 from mxfp8_kernels.cuda import dense as cuda
 from mxfp8_kernels.cuda.rows import quantize_rows
-from mxfp8_kernels.formats import Projection, Routing
-from mxfp8_kernels.hopper_tiles import HopperTile
+from mxfp8_kernels.formats import Operand, Projection, Routing
+from mxfp8_kernels.hopper_tiles import DecodingTile, HopperTile
 from mxfp8_kernels.tables import Entry, Tile
 from mxfp8_kernels.triton.activations import prepare
 from mxfp8_kernels.triton.dense import dense_gemm
@@ -35,6 +35,7 @@ _CUDA_ROWS = (8, 16, 32, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 1280, 1536,
 ROWS = {
     "cuda": _CUDA_ROWS,
     "layer": _CUDA_ROWS,
+    "weight-only": _CUDA_ROWS,
     "dense": (8, 16, 32, 64, 128, 256, 512, 1024, 2048, 8192),
     "grouped": (0, 2, 4, 8, 16, 32, 64, 128, 512),  # per expert
 }
@@ -70,11 +71,13 @@ def triton_candidates(op: str, rows: int, k: int) -> Iterator[Tile]:
     return (tile for tile in tiles if tuning.fit(tile, device.describe(GPU), k) == tile)
 
 
-def cuda_candidates(rows: int, n: int, k: int, gated: bool = False) -> list[HopperTile]:
+def cuda_candidates(
+    rows: int, n: int, k: int, gated: bool = False, kind: type[HopperTile] = HopperTile
+) -> list[HopperTile]:
     gpu = device.describe(GPU)
     guess = {
         tile: hopper_tiles.predicted_microseconds(gpu, tile, rows, n, k)
-        for tile in hopper_tiles.candidates(gpu, rows, n, k, gated)
+        for tile in hopper_tiles.candidates(gpu, rows, n, k, gated, kind)
     }
     limit = min(guess.values()) * (1.5 if rows <= 1024 else 1.2)
     return [tile for tile in sorted(guess, key=guess.__getitem__)[:60] if guess[tile] <= limit]
@@ -84,6 +87,10 @@ def _run_cuda(x: Tensor, weight: PackedTensor, tile: HopperTile | None) -> Tenso
     if tile is None:
         return cublas_product(quantize_rows(x), weight, None, x.dtype)
     return cuda.dense_gemm(quantize_rows(x), weight, None, x.dtype, tile)
+
+
+def _run_decoding(x: Tensor, weight: PackedTensor, tile: HopperTile) -> Tensor:
+    return cuda.dense_gemm(Operand(x, None), weight, None, x.dtype, tile)
 
 
 def _run_dense(x: Tensor, weight: PackedTensor, tile: Tile | None) -> Tensor:
@@ -107,8 +114,9 @@ def _expert_calls(
     return [partial(_run_grouped, x, routing, projection) for projection in projections]
 
 
-def random_weights(copies: int, *shape: int) -> list[PackedTensor]:
-    return [pack(quantize(random(*shape)), "folded", "triton") for _ in range(copies)]
+def random_weights(copies: int, *shape: int, decoded: bool = False) -> list[PackedTensor]:
+    plan = ("weight-only", "cuda-a16") if decoded else ("folded", "triton")
+    return [pack(quantize(random(*shape)), *plan) for _ in range(copies)]
 
 
 def compile_triton(job: tuple[Tile, int, Experts | None]) -> None:
@@ -123,11 +131,11 @@ def compile_triton(job: tuple[Tile, int, Experts | None]) -> None:
 
 
 def _search(
-    rows: int, tiles: list[Any], current: Any, calls: list[Call], dense: bool = True
+    rows: int, tiles: list[Any], current: Any, calls: list[Call], library: bool = True
 ) -> Search:
     """`current` is the tile in use. Every result is checked against its result before timing."""
     want, times = calls[0](current).float(), {}
-    has_library = dense and device.describe(GPU).sm == 90 and want.shape[1] % 16 == 0
+    has_library = library and device.describe(GPU).sm == 90 and want.shape[1] % 16 == 0
 
     def bound(tile: Any) -> list[Callable[[], object]]:
         return [partial(call, tile) for call in calls]
@@ -145,21 +153,27 @@ def _search(
     # The best of many noisy timings flatters itself, so the leaders run again.
     finalists = [*sorted(times, key=times.__getitem__)[:_FINALISTS], current, *[None] * has_library]
     final = fairly({tile: bound(tile) for tile in finalists})
-    library = final.pop(None, float("inf"))
+    theirs = final.pop(None, float("inf"))
     best: Any = min(final, key=final.__getitem__)
     fields = best if isinstance(best, HopperTile) else astuple(best)
-    entry = Entry(rows, tuple(fields), _LIBRARY_MARGIN * library < final[best])
-    return Search(entry, library if entry.library_is_faster else final[best], final[current], times)
+    entry = Entry(rows, tuple(fields), _LIBRARY_MARGIN * theirs < final[best])
+    return Search(entry, theirs if entry.library_is_faster else final[best], final[current], times)
 
 
 def search_dense(op: str, n: int, k: int, row_counts: list[int]) -> Iterator[Search]:
-    gpu, weights = device.describe(GPU), random_weights(min(copies_needed(n * k), 64), n, k)
+    gpu, copies = device.describe(GPU), min(copies_needed(n * k), 64)
+    weights = random_weights(copies, n, k, decoded=op == "weight-only")
     for rows in row_counts:
         x, used = random(rows, k), weights if rows <= 1024 else weights[:4]
         if op == "cuda":
             current: Any = tuning.choose_for_hopper(gpu, rows, n, k).tile
             calls: list[Call] = [partial(_run_cuda, x, w) for w in used]
             yield _search(rows, cuda_candidates(rows, n, k), current, calls)
+        elif op == "weight-only":
+            current = tuning.choose_for_hopper_decoding(gpu, rows, n, k)
+            calls = [partial(_run_decoding, x, w) for w in used]
+            tiles = cuda_candidates(rows, n, k, kind=DecodingTile)
+            yield _search(rows, tiles, current, calls, library=False)
         else:
             current = tuning.choose(gpu, op, "folded", rows, n, k).tile
             calls = [partial(_run_dense, x, w) for w in used]
@@ -175,4 +189,4 @@ def search_grouped(experts: Experts, n: int, k: int) -> Iterator[Search]:
         first = (n, k) == (2 * experts.intermediate, experts.hidden)
         calls = _expert_calls(experts, tokens, first, weights if rows == 0 else weights[:3])
         current = tuning.choose(device.describe(GPU), "grouped", "folded", rows, n, k).tile
-        yield _search(rows, [*triton_candidates("grouped", rows, k)], current, calls, dense=False)
+        yield _search(rows, [*triton_candidates("grouped", rows, k)], current, calls, library=False)

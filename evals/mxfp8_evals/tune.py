@@ -16,6 +16,8 @@ from mxfp8_kernels.backends.cutlass import has_cuda_kernels
 from mxfp8_kernels.formats import LONGEST_NORMALIZED_ROW
 from mxfp8_plugin.commands import console
 
+_CUDA_KERNELS = {"cuda", "layer", "weight-only"}
+
 
 class _Job(NamedTuple):
     op: str
@@ -23,8 +25,9 @@ class _Job(NamedTuple):
     experts: models.Experts | None = None
 
     def is_servable(self) -> bool:
-        multiple = 16 if self.op in ("cuda", "layer") else 1
-        return all(n % multiple == 0 and k % 32 == 0 for n, k in self.shapes)
+        rows = 16 if self.op in _CUDA_KERNELS else 1
+        columns = 64 if self.op == "weight-only" else 32
+        return all(n % rows == 0 and k % columns == 0 for n, k in self.shapes)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,8 +42,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--kernels",
         nargs="+",
         choices=list(ROWS),
-        help="cuda: the CUDA GEMM; layer: the same in a whole fused layer; dense and grouped: "
-        "Triton's (default: those that auto uses)",
+        help="cuda: the CUDA GEMM; layer: the same in a whole fused layer; weight-only: the "
+        "same in that mode; dense and grouped: Triton's (default: those that auto uses)",
     )
 
 
@@ -56,7 +59,7 @@ def _jobs(args: argparse.Namespace) -> list[_Job]:
         elif dense[0][1] <= LONGEST_NORMALIZED_ROW:
             jobs.append(_Job("layer", tuple(dense)))
     # First, because a layer's search starts from their results.
-    singles = [_Job(op, (shape,)) for op in ("cuda", "dense") for shape in shapes]
+    singles = [_Job(op, (shape,)) for op in ("cuda", "weight-only", "dense") for shape in shapes]
     return list(dict.fromkeys(filter(_Job.is_servable, singles + jobs)))
 
 
@@ -80,8 +83,8 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     gpu = timing.gpu_with_fp8()
     has_cuda = gpu.sm == 90 and has_cuda_kernels(torch.bfloat16)
     kernels = args.kernels or (["cuda", "layer"] if has_cuda else ["dense", "grouped"])
-    if {"cuda", "layer"} & {*kernels} and not has_cuda:
-        raise ValueError("--kernels cuda and layer need a Hopper GPU and nvcc")
+    if _CUDA_KERNELS & {*kernels} and not has_cuda:
+        raise ValueError("--kernels cuda, layer and weight-only need a Hopper GPU and nvcc")
     jobs = [job for job in jobs if job.op in kernels]
     if not jobs:
         raise ValueError(f"no layer is served by --kernels {' '.join(kernels)}")

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 # The first three fields of each tile that there is a kernel for. The slowest to build is first.
 KERNELS = ((2, 1, 256), (2, 2, 128), (1, 1, 32))
+DECODING_KERNELS = ((2, 2, 128), (2, 1, 128), (3, 1, 128), (4, 1, 96), (1, 1, 32))
 
 
 class GroupedTile(NamedTuple):
@@ -24,3 +25,9 @@ def choose(rows: int, experts: int, k: int) -> GroupedTile:
         return GroupedTile(2, 2, 128, 128, 227, 1)
     # Bound by memory. A short K ends tiles often, and wants deep stages to load through that.
     return GroupedTile(2, 1, 256, 128 if mean <= 32 or 256 < k < 2048 else 256, 227, 1)
+
+
+def choose_for_decoding(rows: int, experts: int) -> GroupedTile:
+    if rows / experts > 96:
+        return GroupedTile(2, 2, 128, 128, 227, 1)
+    return GroupedTile(2, 1, 128, 128, 227, 1)

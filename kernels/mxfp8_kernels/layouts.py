@@ -170,6 +170,7 @@ _BY_PLAN = {
     ("exact", "deep_gemm"): Transposed(),
     ("folded", "deep_gemm"): FoldedBlocks(),
     ("weight-only", "triton-a16"): Interleaved(),
+    ("weight-only", "cuda-a16"): Interleaved(),
 }
 
 

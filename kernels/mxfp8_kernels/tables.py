@@ -10,13 +10,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mxfp8_kernels.device import Device
-from mxfp8_kernels.hopper_tiles import HopperTile
+from mxfp8_kernels.hopper_tiles import DecodingTile, HopperTile
 
 FORMAT = 1
 _SHIPPED_MULTIPROCESSORS = 132
 # "dense" and "grouped" hold Triton's tiles, and "cuda" those of the CUDA dense GEMM. "layer" has
-# that kernel's tiles again, as tuned between its neighbours in a fused decoder layer.
-_FILE_NAME = re.compile(r"sm\d+_(dense|grouped|cuda|layer)\.json")
+# that kernel's tiles again, as tuned between its neighbours in a fused decoder layer, and
+# "weight-only" those of its build for that mode.
+_FILE_NAME = re.compile(r"sm\d+_(dense|grouped|cuda|layer|weight-only)\.json")
+_CUDA_TILES = {"cuda": HopperTile, "layer": HopperTile, "weight-only": DecodingTile}
 _SHAPE = re.compile(r"[1-9]\d{0,8}x([1-9]\d{0,8})")
 
 
@@ -52,9 +54,9 @@ def file_name(sm: int, op: str) -> str:
 
 
 def _is_valid(op: str, tile: Sequence[Any], k: int) -> bool:
-    if op in ("cuda", "layer"):
+    if op in _CUDA_TILES:
         whole = len(tile) == len(HopperTile._fields) and all(type(v) is int for v in tile)
-        return whole and HopperTile(*tile).fits(k)
+        return whole and _CUDA_TILES[op](*tile).fits(k)
     allowed = [(16, 32, 64, 128, 256), (64, 128, 256), (128, 256), (4, 8), range(2, 9)]
     return [type(v) for v in tile] == [*[int] * 5, bool] and all(
         value in values for value, values in zip(tile, allowed, strict=False)
@@ -131,6 +133,6 @@ def entries(gpu: Device, ops: Sequence[str], n: int, k: int) -> Iterator[list[En
     """What each table has for a shape: the user's tables first, and `ops` in order."""
     found = [_users.get(file_name(gpu.sm, op), {}) for op in ops]
     # The CUDA kernel's tiles are chosen to fill one chip's waves.
-    if gpu.multiprocessors == _SHIPPED_MULTIPROCESSORS or "cuda" not in ops:
+    if gpu.multiprocessors == _SHIPPED_MULTIPROCESSORS or ops[0] not in _CUDA_TILES:
         found += (shipped(gpu.sm, op) for op in ops)
     return filter(None, (table.get(f"{n}x{k}") for table in found))

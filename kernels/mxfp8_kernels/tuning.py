@@ -1,5 +1,6 @@
 """Which tile a GEMM runs with: a table's, else a heuristic's. Nothing is timed here."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
@@ -8,9 +9,9 @@ from typing import NamedTuple
 from mxfp8_kernels import hopper_tiles, tables
 from mxfp8_kernels.device import Device
 from mxfp8_kernels.formats import MAX_FAST_ACCUMULATION
-from mxfp8_kernels.hopper_tiles import HopperTile
+from mxfp8_kernels.hopper_tiles import DecodingTile, HopperTile
 from mxfp8_kernels.integers import ceil_div, power_of_two_above
-from mxfp8_kernels.tables import Tile
+from mxfp8_kernels.tables import Entry, Tile
 
 
 class Choice(NamedTuple):
@@ -123,8 +124,8 @@ def choose_for_decoding(device: Device, op: str, bits: int, rows: int, n: int, k
     """
     block_m = _block_m(rows if op == "dense" else 2 * rows, 128)
     if block_m <= 32:
-        deep = device.sm == 90 and bits == 4 and k % 256 == 0
-        tile = Tile(block_m, 64, 256 if deep else 128, 4, 4, True)
+        deep = device.sm == 90 and bits < 16 and k % 256 == 0
+        tile = Tile(block_m, 64, 256 if deep else 128, 4, 3 if deep else 4, True)
     elif device.sm == 90:
         tile = Tile(block_m, 128, 128, 8, 4, True)
     else:  # whose registers hold both operands
@@ -144,22 +145,38 @@ def choose_for_block_scales(device: Device, op: str, rows: int, n: int, k: int) 
     return _fitted(device, op, tile, stage_bytes, rows, n, k)
 
 
+def _size_class(rows: int) -> int:
+    step = max(8, 1 << max(0, rows.bit_length() - 5))
+    return ceil_div(rows, step) * step
+
+
 _best_guess = lru_cache(maxsize=4096)(hopper_tiles.best_guess)
+
+
+def _near_entries(device: Device, ops: list[str], rows: int, n: int, k: int) -> Iterator[Entry]:
+    """How many waves a tile takes changes quickly with the rows, so only a near entry counts."""
+    for entries in tables.entries(device, ops, n, k):
+        entry = next((e for e in entries if rows <= e.rows), None)
+        if entry is not None and (rows > 0.75 * entry.rows or entry.rows <= min(128, 8 * rows)):
+            yield entry
 
 
 @lru_cache(maxsize=65536)
 def choose_for_hopper(
     device: Device, rows: int, n: int, k: int, gated: bool = False, in_layer: bool = False
 ) -> HopperChoice:
-    """How many waves a tile takes changes quickly with the rows, so only a near entry counts."""
-    for entries in tables.entries(device, ["layer", "cuda"] if in_layer else ["cuda"], n, k):
-        entry = next((e for e in entries if rows <= e.rows), None)
-        if entry is not None and (rows > 0.75 * entry.rows or entry.rows <= min(128, 8 * rows)):
-            tile = HopperTile(*entry.tile)
-            if not (gated and tile.flipped):
-                return HopperChoice(tile, entry.library_is_faster)
-    step = max(8, 1 << max(0, rows.bit_length() - 5))
-    return HopperChoice(_best_guess(device, ceil_div(rows, step) * step, n, k, gated), False)
+    for entry in _near_entries(device, ["layer", "cuda"] if in_layer else ["cuda"], rows, n, k):
+        tile = HopperTile(*entry.tile)
+        if not (gated and tile.flipped):
+            return HopperChoice(tile, entry.library_is_faster)
+    return HopperChoice(_best_guess(device, _size_class(rows), n, k, gated), False)
+
+
+@lru_cache(maxsize=65536)
+def choose_for_hopper_decoding(device: Device, rows: int, n: int, k: int) -> HopperTile:
+    if entry := next(_near_entries(device, ["weight-only"], rows, n, k), None):
+        return DecodingTile(*entry.tile)
+    return _best_guess(device, _size_class(rows), n, k, False, DecodingTile)
 
 
 def use_tables(folder: Path | None) -> None:
@@ -167,3 +184,4 @@ def use_tables(folder: Path | None) -> None:
     tables.use(folder)
     choose.cache_clear()
     choose_for_hopper.cache_clear()
+    choose_for_hopper_decoding.cache_clear()

@@ -29,7 +29,7 @@ _FORMATS = {
 
 
 def plan_for(gpu: device.Device) -> Plan:
-    return select(gpu, "weight-only", "auto" if gpu.kind == "cpu" else "marlin")
+    return select(gpu, "weight-only", "auto" if gpu.kind == "cpu" else "triton-a16")
 
 
 def _checked_scales(data: Tensor, scales: Tensor | None) -> Tensor:

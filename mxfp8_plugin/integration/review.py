@@ -15,7 +15,7 @@ from sglang.srt.layers.quantization.fp8 import Fp8KVCacheMethod
 from sglang.srt.layers.radix_attention import RadixAttention
 from torch import nn
 
-from mxfp8_kernels.backends.cutlass import has_cuda_kernels, has_cutlass_kernels
+from mxfp8_kernels.backends import cuda_a16, cutlass
 from mxfp8_kernels.backends.selection import Plan
 from mxfp8_kernels.formats import MXFP8
 from mxfp8_plugin import seal
@@ -166,9 +166,10 @@ def _report(model: nn.Module, config: Any, fusion_state: str) -> None:
     note = f" (in place of {' and '.join(named)})" if named and config.device.kind == "cpu" else ""
     compute = config.plan("dense", None).compute
     summary = summarize(model)
-    if "auto" in summary.backends.get("dense", ()) and not has_cuda_kernels(config.dtype):
+    name, built = ("cuda-a16", cuda_a16) if compute == "weight-only" else ("auto", cutlass)
+    if name in summary.backends.get("dense", ()) and not built.has_cuda_kernels(config.dtype):
         note = " (without our CUDA kernels)"
-    elif "auto" in summary.backends.get("MoE", ()) and not has_cutlass_kernels(config.dtype):
+    elif name in summary.backends.get("MoE", ()) and not built.has_cutlass_kernels(config.dtype):
         note = " (Triton in place of our CUTLASS kernels)"
     line = summary.line(config.source, compute, str(config.device), note)
     logger.info("%s; quantizers %s", line, fusion_state)

@@ -17,7 +17,7 @@ from mxfp8_kernels import grouped_tiles
 from mxfp8_kernels.backends.cutlass import require_cutlass_kernels
 from mxfp8_kernels.cuda import build, library
 from mxfp8_kernels.cutlass import library as cutlass
-from mxfp8_kernels.hopper_tiles import KERNELS
+from mxfp8_kernels.hopper_tiles import KERNELS, kernels_for
 
 CUOBJDUMP = Path(triton.__file__).parent / "backends" / "nvidia" / "bin" / "cuobjdump"
 EMPTY = {"a.cu": 'extern "C" int answer() { return 42; }'}
@@ -49,7 +49,7 @@ def test_what_was_built_ahead_is_found_without_a_compiler(built, monkeypatch):
     assert [part.library_file(torch.bfloat16) for part in (library, cutlass)] == built
     for part in (library, cutlass) if not torch.cuda.is_available() else ():
         with pytest.raises(build.BuildError, match=r"\.so cannot run"):
-            part.load.__wrapped__(torch.bfloat16)
+            part.load.__wrapped__(torch.bfloat16, False)
     with pytest.raises(build.BuildError, match=r"cutlass cannot run experts: nvcc.*mxfp8 build"):
         require_cutlass_kernels(torch.float16)
 
@@ -90,6 +90,22 @@ def test_every_gemm_multiplies_fp8_from_asynchronous_copies(built):
         assert len(re.findall(r"QGMMA.*gsb0", code)) * 4 == len(products)
         first, last = code.index("QGMMA"), code.rindex("QGMMA")
         assert not re.search(r"\b(LDL|STL)\b", code[first:last])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("dtype", "suffix"), [("bfloat16", r"\.BF16 "), ("float16", " ")])
+def test_the_weight_only_gemms_multiply_from_registers_in_pairs(capsys, dtype, suffix):
+    assert main(["build", "--weight-only", "--dtype", dtype, "--json"]) == 0
+    dense, grouped = map(machine_code, json.loads(capsys.readouterr().out)["files"])
+    kernels = re.findall(
+        r"gemm_kernelILi(\d)ELi(\d+)EL[bi](\d+)E(.*?)\.{10}", dense + grouped, re.S
+    )
+    built = {tuple(map(int, kernel[:3])) for kernel in kernels}
+    assert built == {*kernels_for(decodes=True), *grouped_tiles.DECODING_KERNELS}
+    for *_, code in kernels:
+        products = re.findall(rf"HGMMA\.64x\d+x16\.F32{suffix}R\d+, R\d+, gdesc", code)
+        assert len(products) == code.count("HGMMA") >= 2 * len(re.findall("HGMMA.*gsb0", code))
+        assert not re.search(r"\b(LDL|STL)\b", code[code.index("HGMMA") : code.rindex("HGMMA")])
 
 
 def test_a_library_is_built_once_and_again_when_its_source_changes(cache, monkeypatch, caplog):

@@ -47,7 +47,7 @@ def build_quickly(name, files, sm, level):
     """Optimizes the host's code less, which does not change the GPU's."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("NVCC_APPEND_FLAGS", f"-O{level}")
-        return build_with_headers(name, files, BF16, sm)
+        return build_with_headers(name, files, [], sm)
 
 
 def library_of(path, prefix):

@@ -120,7 +120,7 @@ def test_layers_use_the_intended_tensor_cores(compiled, sm, compute):
 
 @pytest.mark.parametrize("sm", [slow_unless(sm in (80, 86, 90), sm) for sm in device.SERVED_SMS])
 def test_weight_only_layers_decode_in_registers(compiled, sm):
-    run_layers("weight-only", "marlin", (3, 600, 2000))
+    run_layers("weight-only", "triton-a16", (3, 600, 2000))
     for found in matrix_instructions(compiled):
         assert re.search(intended(sm, "weight-only"), found)
     assert "_widen_kernel" in [kernel.name for kernel in compiled]
@@ -197,7 +197,7 @@ def test_the_fused_norm_compiles(compiled, sm):
     [
         ("folded", "triton"),
         ("weight-only", "triton"),
-        ("weight-only", "marlin"),
+        ("weight-only", "triton-a16"),
         ("exact", "triton-mx"),
     ],
     ids="/".join,

@@ -36,6 +36,11 @@ def test_tuned_tables_add_up_and_are_used(tmp_path, capsys, monkeypatch):
     tuning.use_tables(tmp_path)
     assert list(tuning.choose_for_hopper(GPU, 40, 2048, 1024).tile) == result["cases"][0]["tile"]
 
+    options = "--shape", "2048x1024", "--out", tmp_path, "--rows", 40, "--kernels", "weight-only"
+    (case,) = run(capsys, "tune", *options)["cases"]
+    tuning.use_tables(tmp_path)
+    assert list(tuning.choose_for_hopper_decoding(GPU, 40, 2048, 1024)) == case["tile"]
+
     monkeypatch.setattr("mxfp8_evals.tile_search.ROWS", {"grouped": (2,)})
     monkeypatch.setattr(
         "mxfp8_evals.tile_search.triton_candidates",

@@ -24,25 +24,12 @@ from support.numerics import (
     worst_row_error,
 )
 from support.targets import DEVICE
+from support.tiles import FORMS
 
 UNCACHED = cutlass.has_cuda_kernels.__wrapped__
 pytestmark = [
     pytest.mark.skipif(device.describe(DEVICE).sm != 90, reason="needs Hopper"),
     pytest.mark.usefixtures("poisoned_outputs"),
-]
-
-# splits, cluster_n, cluster_m, passes, blocks_per_sm, lookahead
-FORMS = [
-    (1, 1, 1, 1, 1, 0),
-    (1, 1, 1, 2, 2, 4),
-    (2, 1, 1, 1, 1, 0),
-    (3, 1, 1, 1, 1, 8),
-    (6, 1, 1, 1, 1, 0),
-    (1, 2, 1, 1, 1, 0),
-    (1, 1, 2, 2, 1, 4),
-    (1, 2, 2, 1, 1, 0),
-    (1, 4, 1, 1, 1, 0),
-    (1, 1, 4, 1, 1, 0),
 ]
 
 

@@ -65,26 +65,29 @@ def test_graph_replays_follow_new_inputs_routes_and_weights(plan, tokens):
             assert torch.equal(y, want)
 
 
+TABLES = {
+    "dense": ("folded", "triton"),
+    "cuda": ("folded", "auto"),
+    "weight-only": ("weight-only", "auto"),
+}
+
+
 def table_rows(op):
     table = tables.shipped(device.describe(DEVICE).sm, op)
     return [(shape, [entry.rows for entry in entries]) for shape, entries in table.items()]
 
 
 @pytest.mark.parametrize(
-    ("backend", "shape", "row_counts"),
-    [
-        (name, *case)
-        for name, op in [("triton", "dense"), ("auto", "cuda")]
-        for case in table_rows(op)
-    ],
+    ("plan", "shape", "row_counts"),
+    [(plan, *case) for op, plan in TABLES.items() for case in table_rows(op)],
 )
-def test_every_shipped_dense_tile(backend, shape, row_counts):
+def test_every_shipped_dense_tile(plan, shape, row_counts):
     n, k = map(int, shape.split("x"))
     q = quantize(weights(n, k, device=DEVICE))
-    packed, exact = pack(q, "folded", backend), decode(q)
+    packed, exact = pack(q, *plan), decode(q)
     for rows in row_counts:
         x = activations(rows - 1, k, torch.bfloat16, device=DEVICE)
-        assert worst_row_error(linear(x, packed), operand(x, "folded") @ exact.T) <= tolerance(k)
+        assert worst_row_error(linear(x, packed), operand(x, plan[0]) @ exact.T) <= tolerance(k)
 
 
 @pytest.mark.parametrize("backend", ["triton", "auto"])

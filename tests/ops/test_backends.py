@@ -28,11 +28,11 @@ from support.numerics import (
 )
 from support.targets import DEVICE, INTERPRETED, ON_GPU
 
-NAMES = ("triton-a16", "triton-mx", "cutlass-mx", "deep_gemm", "reference")
+NAMES = ("triton-a16", "triton-mx", "cutlass-mx", "deep_gemm", "cuda-a16", "reference")
 PLANS = [
     Plan(compute, name)
     for compute in COMPUTE_MODES
-    for name in NAMES[: 4 + (not ON_GPU)]
+    for name in NAMES[: 5 + (not ON_GPU)]
     if BACKENDS[name].why_not(device.describe(DEVICE), compute, None) is None
 ]
 if INTERPRETED:

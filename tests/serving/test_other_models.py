@@ -5,6 +5,8 @@ tightly, but with plain torch in that kernel's place.
 """
 
 import re
+from itertools import takewhile
+from operator import eq
 
 import pytest
 import torch
@@ -119,7 +121,8 @@ def test_an_architecture(tmp_path, name):
     path = zoo.save(model, name, tmp_path / "model")
     with serving(tmp_path, path, MXFP8, ONE_PREFILL_GRAPH, flags) as server:
         counts = re.findall(r"(\d+) (?:dense|MoE)", server.summary)
-        assert sum(map(int, counts)) == zoo.KINDS[name].layers
+        joined = 2 * (name == "glm4_moe")  # on a GPU its shared expert becomes a routed one
+        assert sum(map(int, counts)) == zoo.KINDS[name].layers - joined
         replies = replies_of(server)
     check_near(replies, model)
     if "routed_scaling_factor" in zoo.KINDS[name].sizes:
@@ -178,9 +181,22 @@ def accepted(infos):
     return sum(i["completion_tokens"] for i in infos) / sum(i["spec_verify_ct"] for i in infos)
 
 
+@torch.no_grad()
+def accepted_from(draft, sequences):
+    """What `accepted` should be. SGLang hides the first token from a draft, as EAGLE needs."""
+    tokens = steps = 0
+    for prompt, sequence in zip(ASKED, sequences, strict=True):
+        guesses = [None, None, *draft(torch.tensor([sequence[1:]])).logits[0].argmax(1).tolist()]
+        at, tokens = len(prompt) + 1, tokens + len(sequence) - len(prompt)
+        while at < len(sequence):
+            hits = takewhile(bool, map(eq, guesses[at : at + 3], sequence[at:]))
+            at, steps = at + sum(hits) + 1, steps + 1
+    return tokens / steps
+
+
 @needs_gpu
 def test_feature_a_bfloat16_draft_is_accepted_as_often_as_it_agrees(tmp_path):
-    """The draft is the unquantized model, so a bfloat16 target would accept all 4 tokens."""
+    """The draft is the unquantized model."""
     model = zoo.build("qwen3", **HEADS)
     path = zoo.save(model, "qwen3", tmp_path / "model")
     flags = f"--speculative-algorithm STANDALONE --speculative-draft-model-path {path}"
@@ -190,8 +206,9 @@ def test_feature_a_bfloat16_draft_is_accepted_as_often_as_it_agrees(tmp_path):
         infos = ask(server)
     replies = Replies(infos, ASKED)
     check_near(replies, model)
-    agreement = torch.eq(replies.by(model)[replies.decoded].argmax(1), 0).float().mean().item()
-    assert accepted(infos) > 0.8 * sum(agreement**drafted for drafted in range(4))
+    expected = accepted_from(model, replies.sequences)
+    print(f"accepted {accepted(infos):.2f}, expected {expected:.2f}")
+    assert expected > 1.5 and accepted(infos) == pytest.approx(expected, rel=0.08)
 
 
 @needs_gpu

@@ -1,5 +1,6 @@
 """Small seeded checkpoints through the real server, with CUDA graphs if there is a GPU."""
 
+import importlib.util
 import math
 import subprocess
 import sys
@@ -63,8 +64,22 @@ if ON_GPU:
             "dense auto, MoE triton",
             torch.float16,
         ),
+        "moe-marlin": Launch(
+            "moe",
+            "weight-only",
+            "--moe-runner-backend marlin",
+            "dense cuda-a16, MoE cuda-a16",
+            quantizers=BY_MODE,
+        ),
         "moe-exact": Launch("moe", "exact", "", "dense triton, MoE triton", quantizers=BY_MODE),
     }
+    if importlib.util.find_spec("deep_gemm"):
+        LAUNCHES["moe-deep_gemm"] = Launch(
+            "moe",
+            "folded",
+            "--fp8-gemm-backend deep_gemm --moe-runner-backend deep_gemm",
+            "dense deep_gemm, MoE deep_gemm",
+        )
 else:
     LAUNCHES = {
         "dense-fp16": Launch("dense", "weight-only", "", "dense reference", torch.float16, BY_MODE),

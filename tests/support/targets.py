@@ -1,6 +1,10 @@
-"""Where tests run: the GPU if there is one, else the CPU, or Triton's interpreter on request."""
+"""Where tests run: the GPU if there is one, else the CPU, or Triton's interpreter on request.
+
+With TEST_AS=sm80, sm86 or sm89, a newer GPU runs the instructions and tiles that such a one gets.
+"""
 
 import os
+from dataclasses import replace
 
 import pytest
 import torch
@@ -12,6 +16,12 @@ from mxfp8_kernels.formats import COMPUTE_MODES
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 ON_GPU = torch.cuda.is_available() and not INTERPRETED
 DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
+
+if ON_GPU and (older := os.environ.get("TEST_AS")):
+    os.environ["TRITON_OVERRIDE_ARCH"] = older
+    _real, _describe = device.describe(DEVICE), device.describe
+    _older = replace(device.imagine(older), multiprocessors=_real.multiprocessors)
+    device.describe = lambda where: _older if where.type == "cuda" else _describe(where)
 
 if INTERPRETED:
     PLANS = [("folded", "triton"), ("weight-only", "triton")]

@@ -37,7 +37,7 @@ def test_auto(device, plan):
 @pytest.mark.parametrize(
     ("sm", "backend", "plan"),
     [
-        (90, "marlin", ("weight-only", "triton-a16")),
+        (90, "marlin", ("weight-only", "cuda-a16")),
         (120, "marlin", ("weight-only", "triton-a16")),
         (80, "triton", ("weight-only", "triton")),
         (90, "deep_gemm", ("folded", "deep_gemm")),

@@ -90,6 +90,8 @@ def test_every_shape_gets_a_tile_that_can_run(multiprocessors):
         gated = rng.random() < 0.5
         tile = tuning.choose_for_hopper(gpu, rows, n, k, gated).tile
         assert isinstance(tile, HopperTile) and tile.fits(k) and not (gated and tile.flipped)
+        decoding = tuning.choose_for_hopper_decoding(gpu, rows, n, k + k % 64)
+        assert decoding.decodes and decoding.fits(k + k % 64)
 
 
 def test_a_models_shapes_on_one_rank(tmp_path):

@@ -89,16 +89,15 @@ def _grouped(make: Callable[[Tensor], PackedTensor], w: Tensor) -> Bind:
 
 WEIGHT_ONLY = {
     "bf16": DENSE["bf16"],
-    **{
-        f"mxfp8 {backend}": Contender(partial(_dense, backend), ours=True, compiles=True)
-        for backend in ("marlin", "triton")
-    },
+    "mxfp8": Contender(partial(_dense, "marlin"), ours=True),
+    "mxfp8 triton-a16": Contender(partial(_dense, "triton-a16"), ours=True, compiles=True),
     "Humming": DENSE["Humming"],
 }
 
 _PACKERS: dict[str, Callable[[Tensor], PackedTensor]] = {
     "16-bit": pack_weight_only,
     "MXFP8": partial(_mxfp8, "marlin"),
+    "MXFP8 triton-a16": partial(_mxfp8, "triton-a16"),
     "E4M3": partial(_fp8, E4M3),
     "E5M2": partial(_fp8, torch.float8_e5m2),
     "INT4": _int4,

@@ -32,9 +32,9 @@ from mxfp8_kernels.formats import (
 logger = logging.getLogger(__name__)
 
 
-def _loads(load: Callable[[torch.dtype], object], dtype: torch.dtype, instead: str) -> bool:
+def loads(load: Callable[[], object], instead: str) -> bool:
     try:
-        load(dtype)
+        load()
     except BuildError as error:
         logger.warning("mxfp8 uses %s, which is slower, because %s", instead, error)
         return False
@@ -43,17 +43,18 @@ def _loads(load: Callable[[torch.dtype], object], dtype: torch.dtype, instead: s
 
 @cache
 def has_cuda_kernels(dtype: torch.dtype) -> bool:
-    return _loads(cuda_library.load, dtype, "Triton or a library in place of its CUDA kernels")
+    instead = "Triton or a library in place of its CUDA kernels"
+    return loads(lambda: cuda_library.load(dtype, False), instead)
 
 
 @cache
 def has_cutlass_kernels(dtype: torch.dtype) -> bool:
-    return _loads(cutlass_library.load, dtype, "Triton for experts")
+    return loads(lambda: cutlass_library.load(dtype, False), "Triton for experts")
 
 
 def require_cutlass_kernels(dtype: torch.dtype) -> None:
     try:
-        cutlass_library.load(dtype)
+        cutlass_library.load(dtype, False)
     except BuildError as error:
         raise BuildError(
             f"backend cutlass cannot run experts: {error}. `mxfp8 build` builds its kernels ahead, "

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from mxfp8_kernels.backends.base import Backend
+from mxfp8_kernels.backends.cuda_a16 import CudaDecodingBackend
 from mxfp8_kernels.backends.cutlass import CutlassBackend
 from mxfp8_kernels.backends.cutlass_mx import CutlassBlockScaledBackend
 from mxfp8_kernels.backends.deep_gemm import DeepGemmBackend
@@ -22,6 +23,7 @@ BACKENDS: dict[str, Backend] = {
     "triton": TritonBackend(),
     "triton-a16": DecodingBackend(),
     "triton-mx": BlockScaledBackend(),
+    "cuda-a16": CudaDecodingBackend(),
     "cutlass": CutlassBackend(),
     "cutlass-mx": CutlassBlockScaledBackend(),
     "deep_gemm": DeepGemmBackend(),
@@ -56,12 +58,11 @@ def _candidates(device: Device, backend: str) -> list[str]:
     """The best first. The last one's reason is given if none runs."""
     blackwell = device.sm >= 100
     triton = ["triton-a16"] if device.kind == "xpu" else [*["triton-mx"] * blackwell, "triton"]
+    marlin = ["cuda-a16", "triton-a16"]
     if backend == "auto":
-        # Hopper keeps the weight-only kernel that has been run there.
-        best = "auto" if device.sm == 90 else "triton-a16"
-        return ["reference"] if device.kind == "cpu" else [best, *triton]
+        return ["reference"] if device.kind == "cpu" else ["auto", *marlin, *triton]
     cutlass = ["cutlass-mx" if blackwell else "cutlass"]
-    return {"triton": triton, "cutlass": cutlass, "marlin": ["triton-a16"]}.get(backend, [backend])
+    return {"triton": triton, "cutlass": cutlass, "marlin": marlin}.get(backend, [backend])
 
 
 def resolve(

@@ -24,16 +24,18 @@ def _launch(
     rest: Tensor | None = None,
 ) -> None:
     (values, scales), data = x, weight.data
-    assert scales is not None
+    decodes = scales is None
     m, (n, k), where = values.shape[0], data.shape, values.device
     call = _pack(
-        values.data_ptr(), scales.data_ptr(), data.data_ptr(), weight.scales.data_ptr(),
+        values.data_ptr(), 0 if scales is None else scales.data_ptr(),
+        data.data_ptr(), weight.scales.data_ptr(),
         0 if bias is None else bias.data_ptr(), out.data_ptr(),
         0 if rest is None else rest.data_ptr(), current_stream(where.index),
         m, n, k, gated, 0 if rest is None else out.shape[1],
-        where.index, device.describe(where).multiprocessors, MAX_FAST_ACCUMULATION, *tile,
+        where.index, device.describe(where).multiprocessors,
+        k if decodes else MAX_FAST_ACCUMULATION, *tile,
     )  # fmt: skip
-    if error := load(out.dtype).dense(call):
+    if error := load(out.dtype, decodes).dense(call):
         raise RuntimeError(f"dense GEMM of {m} x {n} x {k} with {tile}: {error.decode()}")
 
 
@@ -45,8 +47,9 @@ def dense_gemm(
     tile: HopperTile,
     gated: bool = False,
 ) -> Tensor:
-    """x [M, K] @ weight [N, K].T + bias [N], both folded, rounded once to `dtype`.
+    """x [M, K] @ weight [N, K].T + bias [N], rounded once to `dtype`.
 
+    Both are folded, or x has that type and the weight is interleaved MXFP8 with K in whole blocks.
     If `gated`, the result is [M, N / 2]: silu of its first half times its second. Everything is
     contiguous, M > 0, and N is a multiple of 16. The order of the sum is fixed, so repeats are
     bit-identical. Safe under CUDA graph capture.

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from mxfp8_kernels.cuda.build import BuildError, build
-from mxfp8_kernels.hopper_tiles import KERNELS
+from mxfp8_kernels.hopper_tiles import kernels_for
 
 SOURCES = Path(__file__).parent / "csrc"
 
@@ -23,39 +23,46 @@ class Library(NamedTuple):
     route: Function
 
 
-def _instantiation(width: int) -> str:
+def _instantiation(width: int, decodes_to: torch.dtype | None) -> str:
     """The product of one width, which has to name each of its registers, and the kernels on it."""
-    sums = range(width // 2)
-    registers = ", ".join(f"%{i}" for i in sums)
-    outputs = ", ".join(f'"+f"(sum[{i}])' for i in sums)
+    count = width // 2
+    registers = ", ".join(f"%{i}" for i in range(count))
+    outputs = ", ".join(f'"+f"(sum[{i}])' for i in range(count))
+    if decodes_to is None:
+        types, a, inputs = "k32.f32.e4m3.e4m3", "uint64_t a", '"l"(a)'
+        operands = f"%{count + 1}, %{count}, 1, 1, 1"
+    else:
+        types = "k16.f32.f16.f16" if decodes_to == torch.float16 else "k16.f32.bf16.bf16"
+        a, inputs = "const uint32_t (&a)[4]", ", ".join(f'"r"(a[{i}])' for i in range(4))
+        operands = f"{{{', '.join(f'%{count + i}' for i in range(1, 5))}}}, %{count}, 1, 1, 1, 0"
     kernels = "".join(
         f"register_dense_kernel(describe_dense_kernel<{groups}, {width}, {flipped}>()), "
-        for groups, own_width, flipped in KERNELS
+        for groups, own_width, flipped in kernels_for(decodes_to is not None)
         if own_width == width
     )
     return f"""#include "dense.cuh"
 namespace mxfp8 {{
 template <>
 __device__ __forceinline__
-void multiply<{width}>(float (&sum)[{len(sums)}], uint64_t a, uint64_t b) {{
-  asm volatile("wgmma.mma_async.sync.aligned.m64n{width}k32.f32.e4m3.e4m3 "
-               "{{{registers}}}, %{len(sums)}, %{len(sums) + 1}, 1, 1, 1;"
-               : {outputs} : "l"(a), "l"(b));
+void multiply<{width}>(float (&sum)[{count}], {a}, uint64_t b) {{
+  asm volatile("wgmma.mma_async.sync.aligned.m64n{width}{types} {{{registers}}}, {operands};"
+               : {outputs} : "l"(b), {inputs});
 }}
 static const bool registered = ({kernels}true);
 }}
 """
 
 
-def type_flags(dtype: torch.dtype) -> list[str]:
-    return ["-DMXFP8_FLOAT16"] if dtype == torch.float16 else []
+def type_flags(dtype: torch.dtype, decodes: bool = False) -> list[str]:
+    return ["-DMXFP8_FLOAT16"] * (dtype == torch.float16) + ["-DMXFP8_WEIGHT_ONLY"] * decodes
 
 
-def library_file(dtype: torch.dtype) -> Path:
+def library_file(dtype: torch.dtype, decodes: bool = False) -> Path:
+    """With `decodes` its GEMM takes 16-bit activations and MXFP8 weights, and else folded ones."""
     files = {path.name: path.read_text() for path in SOURCES.iterdir()}
-    widths = sorted({width for _, width, _ in KERNELS}, reverse=True)
-    files |= {f"dense_{width}.cu": _instantiation(width) for width in widths}
-    return build("hopper", files, type_flags(dtype))
+    for width in sorted({width for _, width, _ in kernels_for(decodes)}, reverse=True):
+        files[f"dense_{width}.cu"] = _instantiation(width, dtype if decodes else None)
+    return build("hopper-a16" if decodes else "hopper", files, type_flags(dtype, decodes))
 
 
 def functions_in(path: Path, names: Sequence[str]) -> list[Function]:
@@ -73,9 +80,9 @@ def functions_in(path: Path, names: Sequence[str]) -> list[Function]:
 
 
 @cache
-def load(dtype: torch.dtype) -> Library:
+def load(dtype: torch.dtype, decodes: bool) -> Library:
     """For activations of this type. Raises BuildError."""
-    return Library(*functions_in(library_file(dtype), Library._fields))
+    return Library(*functions_in(library_file(dtype, decodes), Library._fields))
 
 
 def current_stream(device_index: int) -> int:

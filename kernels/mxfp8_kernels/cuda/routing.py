@@ -13,10 +13,10 @@ MOST_EXPERTS = 1023
 _pack = struct.Struct("5P5i4x").pack
 
 
-def route(topk_ids: Tensor, experts: int, dtype: torch.dtype) -> Routing:
+def route(topk_ids: Tensor, experts: int, dtype: torch.dtype, decodes: bool = False) -> Routing:
     """topk_ids is int32 or int64 [T, top_k], contiguous, T > 0. Safe under CUDA graph capture.
 
-    `dtype` only says which of the libraries to use.
+    `dtype` and `decodes` only say which of the libraries to use.
     """
     slots, where = topk_ids.numel(), topk_ids.device
     ends = torch.empty(experts, dtype=torch.int32, device=where)
@@ -27,6 +27,6 @@ def route(topk_ids: Tensor, experts: int, dtype: torch.dtype) -> Routing:
         current_stream(where.index),
         slots, topk_ids.shape[1], experts, topk_ids.element_size(), where.index,
     )  # fmt: skip
-    if error := load(dtype).route(call):
+    if error := load(dtype, decodes).route(call):
         raise RuntimeError(f"sorting {slots} slots among {experts} experts: {error.decode()}")
     return Routing(experts, ends, tokens, rows)

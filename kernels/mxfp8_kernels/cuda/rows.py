@@ -42,6 +42,6 @@ def quantize_rows(x: Tensor, norm: Norm | None = None) -> Operand:
         x.data_ptr(), residual, weight, out, values.data_ptr(), scales.data_ptr(),
         current_stream(where.index), x.stride(0), rows, k, where.index, epsilon,
     )  # fmt: skip
-    if error := load(x.dtype).rows(call):
+    if error := load(x.dtype, False).rows(call):
         raise RuntimeError(f"quantizing {rows} rows of {k}: {error.decode()}")
     return Operand(values, scales)

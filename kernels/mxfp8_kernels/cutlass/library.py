@@ -10,7 +10,7 @@ import torch
 
 from mxfp8_kernels.cuda.build import BuildError, build
 from mxfp8_kernels.cuda.library import SOURCES, Function, functions_in, type_flags
-from mxfp8_kernels.grouped_tiles import KERNELS
+from mxfp8_kernels.grouped_tiles import DECODING_KERNELS, KERNELS
 
 OWN_SOURCES = Path(__file__).parent / "csrc"
 
@@ -32,8 +32,8 @@ def find_headers() -> Path:
     return folder.resolve()
 
 
-def build_with_headers(name: str, files: Mapping[str, str], dtype: torch.dtype, sm: int) -> Path:
-    return build(name, files, ["--expt-relaxed-constexpr", *type_flags(dtype)], find_headers(), sm)
+def build_with_headers(name: str, files: Mapping[str, str], flags: list[str], sm: int) -> Path:
+    return build(name, files, ["--expt-relaxed-constexpr", *flags], find_headers(), sm)
 
 
 def _instantiation(groups: int, slabs: int, widest: int) -> str:
@@ -45,14 +45,16 @@ static const bool registered =
 """
 
 
-def library_file(dtype: torch.dtype) -> Path:
-    files = {"grouped_{}_{}_{}.cu".format(*k): _instantiation(*k) for k in KERNELS}
-    paths = [*OWN_SOURCES.glob("grouped*"), SOURCES / "common.cuh", SOURCES / "gemm.cuh"]
-    files |= {path.name: path.read_text() for path in paths}
-    return build_with_headers("cutlass", files, dtype, 90)
+def library_file(dtype: torch.dtype, decodes: bool = False) -> Path:
+    kernels = DECODING_KERNELS if decodes else KERNELS
+    files = {"grouped_{}_{}_{}.cu".format(*k): _instantiation(*k) for k in kernels}
+    shared = (SOURCES / name for name in ("common.cuh", "decoding.cuh", "gemm.cuh"))
+    files |= {path.name: path.read_text() for path in (*OWN_SOURCES.glob("grouped*"), *shared)}
+    name = "cutlass-a16" if decodes else "cutlass"
+    return build_with_headers(name, files, type_flags(dtype, decodes), 90)
 
 
 @cache
-def load(dtype: torch.dtype) -> Function:
+def load(dtype: torch.dtype, decodes: bool) -> Function:
     """For results of this type. Raises BuildError."""
-    return functions_in(library_file(dtype), ["grouped"])[0]
+    return functions_in(library_file(dtype, decodes), ["grouped"])[0]

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from mxfp8_kernels import device
 from mxfp8_kernels.cuda.build import BuildError
-from mxfp8_kernels.cuda.library import SOURCES, Function, current_stream, functions_in
+from mxfp8_kernels.cuda.library import SOURCES, Function, current_stream, functions_in, type_flags
 from mxfp8_kernels.cutlass.library import OWN_SOURCES, build_with_headers
 from mxfp8_kernels.device import Device
 
@@ -60,7 +60,7 @@ class Recipe(NamedTuple):
         if dtype not in DTYPES:
             raise BuildError(f"the {self.name} GEMM writes bfloat16 or float16, not {dtype}")
         files = self.sources(sm, self.widths[FAMILIES[sm]])
-        return build_with_headers(f"{self.name}-sm{sm}", files, dtype, sm)
+        return build_with_headers(f"{self.name}-sm{sm}", files, type_flags(dtype), sm)
 
     def width(self, sm: int, rows: int, experts: int) -> int:
         """The narrowest tile that holds the mean expert's rows."""

@@ -57,11 +57,11 @@ const char* run(const DenseCall& c) {
   const int sharers = c.cluster_n * c.cluster_m, cluster = sharers * c.splits;
   const int k_blocks = ceil_div(c.k, kBlockK), own_blocks = ceil_div(k_blocks, c.splits);
   const int spans = ceil_div(own_blocks, c.longest_sum / kBlockK);
-  if (c.n % 16 || c.k % 16 || c.stages < 2 || c.stages > kMostStages || cluster > kMostSplits ||
-      (c.splits > 1 && sharers > 1) || c.splits > k_blocks || rows / 16 % c.cluster_m ||
-      tokens % (8 * c.cluster_n) || c.passes > 2 || tokens % (8 * c.passes) ||
-      (c.flipped && (c.gated || c.splits > 1 || c.passes > 1)) || c.cut % 64 || c.cut >= c.n ||
-      (c.cut && c.gated) || (spans > 1 && !kernel->carries)) {
+  if (c.n % 16 || c.k % kKMultiple || c.stages < 2 || c.stages > kMostStages ||
+      cluster > kMostSplits || (c.splits > 1 && sharers > 1) || c.splits > k_blocks ||
+      rows / 16 % c.cluster_m || tokens % (8 * c.cluster_n) || c.passes > 2 ||
+      tokens % (8 * c.passes) || (c.flipped && (c.gated || c.splits > 1 || c.passes > 1)) ||
+      c.cut % 64 || c.cut >= c.n || (c.cut && c.gated) || (spans > 1 && !kernel->carries)) {
     return "the tile does not suit the shape";
   }
 
@@ -113,7 +113,9 @@ const char* run(const DenseCall& c) {
                 {8, k, 8},
                 {2, (c.gated ? n / 2 : 8) * k, 2},
                 {n / 16, (c.gated ? 8 : 16) * k, cuuint32_t(rows / 16 / c.cluster_m)}}) &&
-      describe(a.x, c.x, 1, {{k, 1, kBlockK}, {m, k, cuuint32_t(tokens / c.cluster_n)}}) &&
+      describe(a.x, c.x, kTokenElementBytes,
+               {{k, kTokenElementBytes, kBlockK},
+                {m, k * kTokenElementBytes, cuuint32_t(tokens / c.cluster_n)}}) &&
       describe_out(0) && (!c.cut || describe_out(1));
   if (!described) return "the driver refused a tensor's address or size";
 

@@ -1,4 +1,5 @@
 // out[M, N] = (x[M, K] @ w[N, K].T) * x_scales[M] * w_scales[N] + bias[N], with E4M3 operands.
+// With kDecodes, x has 16 bits and no scales, and w is MXFP8.
 //
 // The weights take the tensor core's 64-row side, so a tile can be any multiple of 8 tokens wide.
 // A FLIPPED tile has the tokens there, which divides some shapes better among the multiprocessors.
@@ -10,6 +11,7 @@
 #pragma once
 
 #include "common.cuh"
+#include "decoding.cuh"
 #include "gemm.cuh"
 #include "hopper.cuh"
 
@@ -55,9 +57,9 @@ struct DenseTile {
                                       : GROUPS == 1                ? 4
                                       : GROUPS == 2 || WIDTH <= 32 ? 2
                                                                    : 1;
-  static constexpr bool kCarries = GROUPS < 3 || WIDTH <= 160;
+  static constexpr bool kCarries = !kDecodes && (GROUPS < 3 || WIDTH <= 160);
   static constexpr int kWeightBytes = kRows * kBlockK;
-  static constexpr int kStageBytes = kWeightBytes + kTokens * kBlockK;
+  static constexpr int kStageBytes = kWeightBytes + kTokens * kTokenBytes;
   static constexpr int kPartialPitch = kRows + 4;  // floats; the 4 avoid bank conflicts
   // A group's scale for each column of its sums and, if those are weight rows, their bias.
   static constexpr int kColumnFloats = FLIPPED ? 2 * WIDTH : WIDTH;
@@ -156,8 +158,8 @@ struct DenseTile {
       await_inputs();
       // Only now, so that the next kernel may count on everything before this one having ended.
       let_next_kernel_start();
-      fill(stage, parity, kTokens * kBlockK, [&](uint32_t to, uint32_t barrier, int k) {
-        load_2d(to + kWeightBytes + offset * kBlockK, a.x, k * kBlockK, token, barrier, blocks);
+      fill(stage, parity, kTokens * kTokenBytes, [&](uint32_t to, uint32_t barrier, int k) {
+        load_2d(to + kWeightBytes + offset * kTokenBytes, a.x, k * kBlockK, token, barrier, blocks);
       });
     });
   }
@@ -170,12 +172,22 @@ struct DenseTile {
     Half row_bias[2], column_bias[kColumns];
   };
 
+  __device__ int weight_row(int pair, int half, int index) const {
+    return (a.gated ? 8 * pair + half * (a.n / 2) : 16 * pair + 8 * half) + index;
+  }
+
+  __device__ void start(Decoder<1>& decoder, int tile) const {
+    const int pair = corner_of(tile).pair + threadIdx.x / 32;
+    decoder.start(first_k, [&](int, int half) {
+      return 16 * pair < a.n ? weight_row(pair, half, threadIdx.x % 32 / 4) : 0;
+    });
+  }
+
   __device__ void fetch(Factors& f, int tile) const {
     f.corner = corner_of(tile);
     const auto of_weight = [&](int index, float& scale, Half& bias) {
-      const int pair = f.corner.pair + index / 16, half = index / 8 % 2;
-      const int row = (a.gated ? 8 * pair + half * (a.n / 2) : 16 * pair + 8 * half) + index % 8;
-      if (16 * pair < a.n) scale = a.w_scales[row];
+      const int pair = f.corner.pair + index / 16, row = weight_row(pair, index / 8 % 2, index % 8);
+      if (!kDecodes && 16 * pair < a.n) scale = a.w_scales[row];
       if (16 * pair < a.n && a.bias && first_k == 0) bias = a.bias[row];
     };
     const auto of_token = [&](int index, float& scale) {
@@ -187,7 +199,7 @@ struct DenseTile {
       FLIPPED ? of_token(row, f.row_scale[i]) : of_weight(row, f.row_scale[i], f.row_bias[i]);
     }
 #pragma unroll
-    for (int i = 0; i < Factors::kColumns; ++i) {
+    for (int i = 0; !kDecodes && i < Factors::kColumns; ++i) {
       const int column = 128 * i + threadIdx.x % 128;
       FLIPPED ? of_weight(column, f.column_scale[i], f.column_bias[i])
               : of_token(column, f.column_scale[i]);
@@ -200,7 +212,7 @@ struct DenseTile {
     float* const columns = reinterpret_cast<float*>(memory + a.large_bytes) + group * kColumnFloats;
 #pragma unroll
     for (int i = 0; i < Factors::kColumns; ++i) {
-      if (128 * i + thread >= WIDTH) continue;
+      if (kDecodes || 128 * i + thread >= WIDTH) continue;
       columns[128 * i + thread] = f.column_scale[i];
       if (FLIPPED) columns[WIDTH + 128 * i + thread] = float(f.column_bias[i]);
     }
@@ -214,56 +226,94 @@ struct DenseTile {
       for (int i = 0; i < 4; ++i) {
         const float bias = FLIPPED ? (i % 2 ? biases.y : biases.x) : float(f.row_bias[i / 2]);
         float& value = sum[4 * j + i];
-        value = fmaf(value * (i % 2 ? scales.y : scales.x), f.row_scale[i / 2], bias);
+        value = kDecodes ? value + bias
+                         : fmaf(value * (i % 2 ? scales.y : scales.x), f.row_scale[i / 2], bias);
       }
     }
   }
 
+  // Where the consumers are in the ring.
+  struct Cursor {
+    uint32_t release;  // the first barrier that this lane arrives at, if it is one of the sharers
+    int stage, parity;
+  };
+
+  __device__ void add_folded(float (&sum)[kSums], Cursor& at, Factors& factors, int group,
+                             int tile) const {
+    const int lane = threadIdx.x % 32;
+    uint32_t carried[kCarries ? kSums / 2 : 1] = {};
+    // The groups carry at different times, so that the tensor core has another to work for.
+    for (int k = first_k, lead = min(2 * group, a.spare);; lead = 0) {
+      const int end = min(last_k, k + a.span + lead);
+      int previous = -1;
+      pin(sum);
+#pragma unroll 1
+      for (; k < end; ++k) {
+        const uint32_t w = ring + at.stage * kStageBytes, x = w + kWeightBytes;
+        const uint64_t rows = matrix_descriptor((FLIPPED ? x : w) + group * 64 * kBlockK);
+        const uint64_t columns = matrix_descriptor(FLIPPED ? w : x);
+        wait_barrier(full + 8 * at.stage, at.parity);
+        begin_products();
+#pragma unroll
+        for (int i = 0; i < kBlockK / 32; ++i) multiply<WIDTH>(sum, rows + 2 * i, columns + 2 * i);
+        commit_products();
+        if (kWide && k == first_k) fetch(factors, tile);  // the tensor core need not wait for it
+        wait_for_products<1>();
+        if (previous >= 0 && lane < sharers) arrive(at.release + 8 * previous);
+        previous = at.stage;
+        if (++at.stage == a.stages) at.stage = 0, at.parity ^= 1;
+      }
+      wait_for_products<0>();
+      pin(sum);
+      if (lane < sharers) arrive(at.release + 8 * previous);
+      if (!kCarries || k == last_k) break;
+      if constexpr (kCarries) carry(sum, carried);
+    }
+    if constexpr (kCarries) {
+      if (last_k - first_k > a.span) {
+#pragma unroll
+        for (int i = 0; i < kSums; ++i) sum[i] += carried_part(carried, i);
+      }
+    }
+  }
+
+  __device__ void add_decoded(float (&sum)[kSums], Cursor& at, Decoder<1>& decoder,
+                              int group) const {
+    const auto acquire = [&] {
+      const int stage = at.stage;
+      wait_barrier(full + 8 * stage, at.parity);
+      if (++at.stage == a.stages) at.stage = 0, at.parity ^= 1;
+      return stage;
+    };
+    const uint64_t tokens = matrix_descriptor(ring + kWeightBytes);
+    const auto step = [&](int stage, int, const uint32_t(&decoded)[4], int i) {
+      multiply<WIDTH>(sum, decoded, tokens + stage * (kStageBytes / 16) + 2 * i);
+    };
+    const auto release = [&](int stage) {
+      if (threadIdx.x % 32 < sharers) arrive(at.release + 8 * stage);
+    };
+    pin(sum);
+    decoder.add(last_k - first_k, ring + group * 64 * kBlockK, kStageBytes, acquire, step, release);
+    pin(sum);
+  }
+
   __device__ void consume() const {
     const int group = __shfl_sync(~0u, threadIdx.x / 128, 0), lane = threadIdx.x % 32;
-    const uint32_t release = in_block(empty, sharers > 1 ? min(lane, sharers - 1) : rank);
-    int stage = 0, parity = 0;
+    Cursor at = {in_block(empty, sharers > 1 ? min(lane, sharers - 1) : rank), 0, 0};
+    Decoder<1> decoder(a.w_scales, a.k_blocks);
+    if constexpr (kDecodes) start(decoder, a.cluster.quotient(blockIdx.x));
     await_inputs();
 
     for_each_tile([&](int tile) {
       // Asked for early and used at the end, so that the products hide their latency.
       Factors factors = {};
-      if (!kWide) fetch(factors, tile);
+      if (!kWide || kDecodes) fetch(factors, tile);
       float sum[kSums] = {};
-      uint32_t carried[kCarries ? kSums / 2 : 1] = {};
-      // The groups carry at different times, so that the tensor core has another to work for.
-      for (int k = first_k, lead = min(2 * group, a.spare);; lead = 0) {
-        const int end = min(last_k, k + a.span + lead);
-        int previous = -1;
-        pin(sum);
-#pragma unroll 1
-        for (; k < end; ++k) {
-          const uint32_t w = ring + stage * kStageBytes, x = w + kWeightBytes;
-          const uint64_t rows = matrix_descriptor((FLIPPED ? x : w) + group * 64 * kBlockK);
-          const uint64_t columns = matrix_descriptor(FLIPPED ? w : x);
-          wait_barrier(full + 8 * stage, parity);
-          begin_products();
-#pragma unroll
-          for (int i = 0; i < kBlockK / 32; ++i)
-            multiply<WIDTH>(sum, rows + 2 * i, columns + 2 * i);
-          commit_products();
-          if (kWide && k == first_k) fetch(factors, tile);  // the tensor core need not wait for it
-          wait_for_products<1>();
-          if (previous >= 0 && lane < sharers) arrive(release + 8 * previous);
-          previous = stage;
-          if (++stage == a.stages) stage = 0, parity ^= 1;
-        }
-        wait_for_products<0>();
-        pin(sum);
-        if (lane < sharers) arrive(release + 8 * previous);
-        if (!kCarries || k == last_k) break;
-        if constexpr (kCarries) carry(sum, carried);
-      }
-      if constexpr (kCarries) {
-        if (last_k - first_k > a.span) {
-#pragma unroll
-          for (int i = 0; i < kSums; ++i) sum[i] += carried_part(carried, i);
-        }
+      if constexpr (kDecodes) {
+        add_decoded(sum, at, decoder, group);
+        start(decoder, min(tile + a.clusters, a.tiles - 1));
+      } else {
+        add_folded(sum, at, factors, group, tile);
       }
       apply(factors, sum, group);
       const Corner corner = factors.corner;

@@ -9,8 +9,29 @@
 
 namespace mxfp8 {
 
-constexpr int kBlockK = 128;
+// A library is built for folded operands, or for 16-bit tokens and weights that it decodes.
+#ifdef MXFP8_WEIGHT_ONLY
+constexpr bool kDecodes = true;
+#else
+constexpr bool kDecodes = false;
+#endif
+
+constexpr int kTokenElementBytes = kDecodes ? 2 : 1;
+constexpr int kTokenBytes = 128;  // in one block of K
+constexpr int kBlockK = kTokenBytes / kTokenElementBytes;
+constexpr int kKMultiple = kDecodes ? kBlockK : 16;
 constexpr int kMostSharedBytes = 227 * 1024;
+
+__device__ inline void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+
+__device__ inline void commit_products() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+template <int PENDING>
+__device__ inline void wait_for_products() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
 
 __device__ inline float carried_part(const uint32_t* carried, int i) {
   return __uint_as_float(i % 2 ? carried[i / 2] & 0xFFFF0000 : carried[i / 2] << 16);

@@ -176,16 +176,9 @@ __device__ inline uint64_t matrix_descriptor(uint32_t address) {
 template <int COLUMNS>
 __device__ void multiply(float (&sum)[COLUMNS / 2], uint64_t a, uint64_t b);
 
-__device__ inline void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-
-__device__ inline void commit_products() {
-  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
-}
-
-template <int PENDING>
-__device__ inline void wait_for_products() {
-  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
-}
+// The same with a[64, 16] in registers, and 16-bit operands.
+template <int COLUMNS>
+__device__ void multiply(float (&sum)[COLUMNS / 2], const uint32_t (&a)[4], uint64_t b);
 
 // Keeps the compiler from moving uses of these registers across this point.
 template <int COUNT>

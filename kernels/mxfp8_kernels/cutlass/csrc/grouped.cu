@@ -31,7 +31,7 @@ const char* run(const GroupedCall& c) {
   if (kernel == kernels().end()) return "no kernel has that tile";
   const int weight_rows = 64 * c.groups * c.slabs, k_blocks = ceil_div(c.k, kBlockK);
   const int spans = ceil_div(k_blocks, c.longest_sum / kBlockK);
-  if (c.n % 16 || c.k % 16 || c.capacity % kWidthStep || c.capacity < kWidthStep ||
+  if (c.n % 16 || c.k % kKMultiple || c.capacity % kWidthStep || c.capacity < kWidthStep ||
       c.capacity > c.widest) {
     return "the tile does not suit the shape";
   }
@@ -51,7 +51,7 @@ const char* run(const GroupedCall& c) {
     return "there are too many rows or experts";
 
   const int rest = kernel->small_bytes + ceil_div(a.groups, 32) * 32 * sizeof(int2);
-  a.stage_bytes = (weight_rows + c.capacity) * kBlockK;
+  a.stage_bytes = weight_rows * kBlockK + c.capacity * kTokenBytes;
   a.stages = std::min((c.shared_kib * 1024 - rest) / a.stage_bytes, kMostGroupedStages);
   if (a.stages < 2) return "the tile needs more shared memory";
 

@@ -1,5 +1,6 @@
 // out[r] = (x[source(r)] @ w[e].T) * x_scales[source(r)] * w_scales[e] + bias[e], where row r
-// belongs to expert e, with E4M3 operands.
+// belongs to expert e, with E4M3 operands. With kDecodes, x has 16 bits and no scales, and w is
+// MXFP8.
 //
 // Built from CUTLASS's parts, since its stock grouped kernels can neither gather nor vary a tile.
 // The weights take the tensor core's 64-row side, and each tile runs the narrowest instruction that
@@ -22,6 +23,7 @@
 #include <cute/arch/copy_sm90.hpp>
 #include <cute/atom/mma_atom.hpp>
 
+#include "decoding.cuh"
 #include "grouped_launch.cuh"
 
 namespace mxfp8 {
@@ -107,13 +109,16 @@ class Schedule {
 
 template <int GROUPS, int SLABS, int WIDEST>
 struct GroupedTile {
-  using Element = cutlass::float_e4m3_t;
+  using Wide = std::conditional_t<std::is_same_v<Half, __half>, cute::half_t, cute::bfloat16_t>;
+  using Element = std::conditional_t<kDecodes, Wide, cutlass::float_e4m3_t>;
   using Full = cutlass::arch::ClusterTransactionBarrier;
   using Empty = cutlass::arch::ClusterBarrier;
 
   static constexpr int kRows = 64 * GROUPS * SLABS, kWeightBytes = kRows * kBlockK;
   static constexpr int kSums = SLABS * WIDEST / 2;
-  static constexpr bool kWide = GROUPS == 2;  // which needs the loading warps' registers
+  static constexpr bool kWide = GROUPS > 1;  // which needs the loading warps' registers
+  static constexpr int kConsumerRegisters = GROUPS == 2 ? 224 : GROUPS == 3 ? 152 : 104;
+  static constexpr int kBlocksPerSm = kWide ? 1 : kDecodes ? 2 : 3;
   static constexpr int kConsumers = 128 * GROUPS, kGatherers = 96, kThreads = kConsumers + 128;
   static constexpr int kPitch = 128 * SLABS;  // of a token's results, on their way out
   static constexpr int kColumns = ceil_div(WIDEST, 128);
@@ -181,6 +186,7 @@ struct GroupedTile {
     constexpr int kPerPass = kGatherers / 8, kPasses = ceil_div(WIDEST, kPerPass);
     using Copy = cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<uint4>;
     const int thread = threadIdx.x - kConsumers - 32, token = thread / 8, unit = thread % 8;
+    const int pitch = a.k * kTokenElementBytes;
     auto tiles = schedule();
     Cursor at = {0, 1};
     Work work = tiles.next();
@@ -191,9 +197,9 @@ struct GroupedTile {
       int sources[kPasses];
       tiles.template find_sources<kPerPass>(sources, work, token);
 #pragma unroll 1
-      for (int k = 16 * unit; k < a.k + 16 * unit; k += kBlockK, at.advance(a.stages)) {
-        const char* const from = a.x + (k < a.k ? k : 0);
-        char* const to = ring + at.stage * a.stage_bytes + kWeightBytes + token * kBlockK;
+      for (int k = 16 * unit; k < pitch + 16 * unit; k += kTokenBytes, at.advance(a.stages)) {
+        const char* const from = a.x + (k < pitch ? k : 0);
+        char* const to = ring + at.stage * a.stage_bytes + kWeightBytes + token * kTokenBytes;
         char* const swizzled[2] = {to + 16 * (unit ^ token % 8), to + 16 * (unit ^ token % 8 ^ 4)};
         Empty::wait(small.empty + at.stage, at.parity);
 #pragma unroll
@@ -204,9 +210,9 @@ struct GroupedTile {
           const uint4* row;
           asm volatile("mad.wide.s32 %0, %1, %2, %3;"
                        : "=l"(row)
-                       : "r"(sources[i]), "r"(a.k), "l"(from));
-          uint4& place = *reinterpret_cast<uint4*>(swizzled[i % 2] + kPerPass * i * kBlockK);
-          if (sources[i] >= 0) Copy::copy(*row, place, k < a.k);
+                       : "r"(sources[i]), "r"(pitch), "l"(from));
+          uint4& place = *reinterpret_cast<uint4*>(swizzled[i % 2] + kPerPass * i * kTokenBytes);
+          if (sources[i] >= 0) Copy::copy(*row, place, k < pitch);
         }
         cutlass::arch::cpasync_barrier_arrive_noinc(small.full + at.stage);
       }
@@ -223,6 +229,14 @@ struct GroupedTile {
     return make_tensor(make_smem_ptr(reinterpret_cast<Element*>(address)), layout);
   }
 
+  template <int WIDTH>
+  __device__ static auto sums_of(float (&sum)[kSums]) {
+    using namespace cute;
+    return make_tensor(make_rmem_ptr(sum),
+                       Layout<Shape<Shape<_2, _2, Int<WIDTH / 8>>, Int<SLABS>, _1>,
+                              Stride<Stride<_1, _2, _4>, Int<WIDEST / 2>, _0>>{});
+  }
+
   // Adds that many stages to the sums, or begins them, with the narrowest instruction for `count`.
   template <int WIDTH = kWidthStep>
   __device__ void multiply(float (&sum)[kSums], Cursor& at, int group, int count, int blocks,
@@ -237,9 +251,7 @@ struct GroupedTile {
     const auto w =
         slice.partition_fragment_A(operand<64 * SLABS>(ring + group * kWeightBytes / GROUPS));
     const auto x = slice.partition_fragment_B(operand<WIDTH>(ring + kWeightBytes));
-    auto sums =
-        make_tensor(make_rmem_ptr(sum), Layout<Shape<Shape<_2, _2, Int<WIDTH / 8>>, Int<SLABS>, _1>,
-                                               Stride<Stride<_1, _2, _4>, Int<WIDEST / 2>, _0>>{});
+    auto sums = sums_of<WIDTH>(sum);
     mma.accumulate_ = begins ? GMMA::ScaleOut::Zero : GMMA::ScaleOut::One;
     const bool releases = threadIdx.x % 32 == 0;
     int previous = -1;
@@ -267,6 +279,71 @@ struct GroupedTile {
     if (releases) Empty::arrive(small.empty + previous);
   }
 
+  __device__ void multiply_in_spans(float (&sum)[kSums], Cursor& at, int group, int count) const {
+    uint32_t carried[kSums / 2] = {};
+#pragma unroll 1
+    for (int left = a.k_blocks;; left -= a.span) {
+      multiply(sum, at, group, count, min(left, a.span), left == a.k_blocks);
+      if (left <= a.span) break;
+      carry(sum, carried);
+    }
+    if (a.k_blocks > a.span) {
+#pragma unroll
+      for (int i = 0; i < kSums; ++i) sum[i] += carried_part(carried, i);
+    }
+  }
+
+  template <int WIDTH = kWidthStep>
+  __device__ __forceinline__ void multiply_decoded(float (&sum)[kSums], Cursor& at, int group,
+                                                   int count, Decoder<SLABS>& decoder) const {
+    using namespace cute;
+    if constexpr (WIDTH < WIDEST) {
+      if (count > WIDTH)
+        return multiply_decoded<WIDTH + kWidthStep>(sum, at, group, count, decoder);
+    }
+    using Size = Shape<_64, Int<WIDTH>, Int<kBlockK>>;
+    auto mma = make_tiled_mma(GMMA::rs_op_selector<Element, Element, float, Size>());
+    const auto x = mma.get_slice(0).partition_fragment_B(operand<WIDTH>(ring + kWeightBytes));
+    auto sums = sums_of<WIDTH>(sum);
+    mma.accumulate_ = GMMA::ScaleOut::Zero;
+    const auto acquire = [&] {
+      const int stage = at.stage;
+      Full::wait(small.full + stage, at.parity);
+      at.advance(a.stages);
+      return stage;
+    };
+    const auto step = [&](int stage, int slab, uint32_t(&decoded)[4], int i) {
+      const auto stage_x = make_tensor(x.data() + stage * (a.stage_bytes / 16), x.layout());
+      const auto w = make_tensor(make_rmem_ptr<Element>(decoded), Shape<_8>{});
+      gemm(mma, w, stage_x(_, 0, i), sums(_, slab, 0));
+      if (slab == SLABS - 1) mma.accumulate_ = GMMA::ScaleOut::One;
+    };
+    const auto release = [&](int stage) {
+      if (threadIdx.x % 32 == 0) Empty::arrive(small.empty + stage);
+    };
+    const uint32_t weights = cast_smem_ptr_to_uint(ring + group * kWeightBytes / GROUPS);
+    warpgroup_fence_operand(sums);
+    decoder.add(a.k_blocks, weights, a.stage_bytes, acquire, step, release);
+    warpgroup_fence_operand(sums);
+  }
+
+  __device__ static int pair_of(const Work& work, int group, int slab) {
+    return work.pair + 4 * (SLABS * group + slab) + threadIdx.x / 32 % 4;
+  }
+
+  // This thread's weight row in that half of a pair, counted through all experts.
+  __device__ int64_t weight_row(const Work& work, int pair, int half) const {
+    const int row = a.gated ? 8 * pair + half * (a.n / 2) : 16 * pair + 8 * half;
+    return int64_t(work.expert) * a.n + row + threadIdx.x % 32 / 4;
+  }
+
+  __device__ void start(Decoder<SLABS>& decoder, const Work& work, int group) const {
+    decoder.start(0, [&](int slab, int half) {
+      const int pair = pair_of(work, group, slab);
+      return 16 * pair < a.n ? weight_row(work, pair, half) : 0;
+    });
+  }
+
   // Scale and bias of the two rows that a thread has in each slab.
   struct Factors {
     float scale[SLABS][2], bias[SLABS][2];
@@ -276,10 +353,9 @@ struct GroupedTile {
     Factors f = {};
 #pragma unroll
     for (int i = 0; i < 2 * SLABS; ++i) {
-      const int pair = work.pair + 4 * (SLABS * group + i / 2) + threadIdx.x / 32 % 4, half = i % 2;
-      const int row = a.gated ? 8 * pair + half * (a.n / 2) : 16 * pair + 8 * half;
-      const int64_t at = int64_t(work.expert) * a.n + row + threadIdx.x % 32 / 4;
-      if (16 * pair < a.n) f.scale[i / 2][half] = a.w_scales[at];
+      const int pair = pair_of(work, group, i / 2), half = i % 2;
+      const int64_t at = weight_row(work, pair, half);
+      if (!kDecodes && 16 * pair < a.n) f.scale[i / 2][half] = a.w_scales[at];
       if (16 * pair < a.n && a.bias) f.bias[i / 2][half] = a.bias[at];
     }
     return f;
@@ -287,9 +363,11 @@ struct GroupedTile {
 
   // A barrier named by a register would make the kernel reserve all sixteen.
   __device__ static void sync_group(int group) {
+    using Barrier = cutlass::arch::NamedBarrier;
     using Id = cutlass::arch::ReservedNamedBarriers;
-    group == 0 ? cutlass::arch::NamedBarrier::sync(128, Id::EpilogueBarrier)
-               : cutlass::arch::NamedBarrier::sync(128, Id::TransposeBarrier);
+    if (GROUPS > 3 && group == 3) return Barrier::sync(128, Id::StreamkBarrier0);
+    if (GROUPS > 2 && group == 2) return Barrier::sync(128, Id::TransformBarrier);
+    group == 0 ? Barrier::sync(128, Id::EpilogueBarrier) : Barrier::sync(128, Id::TransposeBarrier);
   }
 
   // Transposes 16 tokens at a time through shared memory. Ordinary stores then write them, because
@@ -329,8 +407,9 @@ struct GroupedTile {
 #pragma unroll
         for (int i = 0; i < 8; ++i) {
           const float scale = i % 2 ? token_scales[i / 4].y : token_scales[i / 4].x;
-          v[i] = fmaf(sum[slab * WIDEST / 2 + 8 * chunk + i] * scale, f.scale[slab][i / 2 % 2],
-                      f.bias[slab][i / 2 % 2]);
+          const float value = sum[slab * WIDEST / 2 + 8 * chunk + i];
+          const float bias = f.bias[slab][i / 2 % 2];
+          v[i] = kDecodes ? value + bias : fmaf(value * scale, f.scale[slab][i / 2 % 2], bias);
         }
         if constexpr (GATED) {
           cute::SM90_U16x4_STSM_T::copy(
@@ -361,9 +440,11 @@ struct GroupedTile {
     int sources[kColumns];
     const auto look_ahead = [&] {
       next = tiles.next();
-      tiles.template find_sources<128>(sources, next, thread);
+      if (!kDecodes) tiles.template find_sources<128>(sources, next, thread);
     };
     look_ahead();
+    Decoder<SLABS> decoder(a.w_scales, a.k_blocks);
+    if constexpr (kDecodes) start(decoder, next, group);
     await_inputs();
     float sum[kSums] = {};
     while (next.count) {
@@ -371,24 +452,19 @@ struct GroupedTile {
       const Factors factors = factors_of(work, group);
       float scales[kColumns];
 #pragma unroll
-      for (int i = 0; i < kColumns; ++i)
+      for (int i = 0; !kDecodes && i < kColumns; ++i)
         scales[i] = sources[i] < 0 ? 0.0f : __ldcg(a.x_scales + sources[i]);
       look_ahead();
 
-      uint32_t carried[kSums / 2] = {};
-#pragma unroll 1
-      for (int left = a.k_blocks;; left -= a.span) {
-        multiply(sum, at, group, work.count, min(left, a.span), left == a.k_blocks);
-        if (left <= a.span) break;
-        carry(sum, carried);
-      }
-      if (a.k_blocks > a.span) {
-#pragma unroll
-        for (int i = 0; i < kSums; ++i) sum[i] += carried_part(carried, i);
+      if constexpr (kDecodes) {
+        multiply_decoded(sum, at, group, work.count, decoder);
+        start(decoder, next, group);
+      } else {
+        multiply_in_spans(sum, at, group, work.count);
       }
 
 #pragma unroll
-      for (int i = 0; i < kColumns; ++i) {
+      for (int i = 0; !kDecodes && i < kColumns; ++i) {
         if (128 * i + thread < WIDEST) small.token_scales[group][128 * i + thread] = scales[i];
       }
       sync_group(group);
@@ -399,10 +475,10 @@ struct GroupedTile {
 
 template <int GROUPS, int SLABS, int WIDEST>
 __global__ void __launch_bounds__(GroupedTile<GROUPS, SLABS, WIDEST>::kThreads,
-                                  GroupedTile<GROUPS, SLABS, WIDEST>::kWide ? 1 : 3)
+                                  GroupedTile<GROUPS, SLABS, WIDEST>::kBlocksPerSm)
     grouped_gemm_kernel(const __grid_constant__ GroupedArguments a) {
   using Tile = GroupedTile<GROUPS, SLABS, WIDEST>;
-  static_assert(GROUPS <= 2 && Tile::kSums <= 128);
+  static_assert(GROUPS <= 4 && Tile::kSums <= 128);
   extern __shared__ __align__(1024) char shared[];
   const Tile tile(a, shared);
   tile.set_up();
@@ -411,7 +487,7 @@ __global__ void __launch_bounds__(GroupedTile<GROUPS, SLABS, WIDEST>::kThreads,
     if constexpr (Tile::kWide) cutlass::arch::warpgroup_reg_dealloc<56>();
     warp == 4 * GROUPS ? tile.load_weights() : tile.gather_tokens();
   } else {
-    if constexpr (Tile::kWide) cutlass::arch::warpgroup_reg_alloc<224>();
+    if constexpr (Tile::kWide) cutlass::arch::warpgroup_reg_alloc<Tile::kConsumerRegisters>();
     tile.consume();
   }
 }

@@ -1,0 +1,129 @@
+"""Hopper's weight-only kernels: every instantiation, and every element under every scale."""
+
+import pytest
+import torch
+
+from mxfp8_kernels import (
+    MXTensor,
+    device,
+    fused_moe,
+    grouped_gemm,
+    grouped_tiles,
+    linear,
+    pack,
+    quantize,
+    reference,
+)
+from mxfp8_kernels.backends import cuda_a16
+from mxfp8_kernels.cuda import build
+from mxfp8_kernels.cuda import library as cuda_library
+from mxfp8_kernels.cuda.dense import dense_gemm
+from mxfp8_kernels.cutlass import grouped
+from mxfp8_kernels.cutlass import library as cutlass_library
+from mxfp8_kernels.formats import E4M3, Operand, Projection
+from mxfp8_kernels.grouped_tiles import GroupedTile
+from mxfp8_kernels.hopper_tiles import DecodingTile, kernels_for
+from support.low_bit import code_values
+from support.numerics import (
+    activations,
+    decode,
+    grouped_product,
+    is_swiglu_of,
+    randn,
+    routes,
+    tolerance,
+    weights,
+    worst_row_error,
+)
+from support.scaled import EDGES
+from support.targets import DEVICE, DTYPES
+from support.tiles import FORMS
+
+pytestmark = [
+    pytest.mark.skipif(device.describe(DEVICE).sm != 90, reason="needs Hopper"),
+    pytest.mark.usefixtures("poisoned_outputs"),
+    pytest.mark.parametrize("dtype", DTYPES, ids=str),
+]
+PLAN = "weight-only", "cuda-a16"
+
+
+@pytest.mark.parametrize("kernel", kernels_for(decodes=True), ids=str)
+def test_every_dense_form_on_ragged_shapes(kernel, dtype):
+    """The last shape has more tiles than the GPU has multiprocessors."""
+    plain = DecodingTile(*kernel, 3, *FORMS[0])
+    for m, n, k in [(2, 16, 64), (1, 80, 832), (5 * plain.tokens + 3, 23 * plain.rows + 48, 704)]:
+        q, x = quantize(weights(n, k, device=DEVICE)), activations(m, k, dtype, device=DEVICE)
+        packed, bias = pack(q, *PLAN), randn(n, dtype=dtype, device=DEVICE)
+        want = x.double() @ decode(q).T + bias
+        tiles = [tile for form in FORMS if (tile := DecodingTile(*kernel, 3, *form)).fits(k)]
+        assert tiles
+        for tile in tiles:
+            y = dense_gemm(Operand(x, None), packed, bias, dtype, tile)
+            assert worst_row_error(y, want) <= tolerance(k), tile
+            assert torch.equal(y, dense_gemm(Operand(x, None), packed, bias, dtype, tile)), tile
+
+
+@pytest.mark.parametrize(("n", "k"), [(32, 64), (592, 832), (64, 9728)])
+@pytest.mark.parametrize("kernel", grouped_tiles.DECODING_KERNELS, ids=str)
+def test_every_grouped_kernel_at_every_width(kernel, n, k, dtype):
+    counts = torch.tensor([*EDGES, *range(8, 257, 8)], device=DEVICE)
+    ids = torch.arange(len(counts), device=DEVICE).repeat_interleave(counts)
+    ids = ids[randn(len(ids), device=DEVICE).argsort()].view(-1, 1)
+    routing, q = (
+        reference.route(ids, len(counts)),
+        quantize(weights(len(counts), n, k, device=DEVICE)),
+    )
+    x, bias = activations(len(ids), k, dtype, device=DEVICE), randn(len(counts), n, device=DEVICE)
+    product = grouped_product(x.double()[routing.tokens], decode(q), counts.tolist())
+
+    def run(capacity, gated):
+        projection = Projection(pack(q, *PLAN), bias, "first", gated)
+        tile = GroupedTile(*kernel, capacity, 227, 1)
+        return grouped.grouped_gemm(Operand(x, None), projection, routing, dtype, tile)
+
+    y = run(kernel[2], False)
+    assert worst_row_error(y, product + bias.repeat_interleave(counts, 0)) <= tolerance(k)
+    assert torch.equal(y, run(16, False))
+    assert is_swiglu_of(run(kernel[2], True), y)
+
+
+def test_every_element_under_every_scale_decodes_exactly(dtype):
+    """Each row holds all finite elements, and its blocks' scales differ."""
+    table = code_values("e4m3").to(DEVICE)
+    finite, top = table.isfinite().nonzero()[:, 0], 134 if dtype == torch.float16 else 246
+    rows, columns = torch.arange(256, device=DEVICE)[:, None], torch.arange(512, device=DEVICE)
+    codes, scales = finite[(rows + 7 * columns) % len(finite)], (rows + columns[:16]) % (top + 1)
+    q = MXTensor(codes.byte().view(E4M3), scales.byte())
+    want = table[codes] * (scales.cpu().double() - 127).exp2().repeat_interleave(32, 1).to(DEVICE)
+    normal = (want.abs() >= 2.0**-120) | (want == 0)  # a float32 sum may drop what is less
+    eye, stack = torch.eye(512, dtype=dtype, device=DEVICE), MXTensor(q.data[None], q.scales[None])
+    dense = linear(eye, pack(q, *PLAN))
+    expert = grouped_gemm(eye, pack(stack, *PLAN), torch.tensor([512], device=DEVICE))
+    for got in (dense, expert):
+        assert torch.equal(got.T[normal], want.to(dtype)[normal])
+
+
+def test_tokens_may_start_at_any_address(dtype):
+    packed = pack(quantize(weights(128, 256, device=DEVICE)), *PLAN)
+    x = activations(5, 256, dtype, device=DEVICE)
+    shifted = x.new_empty(x.numel() + 1)[1:].view_as(x).copy_(x)
+    assert torch.equal(linear(shifted, packed), linear(x, packed))
+
+
+def test_without_a_compiler_triton_serves_and_says_so(dtype, tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(build, "find_nvcc", lambda: None)
+    for library in (cuda_library, cutlass_library):
+        monkeypatch.setattr(library, "load", library.load.__wrapped__)
+    for name in ("has_cuda_kernels", "has_cutlass_kernels"):
+        monkeypatch.setattr(cuda_a16, name, getattr(cuda_a16, name).__wrapped__)
+    shapes = (128, 128), (4, 128, 128), (4, 128, 64)
+    stacks = [quantize(weights(*shape, device=DEVICE)) for shape in shapes]
+    x, chosen = randn(9, 128, dtype=dtype, device=DEVICE), routes(9, 4, 2, device=DEVICE)
+
+    def run(backend):
+        dense, *experts = (pack(q, "weight-only", backend) for q in stacks)
+        return fused_moe(linear(x, dense), *experts, *chosen)
+
+    assert torch.equal(run("marlin"), run("triton-a16"))
+    assert "weight-only dense layers" in caplog.text and "weight-only experts" in caplog.text

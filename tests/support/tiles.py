@@ -1,0 +1,15 @@
+"""The forms in which the CUDA dense GEMM is tested."""
+
+# splits, cluster_n, cluster_m, passes, blocks_per_sm, lookahead
+FORMS = [
+    (1, 1, 1, 1, 1, 0),
+    (1, 1, 1, 2, 2, 4),
+    (2, 1, 1, 1, 1, 0),
+    (3, 1, 1, 1, 1, 8),
+    (6, 1, 1, 1, 1, 0),
+    (1, 2, 1, 1, 1, 0),
+    (1, 1, 2, 2, 1, 4),
+    (1, 2, 2, 1, 1, 0),
+    (1, 4, 1, 1, 1, 0),
+    (1, 1, 4, 1, 1, 0),
+]
