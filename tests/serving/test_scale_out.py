@@ -23,12 +23,14 @@ ONE_KV_HEAD = {"num_key_value_heads": 1}
 # At TP 2, o_proj's K is 48 and down_proj's 80. The experts' 48 leaves all of them unquantized.
 SPLIT = {"num_attention_heads": 6, "head_dim": 16, "intermediate_size": 160}
 SPLIT["moe_intermediate_size"] = 96
+REBALANCING = "--enable-eplb --eplb-rebalance-num-iterations 5 --ep-num-redundant-experts 2"
 LAUNCHES = {
     "tp": ("qwen3_moe", ONE_KV_HEAD, "--tp 2", "4 dense and 2 MoE"),
     "tp-split-blocks": ("glm4_moe", SPLIT, "--tp 2", "4 dense layers; left out 5 whose K"),
     "tp-latent": ("deepseek_v3", {}, "--tp 2", "10 dense and 1 MoE"),
     "ep": ("qwen3_moe", ONE_KV_HEAD, "--tp 2 --ep 2", "4 dense and 2 MoE"),
     "ep-latent": ("deepseek_v3", {}, "--tp 2 --ep 2", "10 dense and 1 MoE"),
+    "ep-rebalanced": ("qwen3_moe", {}, f"--tp 2 --ep 2 {REBALANCING}", "4 dense and 2 MoE"),
     "pp": ("qwen3_moe", {}, "--pp-size 2", "2 dense and 1 MoE"),
     "dp": ("qwen3_moe", {}, "--dp-size 2", "4 dense and 2 MoE"),
     "dp-attention": (
@@ -40,7 +42,7 @@ LAUNCHES = {
 }
 
 
-STAND_INS = """
+DP_ATTENTION = """
 import torch
 from sglang.srt.distributed.parallel_state import GroupCoordinator as Group
 from sglang.srt.layers import dp_attention
@@ -52,11 +54,19 @@ dp_attention.memcpy_func = dp_attention.memcpy_cpu
 TorchNativeAttnBackend.get_cuda_graph_seq_len_fill_value = lambda _: 1
 torch.tensor = lambda *args, pin_memory=False, make=torch.tensor, **rest: make(*args, **rest)
 """
+BALANCER = """
+import torch
+from sglang.srt.eplb import expert_distribution
+
+expert_distribution.get_device = lambda: "cpu"
+torch.cpu.empty_cache = torch.cpu.is_current_stream_capturing = lambda: False
+"""
+STAND_INS = {"dp-attention": DP_ATTENTION, "ep-rebalanced": BALANCER}
 
 
-def dp_attention_on_the_cpu(folder):
-    """It wants pinned memory and a GPU's operators. Every Python process runs this file first."""
-    (folder / "sitecustomize.py").write_text(STAND_INS)
+def standing_in(folder, code):
+    """For features that want a GPU's memory or operators. Every Python process runs it first."""
+    (folder / "sitecustomize.py").write_text(code)
     return {"PYTHONPATH": os.pathsep.join([str(folder), *filter(None, [os.getenv("PYTHONPATH")])])}
 
 
@@ -68,13 +78,14 @@ def test_online_and_then_serialized_weights_match(tmp_path, launch):
     converted = convert(zoo.save(second, name, tmp_path / "second"), tmp_path / "mxfp8")
     kept = r"o_proj|down_proj|\.experts" if sizes is SPLIT else None
     flags = [*MXFP8, "--dtype", "float32", *flags.split()]
-    env = {**EXACTLY, **(dp_attention_on_the_cpu(tmp_path) if launch == "dp-attention" else {})}
+    env = {**EXACTLY, **(standing_in(tmp_path, STAND_INS[launch]) if launch in STAND_INS else {})}
     with serve(tmp_path, path, *flags, env=env) as server:
         assert f"quantized {layers}" in server.log
         # One by one too, so that each replica gets the long prompt and a rank goes idle.
         online = [Replies.of(server), *(Replies.of(server, PROMPTS[:1]) for _ in range(2))]
         server.ask("/update_weights_from_disk", model_path=str(converted))
         serialized = Replies.of(server)
+        assert ("rebalance end" in server.log) == (launch == "ep-rebalanced")
     errors = [replies.error(zoo.rounded(first, kept)) for replies in online]
     errors.append(serialized.error(zoo.rounded(second)))
     print(f"{launch}: largest error of a logprob {max(errors):.1e}")
