@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 # The first three fields of each tile that there is a kernel for. The slowest to build is first.
 KERNELS = ((2, 1, 256), (2, 2, 128), (1, 1, 32))
-DECODING_KERNELS = ((2, 2, 128), (2, 1, 128), (3, 1, 128), (4, 1, 96), (1, 1, 32))
+DECODING_KERNELS = ((2, 2, 128), (2, 1, 128))
 
 
 class GroupedTile(NamedTuple):
@@ -24,10 +24,13 @@ def choose(rows: int, experts: int, k: int) -> GroupedTile:
     if mean > 160 and k > 256:  # bound by arithmetic; these tiles ask L2 for the fewest tokens
         return GroupedTile(2, 2, 128, 128, 227, 1)
     # Bound by memory. A short K ends tiles often, and wants deep stages to load through that.
-    return GroupedTile(2, 1, 256, 128 if mean <= 32 or 256 < k < 2048 else 256, 227, 1)
+    capacity = 128 if mean <= 32 or 256 < k < 2048 else 192 if mean <= 96 else 256
+    return GroupedTile(2, 1, 256, capacity, 227, 1)
 
 
 def choose_for_decoding(rows: int, experts: int) -> GroupedTile:
-    if rows / experts > 96:
+    """The same for 16-bit tokens, which leave room for fewer stages."""
+    mean = rows / experts
+    if mean > 96:
         return GroupedTile(2, 2, 128, 128, 227, 1)
-    return GroupedTile(2, 1, 128, 128, 227, 1)
+    return GroupedTile(2, 1, 128, 80 if 0.25 < mean <= 64 else 128, 227, 1)

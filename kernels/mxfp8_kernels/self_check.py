@@ -19,7 +19,11 @@ KINDS = ("dense", "MoE")
 _GEMM_TOLERANCE = 5e-3
 # Where a last bit flips a rounding to E4M3 further on. A misplaced scale or row gives about 1.
 _CHAINED_TOLERANCE = 0.08
-_RUN_ON_HOPPER = ("auto", "triton", "cutlass", "batch-invariant")
+# Not deep_gemm, whose library has been run in an older version than SGLang installs.
+_RUN_ON_HOPPER = (
+    *("auto", "triton", "cutlass", "batch-invariant"),
+    *("cuda-a16", "triton-a16", "triton-mx"),
+)
 _CPU = torch.device("cpu")
 
 

@@ -3,7 +3,17 @@
 import pytest
 import torch
 
-from mxfp8_kernels import device, fused_moe, grouped_gemm, linear, pack, quantize, reference, tables
+from mxfp8_kernels import (
+    device,
+    fused_moe,
+    grouped_gemm,
+    linear,
+    pack,
+    per_token_group_quant,
+    quantize,
+    reference,
+    tables,
+)
 from mxfp8_kernels.triton.activations import prepare
 from support.numerics import (
     activations,
@@ -16,7 +26,7 @@ from support.numerics import (
     weights,
     worst_row_error,
 )
-from support.targets import DEVICE, PLANS
+from support.targets import DEVICE, DTYPES, PLANS
 
 
 @pytest.mark.parametrize("k", [32, 2560, 8224, 9728, 14336, 28672])
@@ -30,6 +40,22 @@ def test_activation_quantizers_give_the_definitions_bytes(rows, k):
     assert torch.equal(scales.cpu(), want.scales)
     rounded = prepare(x.to(DEVICE), "exact").values
     assert torch.equal(rounded.cpu().double(), decode(reference.quantize(x)))
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_float_scales_divide_exactly(dtype):
+    """Every value under every largest one of a binade, and some under every other."""
+    every = torch.arange(-(2**15), 2**15, device=DEVICE).to(torch.int16).view(dtype)
+    binade, groups = every[(every >= 1) & (every < 2)], every.view(1, -1, 64)
+    some = every[:, None, None] * torch.linspace(-1, 1, 64, device=DEVICE).to(dtype)
+    for tops, values in ((binade, groups), (every, some)):
+        tops, values = torch.broadcast_tensors(tops[:, None, None], values)
+        x = torch.cat([tops, values.where(values.abs() <= tops.abs(), 0)], 2).flatten(1)
+        for size in (2**16, 2**20, 2**23, x.numel()):  # each shape of programs
+            rows = x.view(-1, 128)[-size // 128 :]
+            got, want = per_token_group_quant(rows), reference.quantize_groups(rows, 128, False)
+            assert torch.equal(as_bytes(got[0]), as_bytes(want[0]))
+            assert torch.equal(got[1].nan_to_num(-1), want[1].nan_to_num(-1))
 
 
 @pytest.mark.parametrize("plan", PLANS, ids="/".join)

@@ -10,9 +10,11 @@ from operator import eq
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from support import zoo
 from support.additions import add_adapter, add_prediction_head
+from support.mixed import mixed_checkpoint
 from support.models import convert
 from support.replies import PROMPTS, Replies, typical_distance
 from support.server import serve
@@ -127,6 +129,22 @@ def test_an_architecture(tmp_path, name):
     check_near(replies, model)
     if "routed_scaling_factor" in zoo.KINDS[name].sizes:
         check_routed_scaling(replies, model)
+
+
+@needs_gpu
+@pytest.mark.parametrize("experts", ["MXFP4", "INT4"])
+def test_four_bit_experts_beside_weight_only_layers(tmp_path, experts):
+    """Only bfloat16's roundings lie between it and the stored values, far less than MXFP8's."""
+    model = zoo.build("qwen3_moe", **HEADS)
+    source, path = zoo.save(model, "qwen3_moe", tmp_path / "source"), tmp_path / "mixed"
+    decoded = mixed_checkpoint(source, path, experts)
+    with serving(tmp_path, path, ONE_PREFILL_GRAPH) as server:
+        assert f"{experts} MoE" in server.summary and "MoE triton-a16" in server.summary
+        replies = replies_of(server)
+    stored = AutoModelForCausalLM.from_pretrained(decoded, dtype=torch.float32)
+    weights_alone = typical_distance(replies.by(zoo.rounded(model)), replies.by(model))
+    print(f"distance {replies.distance(stored):.3f}, of MXFP8 weights alone {weights_alone:.3f}")
+    assert replies.distance(stored) < 0.5 * weights_alone
 
 
 @needs_gpu

@@ -53,4 +53,4 @@ class Backend(Protocol):
         """Each row times its expert's weight. Rows that meet no expert may hold anything."""
 
     def combine(self, y: Tensor, routing: Routing, weights: Tensor, scale: float) -> Tensor:
-        """Each token's weighted sum of its rows of y, times `scale`, in y's type."""
+        """Each token's weighted sum of its rows of y, times `scale`, in y's type. May spoil y."""

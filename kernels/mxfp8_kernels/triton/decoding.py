@@ -49,6 +49,10 @@ def _pairs(words: tl.tensor, SLOT: tl.constexpr, W: tl.constexpr, DTYPE: tl.cons
     """That slot of both halves, as the bits of two floats."""
     if W.exponent_bits == 0:  # the lowest bits of a float that counts in ones
         pairs = (words >> 4 * SLOT) & 0x000F000F | (0x43004300 if DTYPE.is_bf16() else 0x64006400)
+    elif W.bits == 4 and DTYPE.is_bf16():  # one product puts a copy under each field
+        SHIFT: tl.constexpr = SLOT % 2 * 4
+        copies = ((words >> SLOT // 2 * 8) & (0x000F000F << SHIFT)) * (0x1040 >> SHIFT)
+        pairs = copies & 0x81C081C0
     else:
         GAP: tl.constexpr = 15 - DTYPE.fp_mantissa_width - W.exponent_bits
         MAGNITUDE: tl.constexpr = ((1 << (W.bits - 1)) - 1) << (16 - W.bits - GAP)

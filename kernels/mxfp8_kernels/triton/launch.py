@@ -17,7 +17,7 @@ gdc_launch_dependents: Any = getattr(_nvidia, "gdc_launch_dependents", None)
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
     """Run `kernel` on the current stream of its first argument's device.
 
-    Every kernel takes a constant HOPPER, true from SM90 on, and calls `await_inputs` first.
+    Every kernel takes a constant HOPPER, true from SM90 on, and calls `await_inputs` early.
     """
     where = args[0].device
     if device.describe(where).sm >= 90:

@@ -103,6 +103,13 @@ def fold(q: MXTensor) -> FoldedTensor:
     return FoldedTensor(data.view(E4M3), scales)
 
 
+@triton.jit
+def _quotient(x: tl.tensor, divisor: tl.tensor, reciprocal: tl.tensor) -> tl.tensor:
+    """The steps of `div_rn` after its reciprocal, for operands far from float32's limits."""
+    estimate = x * reciprocal
+    return tl.fma(tl.fma(estimate, divisor, x * -1.0), reciprocal * -1.0, estimate)  # keeps -0
+
+
 @triton.jit(do_not_specialize=["groups", "row_stride", "group_stride"])
 def _quantize_groups_kernel(
     x_ptr: tl.tensor,
@@ -119,24 +126,37 @@ def _quantize_groups_kernel(
     UE8M0: tl.constexpr,
     HOPPER: tl.constexpr,
 ) -> None:
-    await_inputs(HOPPER)
     group = tl.program_id(0).to(tl.int64) * GROUPS + tl.arange(0, GROUPS)
     column = tl.arange(0, PADDED_SIZE)[None, :]
     inside = (group < groups)[:, None] & (column < SIZE)
-    x = tl.load(x_ptr + group[:, None] * SIZE + column, inside, 0.0).to(tl.float32)
+    sources = x_ptr + group[:, None] * SIZE + column
+    at = group // GROUPS_PER_ROW * row_stride + group % GROUPS_PER_ROW * group_stride
+    await_inputs(HOPPER)  # late, since a small input would notice the steps above
+    x = tl.load(sources, inside, 0.0).to(tl.float32)
     floor = magnitude_bits(tl.full((GROUPS,), MIN_AMAX, tl.float32))
     amax = tl.maximum(tl.max(magnitude_bits(x), 1), floor)
     if UE8M0:
         byte = scale_byte(amax, True)
         scale = scale_value(byte)
         scaled = x * inverse_scale(byte)[:, None]
+    elif HOPPER and x_ptr.dtype.element_ty.primitive_bitwidth == 16:
+        largest = amax.to(tl.float32, bitcast=True)
+        scale, reciprocal = _quotient(largest, 448.0, 1 / 448), 448.0 / largest  # NaN for Inf
+        reciprocal = tl.fma(tl.fma(reciprocal, scale * -1.0, 1.0), reciprocal, reciprocal)
+        scaled = _quotient(x, scale[:, None], reciprocal[:, None])
     else:
         scale = tl.div_rn(amax.to(tl.float32, bitcast=True), 448.0)
         scale = tl.where(amax >= 0x7F800000, float("nan"), scale)
         scaled = tl.div_rn(x, tl.broadcast_to(scale[:, None], x.shape))
     tl.store(data_ptr + group[:, None] * SIZE + column, encode_e4m3(scaled, HOPPER), inside)
-    at = group // GROUPS_PER_ROW * row_stride + group % GROUPS_PER_ROW * group_stride
     tl.store(scales_ptr + at, scale, group < groups)
+
+
+def _shape_of_programs(elements: int) -> tuple[int, int]:
+    """Their elements and warps. A small input waits for one thread's work, not for memory."""
+    if elements <= 1 << 20:
+        return (256, 2) if elements <= 1 << 16 else (1024, 8)
+    return _ELEMENTS_PER_PROGRAM, 8 if elements <= 1 << 23 else 4
 
 
 def quantize_groups(x: Tensor, scales: Tensor, ue8m0: bool) -> Tensor:
@@ -144,7 +164,8 @@ def quantize_groups(x: Tensor, scales: Tensor, ue8m0: bool) -> Tensor:
     data = torch.empty(x.shape, dtype=torch.uint8, device=x.device)
     size = x.shape[1] // scales.shape[1]
     padded = power_of_two_above(size)
-    per_program = _ELEMENTS_PER_PROGRAM // padded
+    elements, warps = _shape_of_programs(x.numel())
+    per_program = elements // padded
     launch(
         _quantize_groups_kernel,
         (ceil_div(scales.numel(), per_program),),
@@ -155,5 +176,6 @@ def quantize_groups(x: Tensor, scales: Tensor, ue8m0: bool) -> Tensor:
         GROUPS=per_program,
         MIN_AMAX=MIN_GROUP_AMAX,
         UE8M0=ue8m0,
+        num_warps=warps,
     )
     return data.view(E4M3)

@@ -116,9 +116,7 @@ struct GroupedTile {
 
   static constexpr int kRows = 64 * GROUPS * SLABS, kWeightBytes = kRows * kBlockK;
   static constexpr int kSums = SLABS * WIDEST / 2;
-  static constexpr bool kWide = GROUPS > 1;  // which needs the loading warps' registers
-  static constexpr int kConsumerRegisters = GROUPS == 2 ? 224 : GROUPS == 3 ? 152 : 104;
-  static constexpr int kBlocksPerSm = kWide ? 1 : kDecodes ? 2 : 3;
+  static constexpr bool kWide = GROUPS == 2;  // which needs the loading warps' registers
   static constexpr int kConsumers = 128 * GROUPS, kGatherers = 96, kThreads = kConsumers + 128;
   static constexpr int kPitch = 128 * SLABS;  // of a token's results, on their way out
   static constexpr int kColumns = ceil_div(WIDEST, 128);
@@ -363,11 +361,9 @@ struct GroupedTile {
 
   // A barrier named by a register would make the kernel reserve all sixteen.
   __device__ static void sync_group(int group) {
-    using Barrier = cutlass::arch::NamedBarrier;
     using Id = cutlass::arch::ReservedNamedBarriers;
-    if (GROUPS > 3 && group == 3) return Barrier::sync(128, Id::StreamkBarrier0);
-    if (GROUPS > 2 && group == 2) return Barrier::sync(128, Id::TransformBarrier);
-    group == 0 ? Barrier::sync(128, Id::EpilogueBarrier) : Barrier::sync(128, Id::TransposeBarrier);
+    group == 0 ? cutlass::arch::NamedBarrier::sync(128, Id::EpilogueBarrier)
+               : cutlass::arch::NamedBarrier::sync(128, Id::TransposeBarrier);
   }
 
   // Transposes 16 tokens at a time through shared memory. Ordinary stores then write them, because
@@ -475,10 +471,10 @@ struct GroupedTile {
 
 template <int GROUPS, int SLABS, int WIDEST>
 __global__ void __launch_bounds__(GroupedTile<GROUPS, SLABS, WIDEST>::kThreads,
-                                  GroupedTile<GROUPS, SLABS, WIDEST>::kBlocksPerSm)
+                                  GroupedTile<GROUPS, SLABS, WIDEST>::kWide ? 1 : 3)
     grouped_gemm_kernel(const __grid_constant__ GroupedArguments a) {
   using Tile = GroupedTile<GROUPS, SLABS, WIDEST>;
-  static_assert(GROUPS <= 4 && Tile::kSums <= 128);
+  static_assert(GROUPS <= 2 && Tile::kSums <= 128);
   extern __shared__ __align__(1024) char shared[];
   const Tile tile(a, shared);
   tile.set_up();
@@ -487,7 +483,7 @@ __global__ void __launch_bounds__(GroupedTile<GROUPS, SLABS, WIDEST>::kThreads,
     if constexpr (Tile::kWide) cutlass::arch::warpgroup_reg_dealloc<56>();
     warp == 4 * GROUPS ? tile.load_weights() : tile.gather_tokens();
   } else {
-    if constexpr (Tile::kWide) cutlass::arch::warpgroup_reg_alloc<Tile::kConsumerRegisters>();
+    if constexpr (Tile::kWide) cutlass::arch::warpgroup_reg_alloc<224>();
     tile.consume();
   }
 }
