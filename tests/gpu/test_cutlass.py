@@ -10,7 +10,7 @@ from mxfp8_kernels.cuda.routing import route
 from mxfp8_kernels.cuda.rows import quantize_rows
 from mxfp8_kernels.cutlass import library
 from mxfp8_kernels.cutlass.grouped import grouped_gemm
-from mxfp8_kernels.formats import Projection
+from mxfp8_kernels.formats import Operand, Projection
 from mxfp8_kernels.grouped_tiles import GroupedTile
 from support.numerics import (
     activations,
@@ -24,19 +24,34 @@ from support.numerics import (
     weights,
     worst_row_error,
 )
+from support.scaled import EDGES
 from support.targets import DEVICE, DTYPES
 
 pytestmark = [
     pytest.mark.skipif(device.describe(DEVICE).sm != 90, reason="needs Hopper"),
     pytest.mark.usefixtures("poisoned_outputs"),
 ]
-EDGES = [0, 1, 257, 2049, 0, 3, 128, 129]
+BUILDS = {
+    ("folded", "cutlass"): (grouped_tiles.KERNELS, [(256, 256), (592, 800), (64, 9728)]),
+    ("weight-only", "cuda-a16"): (
+        grouped_tiles.DECODING_KERNELS,
+        [(32, 64), (592, 832), (64, 9728)],
+    ),
+}
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize(("n", "k"), [(256, 256), (592, 800), (64, 9728)])
-@pytest.mark.parametrize("kernel", grouped_tiles.KERNELS, ids=str)
-def test_every_kernel_at_every_width(kernel, n, k, dtype):
+@pytest.mark.parametrize(
+    ("plan", "kernel", "n", "k"),
+    [
+        (plan, kernel, *shape)
+        for plan, (kernels, shapes) in BUILDS.items()
+        for kernel in kernels
+        for shape in shapes
+    ],
+    ids=str,
+)
+def test_every_kernel_at_every_width(plan, kernel, n, k, dtype):
     counts = torch.tensor(EDGES + list(range(8, 257, 8)), device=DEVICE)
     ids = torch.arange(len(counts), device=DEVICE).repeat_interleave(counts)
     ids = ids[randn(len(ids), device=DEVICE).argsort()].view(-1, 1)
@@ -45,13 +60,14 @@ def test_every_kernel_at_every_width(kernel, n, k, dtype):
         quantize(weights(len(counts), n, k, device=DEVICE)),
     )
     x, bias = activations(len(ids), k, dtype, device=DEVICE), randn(len(counts), n, device=DEVICE)
-    product = grouped_product(operand(x, "folded")[routing.tokens], decode(q), counts.tolist())
+    product = grouped_product(operand(x, plan[0])[routing.tokens], decode(q), counts.tolist())
     want = product + bias.repeat_interleave(counts, 0)
 
     def run(capacity, gated):
-        projection = Projection(pack(q, "folded", "cutlass"), bias, "first", gated)
+        projection = Projection(pack(q, *plan), bias, "first", gated)
         tile = GroupedTile(*kernel, capacity, 227, 1)
-        return grouped_gemm(quantize_rows(x), projection, routing, dtype, tile)
+        tokens = quantize_rows(x) if plan[0] == "folded" else Operand(x, None)
+        return grouped_gemm(tokens, projection, routing, dtype, tile)
 
     y = run(kernel[2], False)
     assert worst_row_error(y, want) <= tolerance(k)

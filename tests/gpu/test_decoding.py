@@ -1,4 +1,4 @@
-"""Hopper's weight-only kernels: every instantiation, and every element under every scale."""
+"""Hopper's weight-only kernels. test_cutlass.py has the grouped one at every width."""
 
 import pytest
 import torch
@@ -8,34 +8,27 @@ from mxfp8_kernels import (
     device,
     fused_moe,
     grouped_gemm,
-    grouped_tiles,
     linear,
     pack,
     quantize,
-    reference,
 )
 from mxfp8_kernels.backends import cuda_a16
 from mxfp8_kernels.cuda import build
 from mxfp8_kernels.cuda import library as cuda_library
 from mxfp8_kernels.cuda.dense import dense_gemm
-from mxfp8_kernels.cutlass import grouped
 from mxfp8_kernels.cutlass import library as cutlass_library
-from mxfp8_kernels.formats import E4M3, Operand, Projection
-from mxfp8_kernels.grouped_tiles import GroupedTile
+from mxfp8_kernels.formats import E4M3, Operand
 from mxfp8_kernels.hopper_tiles import DecodingTile, kernels_for
 from support.low_bit import code_values
 from support.numerics import (
     activations,
     decode,
-    grouped_product,
-    is_swiglu_of,
     randn,
     routes,
     tolerance,
     weights,
     worst_row_error,
 )
-from support.scaled import EDGES
 from support.targets import DEVICE, DTYPES
 from support.tiles import FORMS
 
@@ -61,30 +54,6 @@ def test_every_dense_form_on_ragged_shapes(kernel, dtype):
             y = dense_gemm(Operand(x, None), packed, bias, dtype, tile)
             assert worst_row_error(y, want) <= tolerance(k), tile
             assert torch.equal(y, dense_gemm(Operand(x, None), packed, bias, dtype, tile)), tile
-
-
-@pytest.mark.parametrize(("n", "k"), [(32, 64), (592, 832), (64, 9728)])
-@pytest.mark.parametrize("kernel", grouped_tiles.DECODING_KERNELS, ids=str)
-def test_every_grouped_kernel_at_every_width(kernel, n, k, dtype):
-    counts = torch.tensor([*EDGES, *range(8, 257, 8)], device=DEVICE)
-    ids = torch.arange(len(counts), device=DEVICE).repeat_interleave(counts)
-    ids = ids[randn(len(ids), device=DEVICE).argsort()].view(-1, 1)
-    routing, q = (
-        reference.route(ids, len(counts)),
-        quantize(weights(len(counts), n, k, device=DEVICE)),
-    )
-    x, bias = activations(len(ids), k, dtype, device=DEVICE), randn(len(counts), n, device=DEVICE)
-    product = grouped_product(x.double()[routing.tokens], decode(q), counts.tolist())
-
-    def run(capacity, gated):
-        projection = Projection(pack(q, *PLAN), bias, "first", gated)
-        tile = GroupedTile(*kernel, capacity, 227, 1)
-        return grouped.grouped_gemm(Operand(x, None), projection, routing, dtype, tile)
-
-    y = run(kernel[2], False)
-    assert worst_row_error(y, product + bias.repeat_interleave(counts, 0)) <= tolerance(k)
-    assert torch.equal(y, run(16, False))
-    assert is_swiglu_of(run(kernel[2], True), y)
 
 
 def test_every_element_under_every_scale_decodes_exactly(dtype):
