@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 # The first three fields of each tile that there is a kernel for. The slowest to build is first.
 KERNELS = ((2, 1, 256), (2, 2, 128), (1, 1, 32))
-DECODING_KERNELS = ((2, 2, 128), (2, 1, 128))
+DECODING_KERNELS = ((2, 2, 144), (2, 1, 128))
 
 
 class GroupedTile(NamedTuple):
@@ -31,6 +31,6 @@ def choose(rows: int, experts: int, k: int) -> GroupedTile:
 def choose_for_decoding(rows: int, experts: int) -> GroupedTile:
     """The same for 16-bit tokens, which leave room for fewer stages."""
     mean = rows / experts
-    if mean > 96:
-        return GroupedTile(2, 2, 128, 128, 227, 1)
+    if mean > 96:  # every tile decodes its weights anew, so they are as wide as registers allow
+        return GroupedTile(2, 2, 144, 144 if mean > 160 else 128, 227, 1)
     return GroupedTile(2, 1, 128, 80 if 0.25 < mean <= 64 else 128, 227, 1)

@@ -123,7 +123,10 @@ def choose_for_decoding(device: Device, op: str, bits: int, rows: int, n: int, k
     calling the library's 16-bit GEMM costs less still.
     """
     block_m = _block_m(rows if op == "dense" else 2 * rows, 128)
-    if block_m <= 32:
+    few = rows <= (8 if op == "dense" else 2)
+    if few and device.sm == 90 and bits == 4 and k % 512 == 0 and k >= 4096:
+        tile = Tile(8, 32, 512, 4, 3, True)  # whose rows are read 256 bytes at a time
+    elif block_m <= 32:
         deep = device.sm == 90 and bits < 16 and k % 256 == 0
         tile = Tile(block_m, 64, 256 if deep else 128, 4, 3 if deep else 4, True)
     elif device.sm == 90:

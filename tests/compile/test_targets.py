@@ -12,6 +12,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from mxfp8_kernels import (
+    PackedTensor,
     device,
     fold,
     fused_moe,
@@ -124,9 +125,27 @@ def test_weight_only_layers_decode_in_registers(compiled, sm):
     for found in matrix_instructions(compiled):
         assert re.search(intended(sm, "weight-only"), found)
     assert "_widen_kernel" in [kernel.name for kernel in compiled]
+    assert_decoded_in_registers(compiled, sm)
+
+
+def assert_decoded_in_registers(compiled, sm):
     for kernel in compiled if sm not in (100, 103) else ():  # which multiply from memory alone
-        loop = re.search(r"scf\.for.*scf\.yield", kernel.asm["ttgir"], re.DOTALL)
+        loop = re.search(r"scf\.for.*?scf\.yield", kernel.asm["ttgir"], re.DOTALL)
         assert not (loop and re.search(r"local_alloc .*xbf16", loop[0])), kernel.name
+
+
+@pytest.mark.parametrize("sm", [slow_unless(sm in (80, 90), sm) for sm in device.SERVED_SMS])
+def test_four_bit_weights_take_one_multiplication_in_registers(compiled, sm):
+    for items, dtype, scales in (
+        (2048, torch.uint8, torch.uint8),
+        (512, torch.int32, torch.bfloat16),
+    ):
+        parts = tokens(4, 256, items, dtype=dtype), tokens(4, 256, 128, dtype=scales)
+        weight = PackedTensor(*parts, "weight-only", "triton-a16")
+        grouped_gemm(tokens(8, 4096), weight, tokens(4, dtype=torch.int32))
+    gemms = [kernel for kernel in compiled if kernel.name == "_grouped_kernel"]
+    assert len(gemms) == 2 and all("fma.rn.bf16x2" in kernel.asm["ttgir"] for kernel in gemms)
+    assert_decoded_in_registers(gemms, sm)
 
 
 @pytest.mark.parametrize("sm", [slow_unless(sm == 90, sm) for sm in device.SERVED_SMS])

@@ -7,7 +7,7 @@ import torch
 
 from mxfp8_kernels import MXTensor, fold, per_token_group_quant, quantize, reference
 from support.numerics import as_bytes, randn
-from support.targets import DEVICE, DTYPES, INTERPRETED
+from support.targets import DEVICE, DTYPES, INTERPRETED, ON_GPU
 
 
 def awkward(rows, k, dtype):
@@ -81,3 +81,12 @@ def test_per_token_group_quant(dtype, group, column_major, ue8m0):
     torch.testing.assert_close(scales[7:].cpu().double(), ideal, rtol=2e-7, atol=0)
     restored = values[7:].cpu().double().view_as(groups) * ideal[..., None]
     assert ((restored - groups).abs() <= groups.abs() / 15.9 + ideal[..., None] / 1000).all()
+
+
+@pytest.mark.parametrize("group", [32, 96])
+@pytest.mark.parametrize("rows", [35, *[601, 4501] * ON_GPU])
+def test_group_scales_by_columns_with_a_last_band_cut_short(rows, group):
+    x = awkward(rows, 1920, torch.bfloat16)
+    got = per_token_group_quant(x.to(DEVICE), group, True)
+    for part, want in zip(got, reference.quantize_groups(x, group, False), strict=True):
+        assert_same(part, want)

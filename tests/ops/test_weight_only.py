@@ -5,6 +5,8 @@ import torch
 
 from mxfp8_kernels import device, fused_moe, grouped_gemm, linear, pack_weight_only
 from mxfp8_kernels.device import Device
+from mxfp8_kernels.tables import Tile
+from mxfp8_kernels.tuning import Choice
 from support.low_bit import code_values, random_weights, stored
 from support.numerics import (
     activations,
@@ -59,6 +61,41 @@ def test_every_code_decodes_exactly_in_every_place(monkeypatch, kind, elements, 
     assert torch.equal(got[normal], want.to(dtype)[normal])
 
 
+@pytest.mark.parametrize("elements", ["mxfp4", "int4"])
+@pytest.mark.parametrize(("least", "most"), [(-119, 4), (5, 5), (13, 13), (14, 14), (15, 123)])
+def test_four_bit_weights_are_exact_under_every_scale(elements, least, most):
+    """The quick way of decoding ends at 2^5 for INT4 and 2^14 for MXFP4."""
+    exponents = torch.stack((torch.arange(least, most + 1), torch.zeros(most + 1 - least)), 1)
+    codes, factors = torch.arange(64).repeat(len(exponents), 1) % 16, exponents.double().exp2()
+    if elements == "int4":
+        factors *= torch.tensor([1 + 2**-7, -1.0])
+    scales = factors.bfloat16() if elements == "int4" else (exponents + 127).byte()
+    packed = pack_weight_only(stored(elements, codes).to(DEVICE), scales.to(DEVICE))
+    want = code_values(elements)[codes] * factors.repeat_interleave(32, 1)
+    got = linear(torch.eye(64, dtype=torch.bfloat16, device=DEVICE), packed)
+    assert torch.equal(got.cpu().T, want.bfloat16())
+
+
+@pytest.mark.parametrize(
+    "form",
+    [("mxfp4", torch.uint8, 32), ("int4", torch.bfloat16, 96), ("int4", torch.float16, 512)],
+    ids=str,
+)
+def test_tiles_of_eight_tokens_keep_them_apart(monkeypatch, form):
+    choice = Choice(Tile(8, 32, 512, 4, 3, True), False)
+    monkeypatch.setattr("mxfp8_kernels.tuning.choose_for_decoding", lambda *_: choice)
+    counts, (data, scales, values) = [0, 2, 9], random_weights(*form, 3, 40, 1536)
+    boost = 0 if form[1] == torch.float16 else 40  # takes one row past the quick way of decoding
+    scales[2, 5] = scales[2, 5] + boost if form[0] == "mxfp4" else scales[2, 5] * 2.0**boost
+    x = activations(11, 1536, torch.bfloat16, device=DEVICE)
+    x[0, 300] = torch.nan
+    packed = pack_weight_only(data.to(DEVICE), scales.to(DEVICE))
+    y = grouped_gemm(x, packed, torch.tensor(counts, device=DEVICE))
+    want = grouped_product(x.double(), values.to(DEVICE), counts)
+    y[2:, 5] *= 2.0**-boost
+    assert y[0].isnan().all() and worst_row_error(y[1:], want[1:]) <= tolerance(1536)
+
+
 @BOTH
 @FORMATS
 @pytest.mark.parametrize(
@@ -66,6 +103,7 @@ def test_every_code_decodes_exactly_in_every_place(monkeypatch, kind, elements, 
     [
         ([0, 1, 17, 0, 3], 80, 192),
         *[([0, 1, 257, 2049, 0, 3, 128, 129], 256, 384), ([2] * 16, 5120, 2880)] * ON_GPU,
+        *[([0, 1, 9, 0], 200, 4608)] * ON_GPU,
     ],
 )
 def test_experts_with_biases(form, dtype, counts, n, k):
@@ -81,7 +119,11 @@ def test_experts_with_biases(form, dtype, counts, n, k):
 @FORMATS
 @pytest.mark.parametrize(
     ("m", "n", "k"),
-    [(2, 40, 3072), (1030, 24, 192), *[(m, 2560, 9600) for m in (1, 64, 300, 2000)] * ON_GPU],
+    [
+        (2, 40, 3072),
+        (1030, 24, 192),
+        *[(5, 200, 6144), *((m, 2560, 9600) for m in (1, 64, 300, 2000))] * ON_GPU,
+    ],
     ids=str,
 )
 def test_dense(form, m, n, k):

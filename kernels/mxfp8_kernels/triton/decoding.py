@@ -1,6 +1,6 @@
-"""Products of 16-bit activations with weights that are decoded in registers, two at a time.
+"""Weights of 4 to 16 bits, decoded in registers two at a time.
 
-Plain Triton, without inline assembly or FP8 types, so that it compiles for Ampere and Intel too.
+It uses no FP8 types, and assembly only for NVIDIA, so that it compiles for Ampere and Intel too.
 """
 
 from typing import NamedTuple
@@ -45,9 +45,13 @@ def encoding_of(weight: PackedTensor) -> Encoding:
 
 
 @triton.jit
-def _pairs(words: tl.tensor, SLOT: tl.constexpr, W: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+def _pairs(
+    words: tl.tensor, SLOT: tl.constexpr, W: tl.constexpr, DTYPE: tl.constexpr, QUICK: tl.constexpr
+) -> tl.tensor:
     """That slot of both halves, as the bits of two floats."""
-    if W.exponent_bits == 0:  # the lowest bits of a float that counts in ones
+    if W.exponent_bits == 0 and QUICK:  # the bfloat16 that counts in steps of 2^-129
+        pairs = (words << 4 if SLOT == 0 else words >> 4 * (SLOT - 1)) & 0x00F000F0
+    elif W.exponent_bits == 0:  # the lowest bits of a float that counts in ones
         pairs = (words >> 4 * SLOT) & 0x000F000F | (0x43004300 if DTYPE.is_bf16() else 0x64006400)
     elif W.bits == 4 and DTYPE.is_bf16():  # one product puts a copy under each field
         SHIFT: tl.constexpr = SLOT % 2 * 4
@@ -62,7 +66,9 @@ def _pairs(words: tl.tensor, SLOT: tl.constexpr, W: tl.constexpr, DTYPE: tl.cons
 
 
 @triton.jit
-def _decode(words: tl.tensor, W: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+def _decode(
+    words: tl.tensor, W: tl.constexpr, DTYPE: tl.constexpr, QUICK: tl.constexpr
+) -> tl.tensor:
     """Words [rows, 4 Q] to the elements in order, floats still short of DTYPE's exponent bias.
 
     Only joins and constants, no `arange`: Triton then decodes in the tensor core's own layout, and
@@ -72,10 +78,10 @@ def _decode(words: tl.tensor, W: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor
     K: tl.constexpr = words.shape[1] * 32 // W.bits
     words = words.to(tl.uint32, bitcast=True).reshape(ROWS, words.shape[1] // 4, 4)
     if W.bits == 8:
-        pairs = tl.join(_pairs(words, 0, W, DTYPE), _pairs(words, 1, W, DTYPE))
+        pairs = tl.join(_pairs(words, 0, W, DTYPE, QUICK), _pairs(words, 1, W, DTYPE, QUICK))
     else:
-        even = tl.join(_pairs(words, 0, W, DTYPE), _pairs(words, 2, W, DTYPE))
-        odd = tl.join(_pairs(words, 1, W, DTYPE), _pairs(words, 3, W, DTYPE))
+        even = tl.join(_pairs(words, 0, W, DTYPE, QUICK), _pairs(words, 2, W, DTYPE, QUICK))
+        odd = tl.join(_pairs(words, 1, W, DTYPE, QUICK), _pairs(words, 3, W, DTYPE, QUICK))
         pairs = tl.join(even, odd).reshape(ROWS, K // 32, 4, 4)
     pairs = pairs.permute(0, 1, 3, 2)
     halves = tl.join(pairs.to(tl.uint16), (pairs >> 16).to(tl.uint16))
@@ -83,7 +89,7 @@ def _decode(words: tl.tensor, W: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor
 
 
 @triton.jit
-def _factors(scales: tl.tensor) -> tl.tensor:
+def float_scales(scales: tl.tensor) -> tl.tensor:
     """Finite E8M0 bytes, or floats, as float32."""
     if scales.dtype.is_uint8():
         scales = tl.maximum(scales.to(tl.int32) << 23, 0x400000).to(tl.float32, bitcast=True)
@@ -101,7 +107,7 @@ def _weights(
     )
     NARROW: tl.constexpr = W.narrow and FITS == DTYPE
     RAW: tl.constexpr = DTYPE if NARROW else tl.float16
-    w = _decode(words, W, RAW)
+    w = _decode(words, W, RAW, False)
     if W.exponent_bits == 0:
         w -= tl.full((1, 1), 136 if RAW.is_bf16() else 1032, RAW)
     elif W.exponent_bits < 15 - RAW.fp_mantissa_width:
@@ -109,7 +115,7 @@ def _weights(
         w *= tl.full((1, 1), 2.0 ** (RAW.exponent_bias - BIAS), RAW)
     if scales is not None:
         if not NARROW:
-            factors = _factors(scales)
+            factors = float_scales(scales)
         elif scales.dtype.is_uint8():
             factors = tl.maximum(scales.to(tl.int32) << 7, 0x40).to(tl.int16).to(RAW, bitcast=True)
         else:
@@ -120,74 +126,83 @@ def _weights(
 
 
 @triton.jit
-def _load_weights(
+def quick_shrinkage(W: tl.constexpr) -> float:
+    """The most that leaves every weight from 2^-120 up as it is, but for its exponent."""
+    return 2.0**6 if W.exponent_bits == 0 else 2.0**12
+
+
+@triton.jit
+def _quick_weights(words: tl.tensor, scales: tl.tensor, W: tl.constexpr) -> tl.tensor:
+    """4-bit weights over `quick_shrinkage`, as bfloat16, in one multiplication instead of two.
+
+    The scale takes on the exponent bias that the elements lack. Where it overflows with that, from
+    32 for INT4 and 2^14 for MXFP4, the weights are Inf or NaN.
+    """
+    w = _decode(words, W, tl.bfloat16, True)
+    steps = w.reshape(w.shape[0], scales.shape[1], w.shape[1] // scales.shape[1])
+    if W.exponent_bits == 0:
+        factors, offsets = scales * tl.full((1, 1), 2.0 ** (129 - 6), w.dtype), scales * (-8 / 2**6)
+    else:
+        scales = tl.inline_asm_elementwise(  # four bytes to the exponents of two pairs
+            "prmt.b32 $1, $2, 0, 0x4342; prmt.b32 $0, $2, 0, 0x4140;"
+            "shl.b32 $0, $0, 7; shl.b32 $1, $1, 7;",
+            "=r,=r,r",
+            [scales],
+            tl.bfloat16,
+            is_pure=True,
+            pack=4,
+        )
+        factors = scales * tl.full((1, 1), 2.0 ** (126 - 12), w.dtype)
+        offsets = tl.full((1, 1), 0.0, w.dtype)
+    # Triton would take the pairs apart for a single operation.
+    return tl.inline_asm_elementwise(
+        "fma.rn.bf16x2 $0, $1, $2, $3;",
+        "=r,r,r,r",
+        [steps, factors[:, :, None], offsets[:, :, None]],
+        tl.bfloat16,
+        is_pure=True,
+        pack=2,
+    ).reshape(w.shape)
+
+
+@triton.jit
+def load_weights(
     w_ptr: tl.tensor,
     scales_ptr: tl.tensor,
     rows: tl.tensor,
+    ahead: tl.tensor,
     k: int,
     BLOCK_K: tl.constexpr,
     W: tl.constexpr,
     DTYPE: tl.constexpr,
     SCALED: tl.constexpr,
+    QUICK: tl.constexpr,
 ) -> tl.tensor:
-    """[rows, BLOCK_K] from column k, a multiple of that. Under 16 bits, `w_ptr` is int32."""
+    """[rows, BLOCK_K] from column k, a multiple of that. Under 16 bits, `w_ptr` is int32.
+
+    If K is whole blocks, each row may be `ahead` of k by some of them.
+    """
     PER_ITEM: tl.constexpr = 1 if W.bits == 16 else 32 // W.bits
+    ITEMS: tl.constexpr = BLOCK_K // PER_ITEM
     EVEN: tl.constexpr = W.k % BLOCK_K == 0
-    items = tl.multiple_of(k // PER_ITEM, BLOCK_K // PER_ITEM) + tl.arange(0, BLOCK_K // PER_ITEM)
-    w_ptrs = w_ptr + rows[:, None] * (W.k // PER_ITEM) + items[None, :]
+    items = tl.multiple_of(k // PER_ITEM, ITEMS) + tl.arange(0, ITEMS)
+    w_ptrs = w_ptr + (rows * (W.k // PER_ITEM) + ahead * ITEMS)[:, None] + items[None, :]
     w = tl.load(w_ptrs) if EVEN else tl.load(w_ptrs, (items < W.k // PER_ITEM)[None, :], 0)
     if SCALED:
         GROUP: tl.constexpr = W.k // W.groups
         STEP: tl.constexpr = GROUP & -GROUP if GROUP & -GROUP < BLOCK_K else BLOCK_K
+        STEPS: tl.constexpr = BLOCK_K // STEP
         if STEP == GROUP:
-            groups = tl.multiple_of(k // GROUP, BLOCK_K // GROUP) + tl.arange(0, BLOCK_K // GROUP)
+            groups = (tl.multiple_of(k // GROUP, STEPS) + tl.arange(0, STEPS))[None, :]
+            ptrs = scales_ptr + (rows * W.groups + ahead * STEPS)[:, None] + groups
         else:
-            groups = (k + STEP * tl.arange(0, BLOCK_K // STEP)) // GROUP
-        ptrs = scales_ptr + rows[:, None] * W.groups + groups[None, :]
-        scales = tl.load(ptrs) if EVEN else tl.load(ptrs, (groups < W.groups)[None, :], 0)
-        w = _weights(w, scales, W, DTYPE)
+            groups = (k + ahead[:, None] * BLOCK_K + STEP * tl.arange(0, STEPS)[None, :]) // GROUP
+            ptrs = scales_ptr + rows[:, None] * W.groups + groups
+        scales = tl.load(ptrs) if EVEN else tl.load(ptrs, groups < W.groups, 0)
+        w = _quick_weights(w, scales, W) if QUICK else _weights(w, scales, W, DTYPE)
     elif W.bits < 16:
         w = _weights(w, None, W, DTYPE)
     return w
-
-
-@triton.jit
-def decoded_product(
-    x_ptr: tl.tensor,
-    x_rows: tl.tensor,
-    x_inside: tl.tensor,
-    w_ptr: tl.tensor,
-    scales_ptr: tl.tensor,
-    w_rows: tl.tensor,
-    w_inside: tl.tensor,
-    start: int,
-    SPLIT: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-    W: tl.constexpr,
-) -> tl.tensor:
-    """w @ x.T over SPLIT columns from `start`, which are whole tiles, or else over all.
-
-    The weights go left, where they stay in registers. The loop's length is a constant: if it might
-    be zero, Hopper's assembler would have each product wait for the one before.
-    """
-    w_rows = tl.where(w_inside, w_rows, 0)  # which spares the loop a mask
-    ks = tl.arange(0, BLOCK_K)
-    x_ptrs = x_ptr + (x_rows * W.k + start)[None, :] + ks[:, None]
-    acc = tl.zeros((w_rows.shape[0], x_rows.shape[0]), tl.float32)
-    for k in range(0, W.k if SPLIT is None else SPLIT, BLOCK_K):
-        present = x_inside[None, :]
-        if W.k % BLOCK_K != 0:
-            present = present & (ks < W.k - k)[:, None]
-        x = tl.load(x_ptrs + k, present, 0.0)
-        w = _load_weights(w_ptr, scales_ptr, w_rows, start + k, BLOCK_K, W, x.dtype, W.groups > 1)
-        if W.runs_of_four and W.bits < 16:  # one shuffle of K on both sides, which moves nothing
-            ws = w.reshape(w.shape[0], BLOCK_K // 16, 2, 4, 2).permute(0, 1, 3, 2, 4)
-            xs = x.reshape(BLOCK_K // 16, 2, 4, 2, x.shape[1]).permute(0, 2, 1, 3, 4)
-            w, x = ws.reshape(w.shape), xs.reshape(x.shape)
-        acc = tl.dot(w, x, acc)
-    if W.groups == 1:
-        acc *= _factors(tl.load(scales_ptr + w_rows))[:, None]
-    return acc
 
 
 @triton.jit(do_not_specialize=["first", "count"])
@@ -205,7 +220,9 @@ def _widen_kernel(
     await_inputs(HOPPER)
     rows, k = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.program_id(1) * WIDTH
     sources = first + tl.minimum(rows, count - 1)
-    w = _load_weights(w_ptr, scales_ptr, sources, k, WIDTH, W, out_ptr.dtype.element_ty, True)
+    DTYPE: tl.constexpr = out_ptr.dtype.element_ty
+    ahead = tl.zeros((1,), tl.int32)
+    w = load_weights(w_ptr, scales_ptr, sources, ahead, k, WIDTH, W, DTYPE, True, False)
     columns = k + tl.arange(0, WIDTH)
     inside = (rows < count)[:, None] & (columns < W.k)[None, :]
     tl.store(out_ptr + rows[:, None] * W.k + columns[None, :], w, inside)

@@ -110,27 +110,31 @@ def _quotient(x: tl.tensor, divisor: tl.tensor, reciprocal: tl.tensor) -> tl.ten
     return tl.fma(tl.fma(estimate, divisor, x * -1.0), reciprocal * -1.0, estimate)  # keeps -0
 
 
-@triton.jit(do_not_specialize=["groups", "row_stride", "group_stride"])
+@triton.jit(do_not_specialize=["rows", "row_stride", "group_stride"])
 def _quantize_groups_kernel(
     x_ptr: tl.tensor,
     data_ptr: tl.tensor,
     scales_ptr: tl.tensor,
-    groups: int,
+    rows: int,
     row_stride: int,
     group_stride: int,
     GROUPS_PER_ROW: tl.constexpr,
     SIZE: tl.constexpr,
     PADDED_SIZE: tl.constexpr,
     GROUPS: tl.constexpr,
+    BAND: tl.constexpr,
     MIN_AMAX: tl.constexpr,
     UE8M0: tl.constexpr,
     HOPPER: tl.constexpr,
 ) -> None:
-    group = tl.program_id(0).to(tl.int64) * GROUPS + tl.arange(0, GROUPS)
-    column = tl.arange(0, PADDED_SIZE)[None, :]
-    inside = (group < groups)[:, None] & (column < SIZE)
+    """Groups are taken down a band of rows, then along it."""
+    index = tl.program_id(0).to(tl.int64) * GROUPS + tl.arange(0, GROUPS)
+    row = index // (BAND * GROUPS_PER_ROW) * BAND + index % BAND
+    along = index // BAND % GROUPS_PER_ROW
+    group, column = row * GROUPS_PER_ROW + along, tl.arange(0, PADDED_SIZE)[None, :]
+    inside = (row < rows)[:, None] & (column < SIZE)
     sources = x_ptr + group[:, None] * SIZE + column
-    at = group // GROUPS_PER_ROW * row_stride + group % GROUPS_PER_ROW * group_stride
+    at = row * row_stride + along * group_stride
     await_inputs(HOPPER)  # late, since a small input would notice the steps above
     x = tl.load(sources, inside, 0.0).to(tl.float32)
     floor = magnitude_bits(tl.full((GROUPS,), MIN_AMAX, tl.float32))
@@ -149,14 +153,19 @@ def _quantize_groups_kernel(
         scale = tl.where(amax >= 0x7F800000, float("nan"), scale)
         scaled = tl.div_rn(x, tl.broadcast_to(scale[:, None], x.shape))
     tl.store(data_ptr + group[:, None] * SIZE + column, encode_e4m3(scaled, HOPPER), inside)
-    tl.store(scales_ptr + at, scale, group < groups)
+    tl.store(scales_ptr + at, scale, row < rows)
 
 
-def _shape_of_programs(elements: int) -> tuple[int, int]:
-    """Their elements and warps. A small input waits for one thread's work, not for memory."""
-    if elements <= 1 << 20:
-        return (256, 2) if elements <= 1 << 16 else (1024, 8)
-    return _ELEMENTS_PER_PROGRAM, 8 if elements <= 1 << 23 else 4
+def _shape_of_programs(x: Tensor, scales: Tensor) -> tuple[int, int, int]:
+    """Their elements, warps and band. A small input waits for one thread's work, not for memory."""
+    elements = x.numel()
+    if elements <= 1 << 16:
+        return 256, 2, 1
+    # Scales by columns are written 8 at a time, which is a whole sector of memory.
+    band = 8 if scales.stride(0) == 1 and len(x) >= 32 else 1
+    if elements <= 1 << 23:
+        return (1024 if elements <= 1 << 20 else _ELEMENTS_PER_PROGRAM), 8, band
+    return (_ELEMENTS_PER_PROGRAM, 4, 1) if band == 1 else (4096, 8, band)
 
 
 def quantize_groups(x: Tensor, scales: Tensor, ue8m0: bool) -> Tensor:
@@ -164,16 +173,17 @@ def quantize_groups(x: Tensor, scales: Tensor, ue8m0: bool) -> Tensor:
     data = torch.empty(x.shape, dtype=torch.uint8, device=x.device)
     size = x.shape[1] // scales.shape[1]
     padded = power_of_two_above(size)
-    elements, warps = _shape_of_programs(x.numel())
+    elements, warps, band = _shape_of_programs(x, scales)
     per_program = elements // padded
     launch(
         _quantize_groups_kernel,
-        (ceil_div(scales.numel(), per_program),),
-        *(x, data, scales, scales.numel(), *scales.stride()),
+        (ceil_div(ceil_div(len(x), band) * band * scales.shape[1], per_program),),
+        *(x, data, scales, len(x), *scales.stride()),
         GROUPS_PER_ROW=scales.shape[1],
         SIZE=size,
         PADDED_SIZE=padded,
         GROUPS=per_program,
+        BAND=band,
         MIN_AMAX=MIN_GROUP_AMAX,
         UE8M0=ue8m0,
         num_warps=warps,

@@ -7,11 +7,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from mxfp8_kernels import device
 from mxfp8_kernels.formats import PackedTensor, layout_for
 from mxfp8_kernels.layouts import Interleaved, Swizzled
 from mxfp8_kernels.tables import Tile
 from mxfp8_kernels.triton.block_scaled import block_scaled_product
-from mxfp8_kernels.triton.decoding import decoded_product, encoding_of
+from mxfp8_kernels.triton.decoded import decoded_product
+from mxfp8_kernels.triton.decoding import encoding_of
 from mxfp8_kernels.triton.numerics import decode_e4m3, scale_value
 from mxfp8_kernels.tuning import accumulation_span
 
@@ -26,18 +28,23 @@ def weight_items(weight: PackedTensor) -> Tensor:
 
 def tile_options(tile: Tile, weight: PackedTensor) -> dict[str, Any]:
     layout, k = layout_for(weight), weight.shape[-1]
-    return {
+    encoding = encoding_of(weight) if isinstance(layout, Interleaved) else None
+    options: dict[str, Any] = {
         "BLOCK_M": tile.block_m,
         "BLOCK_N": tile.block_n,
         "BLOCK_K": tile.block_k,
         "SWAP": tile.swap,
         "EVEN_K": k % tile.block_k == 0,
         "SPAN": accumulation_span(k),
-        "ENCODING": encoding_of(weight) if isinstance(layout, Interleaved) else None,
+        "ENCODING": encoding,
         "SWIZZLED_K": k if isinstance(layout, Swizzled) else None,
         "num_warps": tile.warps,
         "num_stages": tile.stages,
     }
+    hopper = device.describe(weight.data.device).sm == 90
+    if encoding and encoding.bits == 4 and tile.block_m <= 16 and hopper:
+        options["maxnreg"] = 128  # for the four blocks that shared memory has room for
+    return options
 
 
 @triton.jit

@@ -42,12 +42,13 @@ class Decoder {
     if constexpr (kDecodes) asm volatile("" : "+r"(place_));  // or each block would work it out
   }
 
-  // row_of(slab, half) counts through all experts. Best called a while before the first `add`.
+  // row_of(slab, half) counts through all experts. `alone` says that no other tile reads those
+  // rows. Best called a while before the first `add`.
   template <typename RowOf>
-  __device__ void start(int first_block, RowOf row_of) {
+  __device__ void start(int first_block, bool alone, RowOf row_of) {
 #pragma unroll
     for (int i = 0; i < 2 * SLABS; ++i) rows_[i] = uint32_t(row_of(i / 2, i % 2)) * k_blocks_;
-    own_block_ = first_block + threadIdx.x % 4, turn_ = 0;
+    block_ = first_block, turn_ = 0, alone_ = alone;
     fetch();
   }
 
@@ -117,11 +118,18 @@ class Decoder {
   }
 
   // The four threads that share a row each load the scales of one block, four blocks ahead.
+  // With a row's last 32 bytes L2 is told to let it go, or spent scales would crowd out the tokens.
   __device__ void fetch() {
+    constexpr uint64_t kEvictNormal = 0x1000000000000000, kEvictFirst = 0x12F0000000000000;
+    const uint64_t policy = alone_ && k_blocks_ - block_ <= 16 ? kEvictFirst : kEvictNormal;
+    const int own_block = min(block_ + int(threadIdx.x % 4), k_blocks_ - 1);
 #pragma unroll
-    for (int i = 0; i < 2 * SLABS; ++i)
-      coming_[i] = __ldg(scales_ + (rows_[i] + min(own_block_, k_blocks_ - 1)));
-    own_block_ += 4;
+    for (int i = 0; i < 2 * SLABS; ++i) {
+      asm volatile("ld.global.nc.L2::cache_hint.u16 %0, [%1], %2;"
+                   : "=r"(coming_[i])
+                   : "l"(scales_ + (rows_[i] + own_block)), "l"(policy));
+    }
+    block_ += 4;
   }
 
   __device__ void take_factors(uint32_t (&factors)[2 * SLABS]) {
@@ -138,7 +146,8 @@ class Decoder {
   const uint16_t* const scales_;
   const int k_blocks_;
   uint32_t place_, rows_[2 * SLABS], coming_[2 * SLABS], held_[2 * SLABS] = {};
-  int own_block_, turn_;
+  int block_, turn_;
+  bool alone_;
 };
 
 }  // namespace mxfp8

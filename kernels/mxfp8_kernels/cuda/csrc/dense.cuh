@@ -172,21 +172,18 @@ struct DenseTile {
     Half row_bias[2], column_bias[kColumns];
   };
 
-  __device__ int weight_row(int pair, int half, int index) const {
-    return (a.gated ? 8 * pair + half * (a.n / 2) : 16 * pair + 8 * half) + index;
-  }
-
   __device__ void start(Decoder<1>& decoder, int tile) const {
     const int pair = corner_of(tile).pair + threadIdx.x / 32;
-    decoder.start(first_k, [&](int, int half) {
-      return 16 * pair < a.n ? weight_row(pair, half, threadIdx.x % 32 / 4) : 0;
+    decoder.start(first_k, false, [&](int, int half) {
+      return 16 * pair < a.n ? first_row_of(a, pair, half) + threadIdx.x % 32 / 4 : 0;
     });
   }
 
   __device__ void fetch(Factors& f, int tile) const {
     f.corner = corner_of(tile);
     const auto of_weight = [&](int index, float& scale, Half& bias) {
-      const int pair = f.corner.pair + index / 16, row = weight_row(pair, index / 8 % 2, index % 8);
+      const int pair = f.corner.pair + index / 16;
+      const int row = first_row_of(a, pair, index / 8 % 2) + index % 8;
       if (!kDecodes && 16 * pair < a.n) scale = a.w_scales[row];
       if (16 * pair < a.n && a.bias && first_k == 0) bias = a.bias[row];
     };

@@ -22,6 +22,12 @@ constexpr int kBlockK = kTokenBytes / kTokenElementBytes;
 constexpr int kKMultiple = kDecodes ? kBlockK : 16;
 constexpr int kMostSharedBytes = 227 * 1024;
 
+// The first of the 8 weight rows in that half of a pair.
+template <typename Arguments>
+__device__ int first_row_of(const Arguments& a, int pair, int half) {
+  return a.gated ? 8 * pair + half * (a.n / 2) : 16 * pair + 8 * half;
+}
+
 __device__ inline void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
 __device__ inline void commit_products() {

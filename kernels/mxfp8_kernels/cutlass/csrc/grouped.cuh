@@ -159,6 +159,19 @@ struct GroupedTile {
     __syncthreads();
   }
 
+  // Or each tile's products would begin by waiting for memory. A lane asks for 8 rows' scales.
+  __device__ void prefetch_scales(const Work& work) const {
+    const int lane = threadIdx.x % 32, pair = work.pair + lane / 2, pitch = a.k / 32;
+    if (lane < kRows / 8 && 16 * pair < a.n) {
+      const char* const first =
+          reinterpret_cast<const char*>(a.w_scales) + first_row(work, pair, lane % 2) * pitch;
+#pragma unroll 1
+      for (int i = 0; i < 8 * pitch; i += 128)
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(first + i));
+    }
+    __syncwarp();
+  }
+
   // If the routing is known already, this runs while the kernels before still do.
   __device__ void load_weights() const {
     using Hint = cute::TMA::CacheHintSm90;
@@ -166,6 +179,7 @@ struct GroupedTile {
     Cursor at = {0, 1};
     for (Work work = tiles.next(); work.count; work = tiles.next()) {
       const auto hint = uint64_t(work.alone ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL);
+      if constexpr (kDecodes) prefetch_scales(work);
 #pragma unroll 1
       for (int k = 0; k < a.k; k += kBlockK, at.advance(a.stages)) {
         Empty::wait(small.empty + at.stage, at.parity);
@@ -329,16 +343,19 @@ struct GroupedTile {
     return work.pair + 4 * (SLABS * group + slab) + threadIdx.x / 32 % 4;
   }
 
-  // This thread's weight row in that half of a pair, counted through all experts.
-  __device__ int64_t weight_row(const Work& work, int pair, int half) const {
-    const int row = a.gated ? 8 * pair + half * (a.n / 2) : 16 * pair + 8 * half;
-    return int64_t(work.expert) * a.n + row + threadIdx.x % 32 / 4;
+  // Of that half of a pair, counted through all experts.
+  __device__ int64_t first_row(const Work& work, int pair, int half) const {
+    return int64_t(work.expert) * a.n + first_row_of(a, pair, half);
+  }
+
+  __device__ int64_t own_row(const Work& work, int pair, int half) const {
+    return first_row(work, pair, half) + threadIdx.x % 32 / 4;
   }
 
   __device__ void start(Decoder<SLABS>& decoder, const Work& work, int group) const {
-    decoder.start(0, [&](int slab, int half) {
+    decoder.start(0, work.alone, [&](int slab, int half) {
       const int pair = pair_of(work, group, slab);
-      return 16 * pair < a.n ? weight_row(work, pair, half) : 0;
+      return 16 * pair < a.n ? own_row(work, pair, half) : 0;
     });
   }
 
@@ -352,7 +369,7 @@ struct GroupedTile {
 #pragma unroll
     for (int i = 0; i < 2 * SLABS; ++i) {
       const int pair = pair_of(work, group, i / 2), half = i % 2;
-      const int64_t at = weight_row(work, pair, half);
+      const int64_t at = own_row(work, pair, half);
       if (!kDecodes && 16 * pair < a.n) f.scale[i / 2][half] = a.w_scales[at];
       if (16 * pair < a.n && a.bias) f.bias[i / 2][half] = a.bias[at];
     }
@@ -474,7 +491,7 @@ __global__ void __launch_bounds__(GroupedTile<GROUPS, SLABS, WIDEST>::kThreads,
                                   GroupedTile<GROUPS, SLABS, WIDEST>::kWide ? 1 : 3)
     grouped_gemm_kernel(const __grid_constant__ GroupedArguments a) {
   using Tile = GroupedTile<GROUPS, SLABS, WIDEST>;
-  static_assert(GROUPS <= 2 && Tile::kSums <= 128);
+  static_assert(GROUPS <= 2 && Tile::kSums <= (kDecodes ? 144 : 128));
   extern __shared__ __align__(1024) char shared[];
   const Tile tile(a, shared);
   tile.set_up();

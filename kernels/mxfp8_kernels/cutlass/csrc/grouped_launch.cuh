@@ -7,7 +7,8 @@
 namespace mxfp8 {
 
 constexpr int kWidthStep = 16;  // tokens, between one instruction and the next wider
-constexpr int kMostGroupedStages = 24;
+// A decoding stage is a quarter of what L2 fetches for a row. Two such fetches ahead time best.
+constexpr int kMostGroupedStages = kDecodes ? 8 : 24;
 
 struct GroupedArguments {
   CUtensorMap w;
