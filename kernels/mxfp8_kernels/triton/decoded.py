@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from mxfp8_kernels.triton.decoding import float_scales, load_weights, quick_shrinkage
+from mxfp8_kernels.triton.decoding import float_scales, load_weights
 
 
 @triton.jit
@@ -83,18 +83,16 @@ def decoded_product(
     """
     LENGTH: tl.constexpr = W.k if SPLIT is None else SPLIT
     PARTS: tl.constexpr = 2 if x_rows.shape[0] == 8 else 1
-    SCALES: tl.constexpr = tl.bfloat16 if W.exponent_bits == 0 else tl.uint8
-    FITS: tl.constexpr = x_ptr.dtype.element_ty.is_bf16() and scales_ptr.dtype.element_ty == SCALES
-    QUICK: tl.constexpr = FITS and W.narrow and W.bits == 4 and W.groups > 1
+    QUICK: tl.constexpr = x_ptr.dtype.element_ty.is_bf16() if W.shrinkage > 0 else False
     w_rows = tl.where(w_inside, w_rows, 0)  # which spares the loop a mask
     acc = _sum(
         x_ptr, x_rows, x_inside, w_ptr, scales_ptr, w_rows, start,
         LENGTH, BLOCK_K // PARTS, W, PARTS, QUICK, None,
     )  # fmt: skip
     if QUICK:
-        acc *= quick_shrinkage(W)
-        # A scale that overflowed has spoilt its row for every token. No model has one, so the loop
-        # for that is small instead of fast.
+        acc *= 1 << W.shrinkage
+        # A scale that overflowed has spoilt its row for every token. No trained weight is that
+        # large, so the loop for it is small instead of fast.
         if tl.min(tl.max((tl.abs(acc) < float("inf")).to(tl.int32), 1)) == 0:
             acc = _sum(
                 x_ptr, x_rows, x_inside, w_ptr, scales_ptr, w_rows, start,

@@ -24,6 +24,9 @@ _ELEMENTS = {
     torch.bfloat16: (16, 8),
     torch.float16: (16, 5),
 }
+# By the types of elements and scales: the power of two by which `_quick_weights` are too small.
+# It is the most that leaves the digits of every weight from 2^-120 up as they are.
+_SHRINKAGE = {(torch.int32, torch.bfloat16): 6, (torch.uint8, torch.uint8): 12}
 
 
 class Encoding(NamedTuple):
@@ -36,12 +39,16 @@ class Encoding(NamedTuple):
     # Whether 16-bit products keep subnormal factors, as NVIDIA's do. Else they go through float32.
     narrow: bool
     runs_of_four: bool  # whether Triton gives each thread four neighbours along K, as for mma.sync
+    shrinkage: int  # 0 if there is no quick way of decoding
 
 
 def encoding_of(weight: PackedTensor) -> Encoding:
     gpu, (bits, exponent_bits) = device.describe(weight.data.device), _ELEMENTS[weight.data.dtype]
     sizes, nvidia = (weight.shape[-1], weight.scales.shape[-1]), gpu.kind == "cuda"
-    return Encoding(bits, exponent_bits, *sizes, nvidia, nvidia and not 90 <= gpu.sm < 120)
+    types = weight.data.dtype, weight.scales.dtype
+    shrinkage = _SHRINKAGE.get(types, 0) if nvidia and sizes[1] > 1 else 0
+    runs_of_four = nvidia and not 90 <= gpu.sm < 120
+    return Encoding(bits, exponent_bits, *sizes, nvidia, runs_of_four, shrinkage)
 
 
 @triton.jit
@@ -126,14 +133,8 @@ def _weights(
 
 
 @triton.jit
-def quick_shrinkage(W: tl.constexpr) -> float:
-    """The most that leaves every weight from 2^-120 up as it is, but for its exponent."""
-    return 2.0**6 if W.exponent_bits == 0 else 2.0**12
-
-
-@triton.jit
 def _quick_weights(words: tl.tensor, scales: tl.tensor, W: tl.constexpr) -> tl.tensor:
-    """4-bit weights over `quick_shrinkage`, as bfloat16, in one multiplication instead of two.
+    """4-bit weights over 2^shrinkage, as bfloat16, in one multiplication instead of two.
 
     The scale takes on the exponent bias that the elements lack. Where it overflows with that, from
     32 for INT4 and 2^14 for MXFP4, the weights are Inf or NaN.
@@ -141,7 +142,8 @@ def _quick_weights(words: tl.tensor, scales: tl.tensor, W: tl.constexpr) -> tl.t
     w = _decode(words, W, tl.bfloat16, True)
     steps = w.reshape(w.shape[0], scales.shape[1], w.shape[1] // scales.shape[1])
     if W.exponent_bits == 0:
-        factors, offsets = scales * tl.full((1, 1), 2.0 ** (129 - 6), w.dtype), scales * (-8 / 2**6)
+        factors = scales * tl.full((1, 1), 2.0 ** (129 - W.shrinkage), w.dtype)
+        offsets = scales * tl.full((1, 1), -8.0 / (1 << W.shrinkage), w.dtype)
     else:
         scales = tl.inline_asm_elementwise(  # four bytes to the exponents of two pairs
             "prmt.b32 $1, $2, 0, 0x4342; prmt.b32 $0, $2, 0, 0x4140;"
@@ -152,7 +154,7 @@ def _quick_weights(words: tl.tensor, scales: tl.tensor, W: tl.constexpr) -> tl.t
             is_pure=True,
             pack=4,
         )
-        factors = scales * tl.full((1, 1), 2.0 ** (126 - 12), w.dtype)
+        factors = scales * tl.full((1, 1), 2.0 ** (126 - W.shrinkage), w.dtype)
         offsets = tl.full((1, 1), 0.0, w.dtype)
     # Triton would take the pairs apart for a single operation.
     return tl.inline_asm_elementwise(
