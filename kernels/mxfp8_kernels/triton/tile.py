@@ -41,8 +41,8 @@ def tile_options(tile: Tile, weight: PackedTensor) -> dict[str, Any]:
         "num_warps": tile.warps,
         "num_stages": tile.stages,
     }
-    hopper = device.describe(weight.data.device).sm == 90
-    if encoding and encoding.bits == 4 and tile.block_m <= 16 and hopper:
+    short_four_bit = encoding and encoding.bits == 4 and tile.block_m <= 16
+    if short_four_bit and device.describe(weight.data.device).sm == 90:
         options["maxnreg"] = 128  # for the four blocks that shared memory has room for
     return options
 
