@@ -1,36 +1,20 @@
-"""GSM8K's problems, and the number that an answer gives."""
+"""Reads GSM8K's problems, from a folder or from the hub."""
 
 import json
 import re
 from collections.abc import Iterable, Iterator
-from decimal import Decimal
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from huggingface_hub import snapshot_download
 
+from mxfp8_evals.accuracy.extraction import final_number, has_mark
 from mxfp8_plugin.checkpoint.files import asking_the_hub
-
-_NUMBER = r"-?\$?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<!\.)(?=\.\d))(?:\.\d+)?"
-_MARKED = re.compile(rf"####[\s*]*({_NUMBER})")
-_ANY = re.compile(rf"(?<!\d){_NUMBER}")
 
 
 class Problem(NamedTuple):
     question: str
     answer: str
-
-
-def _value(text: str) -> Decimal:
-    return Decimal(text.replace(",", "").replace("$", ""))
-
-
-def final_number(text: str) -> Decimal | None:
-    """The one after "####", as in the examples, or else the last one."""
-    if marked := _MARKED.search(text):
-        return _value(marked[1])
-    numbers = _ANY.findall(text)
-    return _value(numbers[-1]) if numbers else None
 
 
 def label(problem: Problem) -> str:
@@ -60,7 +44,7 @@ def _checked(rows: Iterable[tuple[str, Any]]) -> Iterator[Problem]:
         question, answer = (text.strip() if isinstance(text, str) else "" for text in texts)
         if not question or not answer:
             raise ValueError(f'{place} needs a "question" and an "answer", as text')
-        if not _MARKED.search(answer):
+        if not has_mark(answer):
             raise ValueError(f'{place} has no "#### NUMBER" in its answer')
         yield Problem(question, answer)
 
