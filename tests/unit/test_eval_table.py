@@ -1,6 +1,7 @@
 """`mxfp8 eval table`, with the real converter and a stand-in for SGLang."""
 
 import json
+import os
 import re
 import shutil
 from contextlib import contextmanager
@@ -8,7 +9,7 @@ from contextlib import contextmanager
 import pytest
 
 from mxfp8_evals import servers
-from mxfp8_evals.accuracy import recipes, table
+from mxfp8_evals.accuracy import provenance, recipes, table
 from mxfp8_evals.cli import main
 from mxfp8_plugin.checkpoint.manifest import read_manifest
 from support.tokenizer import add_tokenizer
@@ -139,6 +140,46 @@ def test_other_settings_or_weights_do_not_resume(world, monkeypatch):
     assert "weight_files" in world.run(status=1)["error"]
 
 
+@pytest.mark.parametrize("name", ["model.safetensors", "config.json"])
+def test_another_checkpoint_with_the_same_names_and_times_does_not_resume(world, name):
+    world.run()
+    path = world.folder / "model" / name
+    before, content = path.stat(), path.read_bytes()
+    path.write_bytes(content + b" " if name == "config.json" else content[:-1] + b"\1")
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert "another server's answers: the checkpoint was" in world.run(status=1)["error"]
+
+
+def test_another_release_does_not_resume(world, monkeypatch):
+    world.run()
+    monkeypatch.setattr(provenance, "_version", lambda _: "99")
+    assert "version was" in world.run(status=1)["error"]
+
+
+def test_weights_that_change_between_servers_are_not_scored(world, monkeypatch):
+    def running(model, flags):
+        if world.servers:
+            (world.folder / "model" / "model.safetensors").touch()
+        return world.running(model, flags)
+
+    monkeypatch.setattr(servers, "running", running)
+    assert "model.safetensors changed during the run" in world.run(status=1)["error"]
+    assert 'question":' not in (world.folder / "out" / "online.jsonl").read_text()
+
+
+def test_a_folder_that_names_no_server_resumes_until_the_checkpoint_changes(world):
+    world.run()
+    for path in (world.folder / "out").glob("*.jsonl"):
+        head, _, answers = path.read_text().partition("\n")
+        head = json.loads(head)
+        del head["settings"]["server"]  # which leaves what commit 00122ac saved
+        path.write_text(f"{json.dumps(head)}\n{answers}")
+    assert world.run()["rows"][3]["accuracy"] == 0.8 and not world.servers
+    later = path.stat().st_mtime + 1
+    os.utime(world.folder / "model" / "config.json", (later, later))
+    assert "config.json has changed since" in world.run(status=1)["error"]
+
+
 def test_flags_can_change_for_a_server_that_answered_nothing(world):
     world.has_plugin = False
     world.run(status=1)
@@ -164,6 +205,7 @@ def test_the_converter_ignores_what_the_server_does(world, monkeypatch):
         ("model = [1]", "model must be"),
         ('server-flags = "--host 0.0.0.0"', "--host is set by this command"),
         ('server-flags = "--hos=0.0.0.0"', "--hos=0.0.0.0 is set by this command"),
+        ('server-flags = "--api-key=secret"', "--api-key cannot be used"),
     ],
 )
 def test_a_bad_recipe_is_named(world, recipe, message):

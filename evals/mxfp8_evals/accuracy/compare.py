@@ -20,12 +20,13 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         raise ValueError(f"{args.first} and {args.second} have no answered question in common")
     if odd := next((a for a, b in pairs if a.expected != b.expected), None):
         raise ValueError(f"the runs expect different numbers for {odd.question[:60]!r}")
+    keys = (settings.keys() | others.keys()) - {"server"}  # which is meant to differ
     return {
         "questions": len(pairs),
         "unpaired": len(first) + len(second) - 2 * len(pairs),
         "accuracies": [sum(pair[i].is_right for pair in pairs) / len(pairs) for i in (0, 1)],
         **scores.paired(pairs),
-        "different_settings": sorted(key for key in settings if settings[key] != others.get(key)),
+        "different_settings": sorted(key for key in keys if settings.get(key) != others.get(key)),
     }
 
 

@@ -4,17 +4,28 @@ import argparse
 import http.client
 import shlex
 import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 from mxfp8_evals import servers
-from mxfp8_evals.accuracy import batches, pretrained, problems, prompts, recipes, runs, scores
+from mxfp8_evals.accuracy import (
+    batches,
+    identity,
+    pretrained,
+    problems,
+    prompts,
+    provenance,
+    recipes,
+    runs,
+    scores,
+)
 from mxfp8_evals.accuracy.problems import Problem
-from mxfp8_evals.accuracy.runs import Answer
+from mxfp8_evals.accuracy.runs import Answer, Run
 from mxfp8_plugin.checkpoint import files
 from mxfp8_plugin.commands import console, quantize
 from mxfp8_plugin.settings import read_settings
@@ -43,6 +54,9 @@ def _flags(text: str) -> list[str]:
         name = flag.partition("=")[0]  # which SGLang lets be abbreviated
         if len(name) > 2 and any(own.startswith(name) for own in _OWN_FLAGS):
             raise argparse.ArgumentTypeError(f"{flag} is set by this command")
+        # The flags are saved and printed, and a key would lock this command out of its server.
+        if name.startswith(("--api", "--admin")):
+            raise argparse.ArgumentTypeError(f"{name} cannot be used: this command sets the key")
     return flags
 
 
@@ -109,8 +123,28 @@ def _converted(source: Path, parent: Path, ignore: Sequence[str]) -> Iterator[Pa
         yield folder
 
 
-def _ask(row: _Row, model: Path, pending: Sequence[_Batch], max_tokens: int, path: Path) -> None:
-    log = path.with_suffix(".log")
+def _confirm(run: Run, server: dict[str, Any], modified: dict[Path, int]) -> None:
+    """Refuses answers that another checkpoint, release or device gave."""
+    reason = identity.difference(run.server, server, vouched=False)
+    # Where the run does not name its server, only the files' times can tell.
+    newest = max(modified, key=modified.__getitem__)
+    if not run.server and modified[newest] > run.path.stat().st_mtime_ns:
+        reason = f"{newest} has changed since"
+    if reason:
+        raise ValueError(
+            f"{run.path} holds another server's answers: {reason}. Give this run another --save"
+        )
+
+
+def _ask(
+    row: _Row,
+    model: Path,
+    pending: Sequence[_Batch],
+    max_tokens: int,
+    run: Run,
+    check: Callable[[], None],
+) -> None:
+    log = run.path.with_suffix(".log")
     with servers.running(model, row.flags) as server:
         server.timeout = None  # a batch takes as long as it takes
         try:
@@ -122,8 +156,9 @@ def _ask(row: _Row, model: Path, pending: Sequence[_Batch], max_tokens: int, pat
                 batches.warm_up(server, pending[0].tokens)
             for batch in console.steps(row.name, pending):
                 replies = batches.answer(server, batch.tokens, max_tokens)
+                check()
                 for problem, reply in zip(batch.asked, replies, strict=True):
-                    runs.append(path, Answer(problem.question, problems.label(problem), *reply))
+                    run.append(Answer(problem.question, problems.label(problem), *reply))
         except (ValueError, OSError, http.client.HTTPException) as error:
             raise ValueError(f"the {row.name} server failed (see {log}): {error}") from None
         finally:
@@ -160,6 +195,7 @@ def run(given: argparse.Namespace) -> dict[str, Any]:
     shots, asked = prompts.choose(args)
     source, rows = files.locate(args.model).resolve(), _rows(args)
     pretrained.unquantized(source)
+    modified, origin = provenance.modified(source), provenance.identify(source)
     weights = [(path.name, path.stat().st_mtime_ns) for path in files.unindexed_files(source)]
     tokens = batches.encode(source, shots, asked, args.prompt == "chat")
     starts = range(0, len(asked), args.batch)
@@ -173,17 +209,25 @@ def run(given: argparse.Namespace) -> dict[str, Any]:
     mode = {"compute": plugin.compute, "ignore": plugin.ignore.texts, "fuse": plugin.fuse}
     args.save.mkdir(parents=True, exist_ok=True)
     paths = {row.name: args.save / f"{row.name}.jsonl" for row in rows}
-    pending = {}
-    for row in rows:
-        own = {"server_flags": row.flags, **({} if row.name == "baseline" else mode)}
-        saved = runs.resume(paths[row.name], settings | own)
-        pending[row.name] = [b for b in every if any(p.question not in saved for p in b.asked)]
-    if any(pending.values()):
-        # First, so that a model which cannot be quantized is refused before any server starts.
-        with _converted(source, args.save, plugin.ignore.texts) as converted:
+    unchanged = partial(provenance.check_unchanged, source, modified)
+    with ExitStack() as stack:
+        opened, pending = {}, {}
+        for row in rows:
+            own = {"server_flags": row.flags, **({} if row.name == "baseline" else mode)}
+            tiles = None if row.name == "baseline" else plugin.tiles
+            server = {**origin, "MXFP8_TILES": tiles and str(tiles)}
+            opened[row.name] = stack.enter_context(
+                runs.resume(paths[row.name], settings | own, server)
+            )
+            _confirm(opened[row.name], server, modified)
+            saved = opened[row.name].saved
+            pending[row.name] = [b for b in every if any(p.question not in saved for p in b.asked)]
+        if any(pending.values()):
+            # First, so that a model which cannot be quantized is refused before any server starts.
+            converted = stack.enter_context(_converted(source, args.save, plugin.ignore.texts))
             for row in (row for row in rows if pending[row.name]):
                 model = converted if row.converted else source
-                _ask(row, model, pending[row.name], args.max_tokens, paths[row.name])
+                _ask(row, model, pending[row.name], args.max_tokens, opened[row.name], unchanged)
     report = _report(rows, paths, asked, args.batch)
     differing = {
         r["server"]: len(asked) - r["against_online"]["identical_texts"] for r in report[2:]
