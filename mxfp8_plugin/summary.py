@@ -19,6 +19,7 @@ class Summary:
     quantized: Counter[str] = field(default_factory=Counter)  # layers, by kind
     backends: dict[str, set[str]] = field(default_factory=dict)  # by kind
     left_out: dict[str, list[str]] = field(default_factory=dict)  # layer names, by reason
+    unfolded: list[str] = field(default_factory=list)  # layers that folding would damage
     packed_bytes: int = 0
     sixteen_bit_bytes: int = 0
 
@@ -38,6 +39,8 @@ class Summary:
         reasons = ", ".join(
             f"{len(names)} {reason}, such as {names[0]}" for reason, names in self.left_out.items()
         )
+        if self.unfolded:
+            compute += f" (exact for {len(self.unfolded)} layers, such as {self.unfolded[0]})"
         saved = (self.sixteen_bit_bytes - self.packed_bytes) / 2**20
         ratio = self.packed_bytes / max(1, self.sixteen_bit_bytes)
         return (

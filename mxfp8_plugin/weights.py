@@ -1,12 +1,14 @@
 """The one way in for weights. Start-up, disk reloads and pushed tensors all end here."""
 
 import math
+import threading
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
-from mxfp8_kernels import MXTensor, PackedTensor, quantize
+from mxfp8_kernels import MXTensor, PackedTensor, folding, quantize
 from mxfp8_kernels.formats import (
     BLOCK,
     E4M3,
@@ -19,14 +21,14 @@ from mxfp8_kernels.formats import (
     write_rows,
 )
 from mxfp8_kernels.layouts import Rows
-from mxfp8_kernels.quantization import encode_rows
+from mxfp8_kernels.packing import encode_rows
 from mxfp8_plugin.checkpoint.encoded import Encoded
 from mxfp8_plugin.transfer import row_chunks, upload
 
 # From here on a value rounds up to 2^128, which no float32 holds.
 _TOO_LARGE = 1.9375 * 2.0**127
 
-# Gives a slice of some new rows, counted from the first of them, as `write_rows` takes it.
+# Gives a slice of some new rows, counted from the first of them, with their block scales.
 _Source = Callable[[slice], Rows]
 
 
@@ -61,30 +63,57 @@ def first_gap(ranges: Iterable[range]) -> int:
     return reached
 
 
+def _quantized(floats: Tensor) -> Rows:
+    q = quantize(floats)
+    return Rows(q.data, q.scales)
+
+
 class LiveWeight:
     """A layer's packed weight, written in place by rows. Experts' rows are numbered end to end.
 
     `storage` is asked each time, because the host may move a layer's tensors between devices.
+
+    A weight that is to be folded keeps its block scales until all its rows have first arrived. If
+    folding would damage any of its matrices, `unfold` is then called with the reason, and must give
+    `storage` a plan that keeps block scales. Later on, such a matrix is refused.
     """
 
-    def __init__(self, storage: Callable[[], PackedTensor], packing: Packing = MXFP8) -> None:
-        self.storage, self.packing = storage, packing
-        self._loaded: set[range] = set()
+    def __init__(
+        self, storage: Callable[[], PackedTensor], packing: Packing, unfold: Callable[[str], None]
+    ) -> None:
+        self.storage, self.packing, self._unfold = storage, packing, unfold
+        self._loaded: dict[range, str] = {}  # each tensor's rows, and its name
+        self._awaits_folding = storage().compute == "folded"
+        self._block_scales: Tensor | None = None
+        self._rows_seen = 0
+        self._lock = threading.Lock()
 
     def check(self, name: str, weight: Tensor) -> None:
-        """Raise what `receive` would, without moving the tensor."""
-        self._check_format(name, weight)
-        check_quantizable(name, weight)
+        """Raise what `receive` would. Only a weight that is to be folded is moved to the device."""
+        if self.storage().compute == "folded":
+            self._check_folding(name, len(weight), self._checked(name, weight))
+        else:
+            self._check_format(name, weight)
+            check_quantizable(name, weight)
 
-    def receive(self, name: str, rows: range, weight: Tensor) -> None:
-        """Check all of a tensor, then write it. Threads may write different rows."""
-        self._write(name, rows, self._checked(name, weight))
+    def receive(self, name: str, rows: range, weight: Tensor, checked: bool = False) -> None:
+        """Check all of a tensor, then write it. Threads may write different rows.
+
+        `checked` says that it has passed `check`, which spares measuring its folding loss again.
+        """
+        source = self._checked(name, weight)
+        if self._awaits_folding:
+            self._write_unfolded(name, rows, source)
+            return
+        if self.storage().compute == "folded" and not checked:
+            self._check_folding(name, len(rows), source)
+        self._write(name, rows, source)
 
     def holds(self, name: str, rows: range, weight: Tensor) -> bool:
         """Whether `receive` would change no value."""
         source = self._checked(name, weight)
         return all(
-            torch.equal(self._values(place), decode_rows(source(part)))
+            torch.equal(self._values(place), decode_rows(self._encoded(source(part))))
             for part, place in self._chunks(rows)
         )
 
@@ -101,17 +130,22 @@ class LiveWeight:
         return MXTensor(data, scales)
 
     def fill_randomly(self) -> None:
-        """For dummy loading, which is always MXFP8: small values, as SGLang gives the others."""
+        """For dummy loading: small values, as SGLang gives the other parameters."""
         live = self.storage()
-        data = live.data
+        data, k = live.data, live.shape[-1]
         generator = torch.Generator(data.device).manual_seed(0)
 
         def random_rows(part: slice) -> Rows:
-            values = torch.empty(
-                (part.stop - part.start, data.shape[-1]), dtype=torch.bfloat16, device=data.device
-            )
-            return encode_rows(quantize(values.uniform_(-1e-3, 1e-3, generator=generator)), live)
+            count = part.stop - part.start
+            if self.packing == MXFP8:
+                values = torch.empty((count, k), dtype=torch.bfloat16, device=data.device)
+                return _quantized(values.uniform_(-1e-3, 1e-3, generator=generator))
+            codes = torch.empty((count, k // 2), dtype=torch.uint8, device=data.device)
+            scales = codes.new_empty((count, live.scales.shape[-1]), dtype=self.packing.scales)
+            scales.fill_(127 - 13 if scales.dtype == torch.uint8 else 2.0**-13)
+            return Rows(codes.random_(generator=generator).view(data.dtype), scales)
 
+        self._awaits_folding = False
         self._write("a dummy weight", range(data.shape[:-1].numel()), random_rows)
 
     def check_complete(self, layer_name: str) -> None:
@@ -146,15 +180,61 @@ class LiveWeight:
 
     def _checked(self, name: str, weight: Tensor) -> _Source:
         self._check_format(name, weight)
-        live = self.storage()
+        device = self.storage().data.device
         if not isinstance(weight, Encoded):
-            floats = upload(weight.detach(), live.data.device)
+            floats = upload(weight.detach(), device)
             check_quantizable(name, floats)
-            return lambda part: encode_rows(quantize(floats[part]), live)
-        data, scales = weight.checked(live.data.device)
+            return lambda part: _quantized(floats[part])
+        data, scales = weight.checked(device)
         if self.packing == MXFP8:
-            return lambda part: encode_rows(MXTensor(data[part], scales[part]), live)
+            return lambda part: Rows(data[part], scales[part])
         return lambda part: Rows(data[part], self._kept_scales(scales[part]))
+
+    def _encoded(self, rows: Rows) -> Rows:
+        return encode_rows(MXTensor(*rows), self.storage()) if self.packing == MXFP8 else rows
+
+    def _folding_errors(self, count: int, source: _Source) -> Tensor:
+        layout, parts = layout_for(self.storage()), self._chunks(range(count))
+        return torch.cat([folding.row_errors(MXTensor(*source(part)), layout) for part, _ in parts])
+
+    def _check_folding(self, name: str, count: int, source: _Source) -> None:
+        if (loss := folding.loss(self._folding_errors(count, source))) > folding.MAX_LOSS:
+            raise ValueError(
+                f"{name} is served folded, but {folding.describe(loss)}. A server that starts from "
+                "these weights, or with MXFP8_COMPUTE=exact or weight-only, takes it"
+            )
+
+    def _write_unfolded(self, name: str, rows: range, source: _Source) -> None:
+        live = self.storage()
+        data = live.data.detach().flatten(0, -2)
+        with _naming(name):
+            layout_for(live).check_place(live.data, slice(rows.start, rows.stop))
+        with self._lock:
+            if self._block_scales is None:
+                shape = len(data), data.shape[1] // BLOCK
+                self._block_scales = data.new_empty(shape, dtype=torch.uint8)
+            scales = self._block_scales
+        for part, place in self._chunks(rows):
+            data[place], scales[place] = source(part)
+        with self._lock:
+            self._loaded[rows] = name
+            self._rows_seen += len(rows)  # spares most calls the search for a gap
+            if self._rows_seen >= len(data) and first_gap(self._loaded) == len(data):
+                self._fold_or_not(Rows(data, scales))
+
+    def _fold_or_not(self, stored: Rows) -> None:
+        def source(part: slice) -> Rows:
+            return Rows(stored.data[part], stored.scales[part])
+
+        self._awaits_folding, self._block_scales = False, None
+        errors = self._folding_errors(len(stored.data), source).cpu()
+        loss, name = max(
+            (folding.loss(errors[rows.start : rows.stop]), name)
+            for rows, name in self._loaded.items()
+        )
+        if loss > folding.MAX_LOSS:
+            self._unfold(f"{name}: {folding.describe(loss)}")
+        self._write(name, range(len(stored.data)), source)
 
     def _chunks(self, rows: range) -> Iterator[tuple[slice, slice]]:
         """Each counted from the first of these rows, and from the weight's."""
@@ -168,8 +248,14 @@ class LiveWeight:
 
     def _write(self, name: str, rows: range, source: _Source) -> None:
         for part, place in self._chunks(rows):
-            try:
-                write_rows(self.storage(), place.start, source(part))
-            except ValueError as error:
-                raise ValueError(f"{name}: {error}") from None
-        self._loaded.add(rows)
+            with _naming(name):
+                write_rows(self.storage(), place.start, self._encoded(source(part)))
+        self._loaded[rows] = name
+
+
+@contextmanager
+def _naming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{name}: {error}") from None

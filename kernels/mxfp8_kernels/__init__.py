@@ -7,7 +7,8 @@ from mxfp8_kernels.blockwise import blockwise_grouped_gemm
 from mxfp8_kernels.formats import FoldedTensor, MXTensor, PackedTensor
 from mxfp8_kernels.matmul import grouped_gemm, linear
 from mxfp8_kernels.moe import fused_moe
-from mxfp8_kernels.quantization import dequantize, fold, pack, per_token_group_quant, quantize
+from mxfp8_kernels.packing import pack
+from mxfp8_kernels.quantization import dequantize, fold, per_token_group_quant, quantize
 from mxfp8_kernels.weight_only import pack_weight_only
 
 __all__ = [

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from mxfp8_kernels import device
 from mxfp8_kernels.arguments import by_counts, checked
+from mxfp8_kernels.contexts import never_compiled, without_autocast
 from mxfp8_kernels.cutlass import blockwise as kernel
 from mxfp8_kernels.cutlass.blockwise import SPAN
 from mxfp8_kernels.cutlass.stock import DTYPES
@@ -14,6 +15,8 @@ from mxfp8_kernels.formats import E4M3
 from mxfp8_kernels.integers import ceil_div
 
 
+@never_compiled
+@without_autocast
 def blockwise_grouped_gemm(
     values: Tensor,
     scales: Tensor,

@@ -24,6 +24,10 @@ ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu2")
 # Keeps the scale of an all-zero group from being zero in `per_token_group_quant`.
 MIN_GROUP_AMAX = 1e-10
 
+# The folding loss leaves out blocks under this, such as those that weight decay has emptied. No
+# input is large enough to make them count: float16's largest would add 2^-16 to an output.
+NEGLIGIBLE_WEIGHT = 2.0**-32
+
 # Hopper sums FP8 products in fewer bits than fp32, so the error grows with K. Longer sums than
 # this would leave the GEMM tolerance after an outlier, so their top bits are moved aside.
 MAX_FAST_ACCUMULATION = 4096

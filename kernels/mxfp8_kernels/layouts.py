@@ -48,8 +48,18 @@ class Plain:
     def new_scales(self, shape: tuple[int, ...], where: torch.device) -> Tensor:
         return torch.zeros((*shape[:-1], shape[-1] // 32), dtype=torch.uint8, device=where)
 
+    def check_place(self, data: Tensor, place: slice) -> None:
+        """Raise ValueError if these rows share scales with others."""
+        step = self.row_multiple
+        if place.start % step or (place.stop % step and place.stop != data.shape[:-1].numel()):
+            raise ValueError(
+                f"rows {place.start} to {place.stop} arrive by themselves, but on Hopper backend "
+                f"deep_gemm gives every {step} rows one scale. Use backend auto"
+            )
+
     def store(self, data: Tensor, scales: Tensor, first: int, rows: Rows) -> None:
         place = slice(first, first + len(rows.data))
+        self.check_place(data, place)
         self._store_scales(data, scales, place, rows.scales)
         data.flatten(0, -2)[place].copy_(self._reorder(rows.data, back=False))
 
@@ -88,11 +98,6 @@ class FoldedBlocks(Plain):
         return torch.ones(blocks, dtype=torch.float32, device=where)
 
     def _store_scales(self, data: Tensor, scales: Tensor, place: slice, new: Tensor) -> None:
-        if place.start % TILE or (place.stop % TILE and place.stop != data.shape[:-1].numel()):
-            raise ValueError(
-                f"rows {place.start} to {place.stop} arrive by themselves, but on Hopper backend "
-                f"deep_gemm gives every {TILE} rows one scale. Use backend auto"
-            )
         scales.flatten(0, -2)[place.start // TILE : ceil_div(place.stop, TILE)].copy_(new[::TILE])
 
     def _load_scales(self, data: Tensor, scales: Tensor, place: slice) -> Tensor:

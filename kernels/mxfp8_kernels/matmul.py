@@ -9,9 +9,11 @@ from torch import Tensor
 
 from mxfp8_kernels.arguments import by_counts, checked, checked_rows
 from mxfp8_kernels.backends.selection import BACKENDS
+from mxfp8_kernels.contexts import never_compiled, without_autocast
 from mxfp8_kernels.formats import FLOAT_DTYPES, PackedTensor, Projection, Routing
 
 
+@without_autocast
 def linear(x: Tensor, packed: PackedTensor, bias: Tensor | None = None) -> Tensor:
     """x [..., K] @ packed [N, K].T + bias [N], in x's type.
 
@@ -19,9 +21,10 @@ def linear(x: Tensor, packed: PackedTensor, bias: Tensor | None = None) -> Tenso
     weights' compute mode says. Inf or NaN in a row of x shows in that row of the result alone.
     """
     if torch.compiler.is_compiling():
-        compiled: Tensor = _linear_op(
-            x, packed.data, packed.scales, packed.compute, packed.backend, bias
-        )
+        with torch.no_grad():  # the operator has no derivative
+            compiled: Tensor = _linear_op(
+                x, packed.data, packed.scales, packed.compute, packed.backend, bias
+            )
         return compiled
     rows = checked_rows(x, packed, 2)
     n = packed.data.shape[0]
@@ -34,6 +37,8 @@ def linear(x: Tensor, packed: PackedTensor, bias: Tensor | None = None) -> Tenso
     return y if x.ndim == 2 else y.view(*x.shape[:-1], n)
 
 
+@never_compiled
+@without_autocast
 def grouped_gemm(
     x: Tensor, packed: PackedTensor, rows_per_expert: Tensor, bias: Tensor | None = None
 ) -> Tensor:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from mxfp8_kernels.arguments import INDEX_DTYPES, checked, checked_rows
 from mxfp8_kernels.backends.selection import BACKENDS
+from mxfp8_kernels.contexts import without_autocast
 from mxfp8_kernels.formats import (
     ACTIVATIONS,
     FLOAT_DTYPES,
@@ -53,18 +54,20 @@ def fused_moe(
     return mixture(x, experts, topk_weights, topk_ids)
 
 
+@without_autocast
 def mixture(
     x: Tensor, experts: Experts, weights: Tensor, ids: Tensor, operand: Operand | None = None
 ) -> Tensor:
     """`fused_moe` with every option, for a caller that may have x quantized already."""
     w13, w2, activation = experts.w13, experts.w2, experts.activation
     if torch.compiler.is_compiling():
-        compiled: Tensor = _mixture_op(
-            x, weights, ids, [w13.data, w13.scales, w2.data, w2.scales],
-            experts.w13_bias, experts.w2_bias,
-            f"{w13.compute} {w13.backend} {w2.compute} {w2.backend} {activation.function}",
-            [experts.weights_on_input, *activation[1:3]], [experts.scale, *activation[3:]],
-        )  # fmt: skip
+        with torch.no_grad():  # the operator has no derivative
+            compiled: Tensor = _mixture_op(
+                x, weights, ids, [w13.data, w13.scales, w2.data, w2.scales],
+                experts.w13_bias, experts.w2_bias,
+                f"{w13.compute} {w13.backend} {w2.compute} {w2.backend} {activation.function}",
+                [experts.weights_on_input, *activation[1:3]], [experts.scale, *activation[3:]],
+            )  # fmt: skip
         return compiled
     if x.ndim != 2 or ids.ndim != 2 or ids.shape[1] == 0:
         raise ValueError(

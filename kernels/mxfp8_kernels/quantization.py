@@ -1,32 +1,16 @@
-"""From floats to MXFP8, and from MXFP8 to what a backend reads."""
+"""The quantizers. To torch.compile each is one opaque operator, so it gives the same bytes."""
 
 import torch
 from torch import Tensor
 
 from mxfp8_kernels import device, reference
-from mxfp8_kernels.backends.selection import Plan, select
-from mxfp8_kernels.formats import (
-    BLOCK,
-    E4M3_NAN,
-    E8M0_NAN,
-    FLOAT_DTYPES,
-    MXFP8,
-    ROUNDINGS,
-    FoldedTensor,
-    MXTensor,
-    PackedTensor,
-    Packing,
-    layout_for,
-    write_rows,
-)
-from mxfp8_kernels.layouts import Rows, elements_per_item, layout_of, row_spans
+from mxfp8_kernels.formats import BLOCK, E4M3, FLOAT_DTYPES, ROUNDINGS, FoldedTensor, MXTensor
 from mxfp8_kernels.triton import quantize as kernels
 
 _GROUP_SIZES = (32, 64, 96, 128)
-_LARGEST_SAFE_SCALE = 246  # 448 times the next is over 2^128
 
 
-def _has_kernel(x: Tensor) -> bool:
+def has_kernel(x: Tensor) -> bool:
     return device.describe(x.device).sm >= 80 and x.numel() > 0
 
 
@@ -50,7 +34,9 @@ def quantize(w: Tensor, rounding: str = "rceil") -> MXTensor:
     if rounding not in ROUNDINGS:
         raise ValueError(f"unknown rounding {rounding!r}; use {' or '.join(ROUNDINGS)}")
     _check_floats(w, BLOCK)
-    implementation = kernels.quantize if _has_kernel(w) else reference.quantize
+    if torch.compiler.is_compiling():
+        return MXTensor(*_quantize_op(w.detach(), rounding))
+    implementation = kernels.quantize if has_kernel(w) else reference.quantize
     return implementation(w.detach().contiguous(), rounding)
 
 
@@ -65,67 +51,10 @@ def fold(q: MXTensor) -> FoldedTensor:
     Only elements under about 2^-14 of their row's largest can change, and by at most 2^-17.8 of
     it. A row that holds NaN becomes all NaN.
     """
+    if torch.compiler.is_compiling():
+        return FoldedTensor(*_fold_op(q.data.detach(), q.scales))
     q = MXTensor(q.data.contiguous(), q.scales.contiguous())
-    return kernels.fold(q) if _has_kernel(q.data) else reference.fold(q)
-
-
-def encode_rows(q: MXTensor, weight: PackedTensor) -> Rows:
-    """Finite q [rows, K] as `write_rows` takes it for this weight. It may share q's memory."""
-    if weight.compute != "folded":
-        return Rows(q.data, q.scales)
-    if layout_for(weight).row_multiple > 1:
-        return reference.fold_blocks(q)
-    folded = fold(q)
-    return Rows(folded.data, folded.scales[:, None])
-
-
-def allocate(
-    shape: tuple[int, ...], plan: Plan, where: torch.device, packing: Packing = MXFP8
-) -> PackedTensor:
-    """Zero weights, for `write_rows`. Another packing needs a plan from `weight_only.plan_for`."""
-    *rows, k = shape
-    items = (*rows, k // elements_per_item(packing.items))
-    if packing == MXFP8:
-        scales = layout_of(*plan).new_scales(shape, where)
-    else:
-        scales = torch.zeros((*rows, k // packing.group), dtype=packing.scales, device=where)
-    return PackedTensor(torch.zeros(items, dtype=packing.items, device=where), scales, *plan)
-
-
-def check_finite(q: MXTensor) -> None:
-    """Raise ValueError if q holds NaN, or a value past float32. Waits for the device."""
-    largest_scale = q.scales.max().item()
-    if largest_scale == E8M0_NAN:
-        raise ValueError("a scale is NaN (byte 255): the source held NaN or Inf, or is damaged")
-    # NaN is the largest byte both as signed (0x7F) and as unsigned (0xFF).
-    if (q.data.view(torch.int8).max() == E4M3_NAN) | (q.data.view(torch.uint8).max() == 0xFF):
-        raise ValueError("an element is NaN")
-    if largest_scale > _LARGEST_SAFE_SCALE and not q.dequantize().isfinite().all():
-        raise ValueError(f"a value under scale byte {largest_scale} is too large for float32")
-
-
-def pack(q: MXTensor, compute: str = "auto", backend: str = "auto") -> PackedTensor:
-    """Prepare weights [N, K] or [experts, N, K] for the kernels of the device that they are on.
-
-    compute: "exact", "folded", "weight-only", or "auto" for the device's default.
-    backend: "triton", "cutlass", "deep_gemm", "marlin", "reference" (plain torch), "auto" for the
-    fastest per shape, or "batch-invariant", where a row's result does not depend on the others.
-    Raises ValueError if the choice cannot run there, or if a weight is NaN.
-    """
-    if not isinstance(q, MXTensor):
-        raise TypeError(f"pack takes the MXTensor that quantize returns, not {type(q).__name__}")
-    if q.data.ndim not in (2, 3) or q.data.numel() == 0:
-        raise ValueError(f"weights must be [N, K] or [experts, N, K], not {list(q.shape)}")
-    plan = select(device.describe(q.data.device), compute, backend, tuple(q.shape))
-    check_finite(q)
-    packed = allocate(tuple(q.shape), plan, q.data.device)
-    data, scales = q.data.flatten(0, -2), q.scales.flatten(0, -2)
-    for part in row_spans(*data.shape):
-        rows = MXTensor(data[part].contiguous(), scales[part].contiguous())
-        write_rows(packed, part.start, encode_rows(rows, packed))
-    if q.data.is_cuda:  # a GEMM starts on its weights before the kernels ahead of it have ended
-        torch.cuda.current_stream(q.data.device).synchronize()
-    return packed
+    return kernels.fold(q) if has_kernel(q.data) else reference.fold(q)
 
 
 def per_token_group_quant(
@@ -143,12 +72,53 @@ def per_token_group_quant(
         raise ValueError(f"x must be [rows, K], not {list(x.shape)}")
     _check_floats(x, group_size)
     x = x.detach().contiguous()
-    rows, groups = x.shape[0], x.shape[1] // group_size
-    if column_major_scales:
-        scales = torch.empty((groups, rows), dtype=torch.float32, device=x.device).t()
-    else:
-        scales = torch.empty((rows, groups), dtype=torch.float32, device=x.device)
-    if _has_kernel(x):
+    if torch.compiler.is_compiling():
+        values, scales = _groups_op(x, group_size, column_major_scales, ue8m0)
+        return values, scales
+    scales = _group_scales(x, group_size, column_major_scales)
+    if has_kernel(x):
         return kernels.quantize_groups(x, scales, ue8m0), scales
     values, computed = reference.quantize_groups(x, group_size, ue8m0)
     return values, scales.copy_(computed)
+
+
+def _group_scales(x: Tensor, group_size: int, by_columns: bool) -> Tensor:
+    rows, groups = x.shape[0], x.shape[1] // group_size
+    if by_columns:
+        return torch.empty((groups, rows), dtype=torch.float32, device=x.device).t()
+    return torch.empty((rows, groups), dtype=torch.float32, device=x.device)
+
+
+@torch.library.custom_op("mxfp8::quantize", mutates_args=())
+def _quantize_op(w: Tensor, rounding: str) -> tuple[Tensor, Tensor]:
+    q = quantize(w, rounding)
+    return q.data, q.scales
+
+
+@torch.library.custom_op("mxfp8::fold", mutates_args=())
+def _fold_op(data: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
+    folded = fold(MXTensor(data, scales))
+    return folded.data, folded.scales
+
+
+@torch.library.custom_op("mxfp8::per_token_group_quant", mutates_args=())
+def _groups_op(x: Tensor, size: int, by_columns: bool, ue8m0: bool) -> tuple[Tensor, Tensor]:
+    return per_token_group_quant(x, size, by_columns, ue8m0)
+
+
+def _elements_like(x: Tensor) -> Tensor:
+    return x.new_empty(x.shape, dtype=E4M3)
+
+
+_quantize_op.register_fake(
+    lambda w, _: (
+        _elements_like(w),
+        w.new_empty((*w.shape[:-1], w.shape[-1] // BLOCK), dtype=torch.uint8),
+    )
+)
+_fold_op.register_fake(
+    lambda data, _: (_elements_like(data), data.new_empty(data.shape[:-1], dtype=torch.float32))
+)
+_groups_op.register_fake(
+    lambda x, size, by_columns, _: (_elements_like(x), _group_scales(x, size, by_columns))
+)

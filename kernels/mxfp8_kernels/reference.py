@@ -13,6 +13,7 @@ from mxfp8_kernels.formats import (
     E4M3_NAN,
     E8M0_NAN,
     MIN_GROUP_AMAX,
+    NEGLIGIBLE_WEIGHT,
     SWIGLU,
     Activation,
     FoldedTensor,
@@ -74,6 +75,21 @@ def fold_blocks(q: MXTensor) -> Rows:
     scales = decode_scales(_scale_bytes(blocks.abs().amax((1, 3), keepdim=True), "rceil"))
     data = _to_e4m3(blocks.div_(scales)).view(-1, k)
     return Rows(data[:n], scales.expand(-1, TILE, -1, 1).flatten(0, 1)[:n, :, 0])
+
+
+def block_errors(values: Tensor, changed: Tensor) -> Tensor:
+    """Per row: the sum of its blocks' squared relative errors, and how many blocks count."""
+    values, changed = (x.unflatten(1, (-1, BLOCK)) for x in (values, changed))
+    largest = values.abs().amax(-1, keepdim=True)  # divided out, or the squares could overflow
+    errors = (changed - values).div_(largest).square_().sum(-1)
+    errors /= (values / largest).square_().sum(-1)
+    counts = largest[..., 0] >= NEGLIGIBLE_WEIGHT
+    return torch.stack([errors.where(counts, 0.0).sum(1), counts.float().sum(1)], 1)
+
+
+def folding_errors(q: MXTensor) -> Tensor:
+    values = q.dequantize()
+    return block_errors(values, quantize_rows(values).dequantize())
 
 
 def quantize_groups(x: Tensor, group_size: int, ue8m0: bool) -> tuple[Tensor, Tensor]:

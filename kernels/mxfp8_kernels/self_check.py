@@ -13,7 +13,8 @@ from mxfp8_kernels.device import Device
 from mxfp8_kernels.formats import Norm, PackedTensor
 from mxfp8_kernels.matmul import grouped_gemm, linear
 from mxfp8_kernels.moe import fused_moe
-from mxfp8_kernels.quantization import pack, quantize
+from mxfp8_kernels.packing import pack
+from mxfp8_kernels.quantization import quantize
 
 KINDS = ("dense", "MoE")
 _GEMM_TOLERANCE = 5e-3

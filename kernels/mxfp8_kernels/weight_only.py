@@ -5,6 +5,7 @@ from torch import Tensor
 
 from mxfp8_kernels import device
 from mxfp8_kernels.backends.selection import Plan, select
+from mxfp8_kernels.contexts import never_compiled
 from mxfp8_kernels.formats import (
     BLOCK,
     E4M3,
@@ -76,6 +77,7 @@ def _check_rows(rows: Rows) -> None:
         raise ValueError("a weight is NaN, Inf or too large for float32")
 
 
+@never_compiled
 def pack_weight_only(data: Tensor, scales: Tensor | None = None) -> PackedTensor:
     """Prepare weights [N, K] or [experts, N, K] for `linear`, `grouped_gemm` and `fused_moe`.
 

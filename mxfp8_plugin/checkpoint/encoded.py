@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_map_only
 from mxfp8_kernels import MXTensor
 from mxfp8_kernels.formats import BLOCK, E4M3, MXFP8, Packing, decode_rows
 from mxfp8_kernels.layouts import Rows, elements_per_item
-from mxfp8_kernels.quantization import check_finite
+from mxfp8_kernels.packing import check_finite
 from mxfp8_kernels.weight_only import check_four_bit
 from mxfp8_plugin.checkpoint.files import CheckpointError
 from mxfp8_plugin.checkpoint.storage import (

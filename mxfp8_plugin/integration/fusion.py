@@ -60,7 +60,7 @@ def why_not(model: nn.Module) -> str | None:
 
 def _chain(layer: Any) -> Chain | None:
     method = getattr(layer, "quant_method", None)
-    if not isinstance(method, Mxfp8LinearMethod):
+    if not isinstance(method, Mxfp8LinearMethod) or method.weights[0].is_unfolded:
         return None
     method.chain = Chain(method.weights[0].packed)
     return method.chain

@@ -1,5 +1,6 @@
 """One quantized weight as SGLang sees it: parameters on a layer, and a loader on those."""
 
+import logging
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any, NamedTuple
@@ -7,16 +8,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from mxfp8_kernels import PackedTensor, quantize
-from mxfp8_kernels.backends.selection import Plan
+from mxfp8_kernels import PackedTensor, device, quantize
+from mxfp8_kernels.backends.selection import Plan, unfolded
 from mxfp8_kernels.formats import MXFP8, Packing
-from mxfp8_kernels.quantization import allocate
+from mxfp8_kernels.layouts import layout_of
+from mxfp8_kernels.packing import allocate
 from mxfp8_plugin.checkpoint.encoded import Encoded
+from mxfp8_plugin.integration import compat
 from mxfp8_plugin.integration.shapes import Shape, check_shape
 from mxfp8_plugin.integration.sharding import kept_pieces
 from mxfp8_plugin.seal import unseal
-from mxfp8_plugin.update.rehearsal import current_rehearsal
+from mxfp8_plugin.update.rehearsal import current_rehearsal, rehearsed
 from mxfp8_plugin.weights import LiveWeight
+
+logger = logging.getLogger(__name__)
 
 
 class Shard(NamedTuple):
@@ -48,12 +53,13 @@ class QuantizedWeight:
         self._loader, self._unpadded_sizes = loader, unpadded_sizes
         self._names = name, f"{name}_mxfp8"
         self._arrived: dict[str, torch.Size] = {}
-        self.live = LiveWeight(self.packed, packing)
-        self.got_floats = False
+        self.got_floats = self.is_unfolded = False
         storage = allocate(shape, plan, torch.get_default_device(), packing)
+        self._device = device.describe(storage.data.device)
         self._dtypes = storage.data.dtype, storage.scales.dtype
         self._register(name, storage.data, loader, "elements")
         self._register(self._names[1], storage.scales, _refuse_packed_scales, "scales")
+        self.live = LiveWeight(self.packed, packing, self._unfold)
 
     def is_as_made(self) -> bool:
         """Whether the model has left the parameters their loader, and has not cast them."""
@@ -72,6 +78,19 @@ class QuantizedWeight:
     def packed(self) -> PackedTensor:
         parameters: Any = self._layer._parameters
         return PackedTensor(parameters[self._names[0]], parameters[self._names[1]], *self._plan)
+
+    def _unfold(self, reason: str) -> None:
+        """At start-up, before any CUDA graph holds the address of the scales."""
+        if len(self._shape) == 3 and compat.worker_flags().enable_eplb:
+            raise ValueError(
+                f"{reason}. --enable-eplb moves experts between ranks, so they must all be served "
+                "alike: set MXFP8_COMPUTE=exact or weight-only, or name the layer in MXFP8_IGNORE"
+            )
+        live = self.packed()
+        self._plan = unfolded(self._device, self._plan, self._shape)
+        live.scales.data = layout_of(*self._plan).new_scales(self._shape, live.scales.device)
+        self._dtypes, self.is_unfolded = (live.data.dtype, live.scales.dtype), True
+        logger.warning("%s. It is served in exact compute, which is slower", reason)
 
     def _register(self, name: str, tensor: Tensor, loader: Callable[..., None], part: str) -> None:
         parameter = nn.Parameter(tensor, requires_grad=False)
@@ -101,7 +120,7 @@ class QuantizedWeight:
                 rehearsal.packed_write(self.live, name, *piece)
             return
         for piece in pieces:
-            self.live.receive(name, *piece)
+            self.live.receive(name, *piece, checked=rehearsed.get())
             self.got_floats = self.got_floats or not _was_mxfp8(piece.values)
         self._arrived[shard.name] = loaded_weight.shape
 

@@ -105,7 +105,9 @@ def plans(model: nn.Module) -> list[tuple[str, Plan]]:
 
 def summarize(model: nn.Module) -> Summary:
     summary = Summary()
-    for _, _, method in quantized_layers(model):
+    for name, _, method in quantized_layers(model):
+        if any(weight.is_unfolded for weight in method.weights):
+            summary.unfolded.append(name)
         kind = method.kind if method.packing == MXFP8 else f"{method.packing} {method.kind}"
         summary.add(kind, [weight.packed() for weight in method.weights])
     for name, layer in model.named_modules():
@@ -151,7 +153,9 @@ def warm_up(model: nn.Module, dtype: torch.dtype, device_type: str) -> None:
         if weights[0].data.device.type == device_type:
             chain = getattr(method, "chain", None)
             form = (chain and chain.gated) or getattr(method, "activation", None)
-            kind = (weights[0].shape, getattr(layer, "bias", None) is None, form, method.packing)
+            modes = tuple(weight.compute for weight in weights)
+            has_bias = getattr(layer, "bias", None) is not None
+            kind = (weights[0].shape, has_bias, form, method.packing, modes)
             kinds[kind] = partial(method.warm_up, layer, dtype)
     for name, module in model.named_modules():
         if isinstance(norm := vars(module).get("forward"), FusedNorm):

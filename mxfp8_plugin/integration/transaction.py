@@ -15,7 +15,13 @@ from mxfp8_plugin.integration import kv_scales
 from mxfp8_plugin.integration.shapes import plain_layers_checked
 from mxfp8_plugin.transfer import WORK_SPACE_BYTES, host_threads
 from mxfp8_plugin.update.comparison import Comparison
-from mxfp8_plugin.update.rehearsal import NamedTensors, PackedGuard, Rehearsal, check_fits
+from mxfp8_plugin.update.rehearsal import (
+    NamedTensors,
+    PackedGuard,
+    Rehearsal,
+    check_fits,
+    rehearsed,
+)
 
 Load = Callable[[NamedTensors], Any]
 R = TypeVar("R", bound=Rehearsal)
@@ -163,7 +169,11 @@ class Transaction:
         try:
             if on_gpu:
                 torch.cuda.synchronize()  # a forward pass may still run on another stream
-            result = load(tensors)
+            token = rehearsed.set(True)
+            try:
+                result = load(tensors)
+            finally:
+                rehearsed.reset(token)
             if on_gpu:
                 torch.cuda.synchronize()  # the sender reuses its memory once it has the reply
             if self.checkpoint is not None:

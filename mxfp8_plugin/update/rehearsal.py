@@ -27,6 +27,8 @@ from mxfp8_plugin.weights import LiveWeight, check_quantizable, largest_magnitud
 NamedTensors = list[tuple[str, Tensor]]
 
 current_rehearsal: ContextVar["Rehearsal | None"] = ContextVar("rehearsal", default=None)
+# Whether what is being loaded has passed a rehearsal.
+rehearsed: ContextVar[bool] = ContextVar("rehearsed", default=False)
 
 
 def _bytes_of(tensor: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from triton.runtime.jit import JITFunction
 
 from mxfp8_kernels import device, fused_moe, grouped_gemm, linear
 from mxfp8_kernels.backends.selection import select
-from mxfp8_kernels.quantization import allocate
+from mxfp8_kernels.packing import allocate
 from support.meta_weights import formats_on
 
 META = torch.device("meta")

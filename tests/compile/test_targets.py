@@ -15,6 +15,7 @@ from mxfp8_kernels import (
     PackedTensor,
     device,
     fold,
+    folding,
     fused_moe,
     grouped_gemm,
     linear,
@@ -26,7 +27,7 @@ from mxfp8_kernels import (
 from mxfp8_kernels.backends import deep_gemm
 from mxfp8_kernels.backends.selection import BACKENDS, default_compute, select
 from mxfp8_kernels.formats import COMPUTE_MODES, Norm
-from mxfp8_kernels.quantization import allocate
+from mxfp8_kernels.packing import allocate
 from support.meta_weights import formats_on
 
 META = torch.device("meta")
@@ -184,7 +185,9 @@ def test_the_kernels_around_deep_gemm_compile(compiled, monkeypatch, sm, compute
 
 @pytest.mark.parametrize("sm", [80, 89, 90, 100, 120])
 def test_quantizers_convert_in_hardware_from_hopper_on(sm, compiled):
-    fold(quantize(tokens(64, 256)))
+    q = quantize(tokens(64, 256))
+    fold(q)
+    folding.row_errors(q)
     per_token_group_quant(tokens(64, 256))
     for kernel in compiled:
         assert ("cvt.rn.satfinite.e4m3x2.f32" in kernel.asm["ptx"]) == (sm >= 90)

@@ -8,7 +8,7 @@ from sglang.srt.layers.moe.fused_moe_triton import FusedMoE
 from mxfp8_kernels import device, quantize, reference
 from mxfp8_kernels.backends.selection import Plan
 from mxfp8_kernels.formats import write_rows
-from mxfp8_kernels.quantization import allocate, encode_rows
+from mxfp8_kernels.packing import allocate, encode_rows
 from support.layers import encoded, on_rank, send
 from support.numerics import as_bytes, weights
 

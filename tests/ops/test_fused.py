@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from mxfp8_kernels import fused_moe, linear, pack, quantize, reference
+from mxfp8_kernels import fold, fused_moe, linear, pack, per_token_group_quant, quantize, reference
 from mxfp8_kernels.backends.selection import BACKENDS
 from mxfp8_kernels.formats import Norm
 from mxfp8_kernels.moe import Experts, mixture
@@ -91,6 +91,7 @@ def test_torch_compile_sees_whole_operators(plan):
 
     def layers(x, bias, *choices):
         y = linear(x, dense, bias)[0]
+        y = y + fold(quantize(y)).dequantize(y.dtype) + per_token_group_quant(y, 32)[0].to(y.dtype)
         return fused_moe(y, *experts, *choices, routed_scaling_factor=2.0)
 
     torch.compiler.reset()

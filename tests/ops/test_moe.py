@@ -10,7 +10,7 @@ from mxfp8_kernels.formats import Activation, Projection, write_rows
 from mxfp8_kernels.layouts import Rows
 from mxfp8_kernels.moe import Experts
 from mxfp8_kernels.moe import mixture as our_mixture
-from mxfp8_kernels.quantization import allocate
+from mxfp8_kernels.packing import allocate
 from support.numerics import (
     activations,
     decode,

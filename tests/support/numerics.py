@@ -95,3 +95,11 @@ def routes(tokens, experts, top_k, seed=3, skew=1.0, device="cpu"):
     logits = randn(tokens, experts, seed=seed) + skew * randn(experts, seed=seed + 1)
     top = logits.topk(top_k, dim=-1)
     return top.values.softmax(-1).to(device), top.indices.to(device)
+
+
+def with_large_columns(*shape, factor=2.0**16, device="cpu"):
+    """Weights of which four columns are far above the rest, and inputs that make up for it."""
+    columns = torch.ones(shape[-1], device=device)
+    columns[torch.tensor([3, 40, 77, 101]) * (shape[-1] // 128)] = factor
+    w = 0.02 * randn(*shape, seed=1, device=device) * columns
+    return w.bfloat16(), (randn(16, shape[-1], device=device) / columns).bfloat16()

@@ -104,3 +104,9 @@ def select(
     raise ValueError(
         f"backend {backend} cannot run compute {compute} on {device}: {plan}. These work: {choices}"
     )
+
+
+def unfolded(device: Device, plan: Plan, shape: tuple[int, ...]) -> Plan:
+    """The plan nearest to a folded one that keeps a weight's block scales."""
+    kept = resolve(device, "exact", plan.backend, shape)
+    return kept if isinstance(kept, Plan) else select(device, "exact", "auto", shape)

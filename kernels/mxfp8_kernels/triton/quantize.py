@@ -5,7 +5,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mxfp8_kernels.formats import BLOCK, E4M3, MIN_GROUP_AMAX, FoldedTensor, MXTensor
+from mxfp8_kernels.formats import (
+    BLOCK,
+    E4M3,
+    MIN_GROUP_AMAX,
+    NEGLIGIBLE_WEIGHT,
+    FoldedTensor,
+    MXTensor,
+)
 from mxfp8_kernels.integers import ceil_div, power_of_two_above
 from mxfp8_kernels.triton.launch import await_inputs, launch
 from mxfp8_kernels.triton.numerics import (
@@ -65,6 +72,18 @@ def _load_blocks(
 
 
 @triton.jit
+def _row_scale_byte(
+    data_ptr: tl.tensor, scales_ptr: tl.tensor, row: tl.tensor, blocks: int, BLOCKS: tl.constexpr
+) -> tl.tensor:
+    amax = tl.zeros((BLOCKS, 32), tl.int32)
+    for start in range(0, blocks, BLOCKS):
+        block = start + tl.arange(0, BLOCKS)
+        values = _load_blocks(data_ptr, scales_ptr, row * blocks + block, block < blocks)
+        amax = tl.maximum(amax, magnitude_bits(values))
+    return scale_byte(tl.max(amax), True)
+
+
+@triton.jit
 def _fold_kernel(
     data_ptr: tl.tensor,
     scales_ptr: tl.tensor,
@@ -76,12 +95,7 @@ def _fold_kernel(
 ) -> None:
     await_inputs(HOPPER)
     row = tl.program_id(0).to(tl.int64)
-    amax = tl.zeros((BLOCKS, 32), tl.int32)
-    for start in range(0, blocks, BLOCKS):
-        block = start + tl.arange(0, BLOCKS)
-        values = _load_blocks(data_ptr, scales_ptr, row * blocks + block, block < blocks)
-        amax = tl.maximum(amax, magnitude_bits(values))
-    byte = scale_byte(tl.max(amax), True)
+    byte = _row_scale_byte(data_ptr, scales_ptr, row, blocks, BLOCKS)
     tl.store(row_scales_ptr + row, scale_value(byte))
     for start in range(0, blocks, BLOCKS):
         block = start + tl.arange(0, BLOCKS)
@@ -101,6 +115,49 @@ def fold(q: MXTensor) -> FoldedTensor:
         BLOCKS=_ELEMENTS_PER_PROGRAM // BLOCK,
     )
     return FoldedTensor(data.view(E4M3), scales)
+
+
+@triton.jit
+def _folding_errors_kernel(
+    data_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    blocks: int,
+    NEGLIGIBLE: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    HOPPER: tl.constexpr,
+) -> None:
+    await_inputs(HOPPER)
+    row = tl.program_id(0).to(tl.int64)
+    byte = _row_scale_byte(data_ptr, scales_ptr, row, blocks, BLOCKS)
+    errors, counted = tl.zeros((BLOCKS,), tl.float32), tl.zeros((BLOCKS,), tl.float32)
+    for start in range(0, blocks, BLOCKS):
+        block = start + tl.arange(0, BLOCKS)
+        values = _load_blocks(data_ptr, scales_ptr, row * blocks + block, block < blocks)
+        folded = decode_e4m3(encode_e4m3(values * inverse_scale(byte), HOPPER)) * scale_value(byte)
+        largest = tl.max(tl.abs(values), 1)
+        counts = largest >= NEGLIGIBLE
+        # Each block is scaled to E4M3's range, or its squares could overflow.
+        unit = inverse_scale(scale_byte(magnitude_bits(largest), True))[:, None]
+        change, size = (folded - values) * unit, values * unit
+        energy = tl.where(counts, tl.sum(size * size, 1), 1.0)
+        errors += tl.where(counts, tl.sum(change * change, 1) / energy, 0.0)
+        counted += counts.to(tl.float32)
+    tl.store(out_ptr + 2 * row, tl.sum(errors))
+    tl.store(out_ptr + 2 * row + 1, tl.sum(counted))
+
+
+def folding_errors(q: MXTensor) -> Tensor:
+    """`reference.folding_errors` of finite q [rows, K], but for the order of its sums."""
+    out = torch.empty((len(q.data), 2), dtype=torch.float32, device=q.data.device)
+    launch(
+        _folding_errors_kernel,
+        (len(out),),
+        *(q.data.view(torch.uint8), q.scales, out, q.scales.shape[-1]),
+        NEGLIGIBLE=NEGLIGIBLE_WEIGHT,
+        BLOCKS=_ELEMENTS_PER_PROGRAM // BLOCK,
+    )
+    return out
 
 
 @triton.jit

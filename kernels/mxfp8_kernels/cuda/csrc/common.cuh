@@ -81,11 +81,14 @@ __device__ void running_sums(int size, Count count, Store store) {
   }
 }
 
+// Makes a device current for a scope. A new thread has no CUDA context until it sets a device, and
+// the driver's own functions, such as the one that encodes TMA descriptors, fail without one.
 class OnDevice {
  public:
   explicit OnDevice(int device) : device_(device) {
+    static thread_local bool has_context = false;
     cudaGetDevice(&before_);
-    if (before_ != device_) cudaSetDevice(device_);
+    if (before_ != device_ || !has_context) has_context = cudaSetDevice(device_) == cudaSuccess;
   }
   ~OnDevice() {
     if (before_ != device_) cudaSetDevice(before_);

@@ -55,6 +55,7 @@ const char* run(const GroupedCall& c) {
   a.stages = std::min((c.shared_kib * 1024 - rest) / a.stage_bytes, kMostGroupedStages);
   if (a.stages < 2) return "the tile needs more shared memory";
 
+  const OnDevice on_device(c.device);
   const cuuint64_t n = c.n, k = c.k;
   if (!describe(a.w, c.w, 1,
                 {{k, 1, kBlockK},
@@ -65,7 +66,6 @@ const char* run(const GroupedCall& c) {
     return "the driver refused a tensor's address or size";
   }
 
-  const OnDevice on_device(c.device);
   const auto most = cudaFuncAttributeMaxDynamicSharedMemorySize;
   cudaError_t error = cudaFuncSetAttribute(kernel->function, most, kMostSharedBytes);
   const int blocks = std::min<int64_t>(most_tiles, c.blocks_per_sm * c.multiprocessors);
