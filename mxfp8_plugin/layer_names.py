@@ -4,16 +4,22 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-# Routers and output heads, which some models build as ordinary linear layers.
-_ROUTERS_AND_HEADS = {"gate", "router", "shared_expert_gate", "lm_head"}
+_TOWERS = ("vis", "audio", "speech", "image")
+_LAYER_NUMBER = re.compile(r"(?:^|\.)([0-9]{1,9})\.")
 
 # A served layer and the checkpoint's layers that it holds. A model class may declare more.
 _FUSED: Mapping[str, Sequence[str]] = {
     "qkv_proj": ("q_proj", "k_proj", "v_proj"),
     "gate_up_proj": ("gate_proj", "up_proj"),
+    "in_proj_qkvz": ("in_proj_qkv", "in_proj_z"),
 }
-# Latent attention's first projections. A model that has both may join them as it loads.
-JOINED_LATENTS, LATENTS = "fused_qkv_a_proj_with_mqa", ("q_a_proj", "kv_a_proj_with_mqa")
+# The same for layers that only some models join. Their loading code takes the parts only together.
+JOINED: Mapping[str, Sequence[str]] = {
+    "fused_qkv_a_proj_with_mqa": ("q_a_proj", "kv_a_proj_with_mqa"),
+    "fused_qkv_a_g_proj_with_mqa": ("q_a_proj", "kv_a_proj_with_mqa", "g_proj"),
+    "wqkv_a": ("wq_a", "wkv"),
+    "wkv_gate": ("wkv", "wgate"),
+}
 _EXPERT_PARTS = (
     ("gate_proj", "w1", "gate_up_proj"),
     ("up_proj", "w3", "gate_up_proj"),
@@ -47,13 +53,20 @@ def module_of(weight_name: str) -> str:
     return weight_name.removesuffix(".weight")
 
 
-def is_router_or_head(name: str) -> bool:
-    return not _ROUTERS_AND_HEADS.isdisjoint(name.split("."))
+def layer_number(name: str) -> int | None:
+    """The transformer layer that a module or tensor is in. A bare `projector.0` is in none."""
+    match = _LAYER_NUMBER.search(name.removesuffix(".weight").removesuffix(".bias"))
+    return int(match[1]) if match else None
 
 
-def is_absorbed(name: str) -> bool:
-    """Latent attention multiplies by this layer's weight itself, head by head, in 16 bits."""
-    return name.rpartition(".")[2] == "kv_b_proj"
+def in_tower(name: str) -> bool:
+    """Whether it is of a vision or audio encoder, or of the projector from one."""
+    return any(part.startswith(_TOWERS) or "projector" in part for part in name.split("."))
+
+
+def in_prediction_head(name: str) -> bool:
+    """For a speculative draft that is stored under a name of its own, not as one more layer."""
+    return any(part.startswith(("mtp", "nextn")) for part in name.split("."))
 
 
 def is_separate_expert(name: str) -> bool:
@@ -63,7 +76,7 @@ def is_separate_expert(name: str) -> bool:
 
 def linear_parts(name: str, fused: Mapping[str, Sequence[str]]) -> list[Part]:
     parent, dot, leaf = name.rpartition(".")
-    parts = {**_FUSED, JOINED_LATENTS: LATENTS, **fused}.get(leaf, [leaf])
+    parts = {**_FUSED, **JOINED, **fused}.get(leaf, [leaf])
     return [(parent + dot + part, name) for part in parts]
 
 
@@ -100,17 +113,30 @@ def all_or_none(layer: str, what: str, parts: Mapping[str, bool]) -> bool:
     return any(parts.values())
 
 
-def expert_slices(weight_name: str, shape: Sequence[int]) -> list[ExpertSlice] | None:
-    """The per-expert weights in a stack [experts, N, K], or None if this is no stack we know."""
+def stacked_projections(weight_name: str) -> tuple[str, Sequence[str]] | None:
+    """If this is the name of a stack of experts: their layer's name, and its projections."""
     module = module_of(weight_name)
     for suffix, projections in _STACKS.items():
-        if len(shape) == 3 and module.endswith(f".{suffix}") and shape[1] % len(projections) == 0:
-            parent, rows = module.removesuffix(suffix), shape[1] // len(projections)
-            return [
-                ExpertSlice(
-                    f"{parent}experts.{e}.{name}.weight", e, slice(i * rows, (i + 1) * rows)
-                )
-                for e in range(shape[0])
-                for i, name in enumerate(projections)
-            ]
+        if module.endswith(f".{suffix}") and ".shared_mlp." not in module:
+            return f"{module.removesuffix(suffix)}experts", projections
     return None
+
+
+def expert_slices(weight_name: str, shape: Sequence[int]) -> list[ExpertSlice] | None:
+    """The per-expert weights in a stack [experts, N, K], or None if this is no stack we know."""
+    stack = stacked_projections(weight_name) if len(shape) == 3 else None
+    if stack is None or shape[1] % len(stack[1]):
+        return None
+    (layer, projections), rows = stack, shape[1] // len(stack[1])
+    return [
+        ExpertSlice(f"{layer}.{e}.{name}.weight", e, slice(i * rows, (i + 1) * rows))
+        for e in range(shape[0])
+        for i, name in enumerate(projections)
+    ]
+
+
+def stack_is_transposed(name: str, shape: Sequence[int], hidden: int) -> bool | None:
+    """Whether a stack is [experts, K, N], by the model's hidden size. None if it is square."""
+    if shape[1] == shape[2]:
+        return None
+    return shape[2 if module_of(name).endswith(("down_proj", "output_linear")) else 1] == hidden

@@ -1,7 +1,6 @@
 """Sets of layer names, written as the various producers and our users write them."""
 
 import fnmatch
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -11,11 +10,31 @@ _GLOB_CHARACTERS = frozenset("*?[")
 # Checkpoints bring their own regular expressions, and one can take for ever on a short name.
 _MATCH_SECONDS = 1.0
 _MOST_REPEATS = 100_000  # compiling unrolls them
+_TOKEN = regex.compile(r"\\.|\[\^?\]?(?:\\.|[^\]])*\]|\{\d+(?:,\d*)?\}|.", regex.DOTALL)
+# Exporters write a list of plain names as regular expressions of this form.
+_ESCAPED_NAME = regex.compile(r"(?:\^|\.\*\??|\(\?:)*+((?:\w|\\\.)++)(?:\$|\.\*|\))*+")
+
+
+def _unrolled_size(expression: str) -> int:
+    """About how large it is once compiled. Counted repeats multiply only if they are nested."""
+    groups, last = [0], 1  # the size of each open group, and of what a count would repeat
+    for token in _TOKEN.findall(expression):
+        if token == "(":
+            groups.append(0)
+        elif token == ")" and len(groups) > 1:
+            last = max(1, groups.pop())
+            groups[-1] += last
+        elif count := regex.match(r"\{(\d{1,12})", token):
+            groups[-1] += last * max(0, int(count[1]) - 1)
+            last *= max(1, int(count[1]))
+        elif not token.isspace():  # which a verbose pattern may put before a count
+            last = 1
+            groups[-1] += 1
+    return sum(groups)
 
 
 def _compile(text: str, expression: str) -> regex.Pattern[str]:
-    counts = regex.findall(r"\{(\d+)", expression)
-    if math.prod(max(1.0, float(count)) for count in counts) > _MOST_REPEATS:
+    if _unrolled_size(expression) > _MOST_REPEATS:
         raise ValueError(f"{text!r} repeats too often for a layer's name")
     try:
         return regex.compile(expression)
@@ -27,14 +46,25 @@ def _glob(text: str) -> str:
     return regex.sub(r"\\[Zz]$", "", fnmatch.translate(text))
 
 
+def _required_run(text: str) -> str:
+    """Whole dotted parts that every name which matches must hold, or "" if none are known."""
+    if not text.startswith("re:"):
+        literal = "" if "[" in text else max(regex.split(r"[*?]", text), key=len)
+    elif match := _ESCAPED_NAME.fullmatch(text[3:]):
+        literal = match[1].replace("\\", "")
+    else:
+        literal = ""
+    return ".".join(literal.strip(".").split(".")[1:-1])
+
+
 @dataclass
 class Patterns:
-    """Plain names are looked up, not tried in turn: a list may name every expert."""
+    """Patterns are looked up by a name's parts, not tried in turn: a list may name every expert."""
 
     texts: list[str] = field(default_factory=list)
     _whole: dict[str, str] = field(default_factory=dict)
     _runs: dict[str, str] = field(default_factory=dict)
-    _expressions: dict[regex.Pattern[str], str] = field(default_factory=dict)
+    _expressions: dict[str, list[tuple[regex.Pattern[str], str]]] = field(default_factory=dict)
 
     @classmethod
     def of_parts(cls, texts: Iterable[str]) -> "Patterns":
@@ -43,11 +73,11 @@ class Patterns:
         for text in patterns.texts:
             run = text.strip(".").removesuffix(".weight")
             if text.startswith("re:"):
-                patterns._expressions[_compile(text, text[3:])] = text
+                patterns._add(text, text[3:])
             elif _GLOB_CHARACTERS.isdisjoint(text):
                 patterns._runs[run] = text
             else:
-                patterns._expressions[_compile(text, rf"(?:.*\.)?{_glob(run)}(?:\..*)?$")] = text
+                patterns._add(text, rf"(?:.*\.)?{_glob(run)}(?:\..*)?$")
         return patterns
 
     @classmethod
@@ -56,26 +86,32 @@ class Patterns:
         patterns = cls(list(texts))
         for text in patterns.texts:
             if text.startswith("re:"):
-                patterns._expressions[_compile(text, text[3:])] = text
+                patterns._add(text, text[3:])
             elif globs and not _GLOB_CHARACTERS.isdisjoint(text):
-                patterns._expressions[_compile(text, _glob(text) + "$")] = text
+                patterns._add(text, _glob(text) + "$")
             else:
                 patterns._whole[text] = text
         return patterns
 
+    def _add(self, text: str, expression: str) -> None:
+        compiled = _compile(text, expression)
+        self._expressions.setdefault(_required_run(text), []).append((compiled, text))
+
     def matching(self, name: str) -> set[str]:
         """The patterns, as they were written, that match this name."""
         found = {self._whole[name]} if name in self._whole else set()
-        if self._runs:
-            parts = name.split(".")
-            runs = (".".join(parts[i:j]) for j in range(len(parts) + 1) for i in range(j))
-            found.update(self._runs[run] for run in runs if run in self._runs)
-        for expression, text in self._expressions.items():
-            try:
-                if expression.match(name, timeout=_MATCH_SECONDS):
-                    found.add(text)
-            except TimeoutError:
-                raise ValueError(f"the pattern {text!r} takes too long on {name!r}") from None
+        if not self._runs and not self._expressions:
+            return found
+        parts = name.split(".")
+        runs = {".".join(parts[i:j]) for j in range(len(parts) + 1) for i in range(j)}
+        found.update(self._runs[run] for run in runs if run in self._runs)
+        for run in runs | {""}:
+            for expression, text in self._expressions.get(run, ()):
+                try:
+                    if expression.match(name, timeout=_MATCH_SECONDS):
+                        found.add(text)
+                except TimeoutError:
+                    raise ValueError(f"the pattern {text!r} takes too long on {name!r}") from None
         return found
 
     def __contains__(self, name: str) -> bool:

@@ -1,19 +1,32 @@
 """For trainers that push weights to a server. Public; needs torch and Triton, not SGLang."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 from torch import Tensor
 
 from mxfp8_kernels import quantize
-from mxfp8_kernels.formats import BLOCK, FLOAT_DTYPES
-from mxfp8_plugin.checkpoint.selection import reason_to_keep
-from mxfp8_plugin.layer_names import expert_slices, experts_of, module_of, served_as
+from mxfp8_kernels.formats import FLOAT_DTYPES
+from mxfp8_plugin.checkpoint.model_facts import ModelFacts, Stacks
+from mxfp8_plugin.layer_names import (
+    in_tower,
+    layer_number,
+    module_of,
+    served_as,
+    stack_is_transposed,
+    stacked_projections,
+)
 from mxfp8_plugin.patterns import Patterns, split_patterns
+from mxfp8_plugin.policy.rules import Layer, Policy, is_projection
+from mxfp8_plugin.policy.stored import matrix_shape
 from mxfp8_plugin.weights import check_quantizable
 
 __all__ = ["quantize_weights"]
 
-_MAYBE_TRANSPOSED = ("c_attn", "c_proj", "c_fc")  # GPT-2 stores these as [K, N]
+_OF_GPT_OSS = (".self_attn.sinks", ".experts.gate_up_proj_bias", ".experts.down_proj_bias")
+# Their last size is the model's hidden size.
+_AS_WIDE_AS_THE_MODEL = (".input_layernorm.weight", ".q_proj.weight", ".gate.weight")
 
 
 def quantize_weights(
@@ -21,41 +34,84 @@ def quantize_weights(
     *,
     ignore: str | Sequence[str] = (),
     tp_size: int = 1,
+    config: Any = None,
 ) -> Iterator[tuple[str, Tensor]]:
-    """The tensors to send in place of these, which are whole and have the checkpoint's names.
+    """The tensors to send in place of these, which are whole, and named as in a checkpoint or by
+    transformers' `named_parameters()`.
 
     A weight that the server quantizes becomes `NAME` (float8_e4m3fn) and `NAME_scale_inv` (uint8),
     on its own device, with the bytes that the server would make. The rest pass through. So that
-    the layers which the server leaves unquantized do too, give its MXFP8_IGNORE and its --tp.
+    the layers which the server leaves unquantized do too, give its MXFP8_IGNORE and its --tp, and
+    the model's `config`, as transformers' object or as a dict. Without a config, the tensors have
+    to show what kind of model it is, and a weight whose fate they leave in doubt passes through.
     One tensor is converted at a time. Raises ValueError if a weight holds NaN or Inf.
     """
     if tp_size < 1:
         raise ValueError(f"tp_size must be 1 or more, not {tp_size}")
     texts = ignore if isinstance(ignore, str) else ",".join(ignore)
-    ignored = Patterns.of_parts(split_patterns(texts))
+    model = _Model(Policy(ignore=Patterns.of_parts(split_patterns(texts)), tp_size=tp_size), config)
     items = named_tensors.items() if isinstance(named_tensors, Mapping) else named_tensors
+    # Another kind of mapping may make each tensor as it is asked for.
+    for name, tensor in items if isinstance(named_tensors, dict | list | tuple) else ():
+        model.learn(name, tensor.shape)
     for name, tensor in items:
-        if _is_quantized(name, tensor, ignored, BLOCK * tp_size):
-            check_quantizable(name, tensor.detach())
-            q = quantize(tensor)
-            yield from ((name, q.data), (f"{name}_scale_inv", q.scales))
-        else:
+        weight = model.weight_to_quantize(name, tensor.detach())
+        model.learn(name, tensor.shape)
+        if weight is None:
             yield name, tensor.detach()
+        else:
+            check_quantizable(name, weight)
+            q = quantize(weight)
+            yield from ((name, q.data), (f"{name}_scale_inv", q.scales))
 
 
-def _is_quantized(name: str, tensor: Tensor, ignored: Patterns, multiple: int) -> bool:
-    """In doubt, no: the server makes the same bytes from a weight that comes as floats."""
-    module = module_of(name)
-    if not name.endswith(("weight", "_proj")) or tensor.ndim not in (2, 3):
-        return False
-    if tensor.dtype not in FLOAT_DTYPES or reason_to_keep(name, tensor.shape):
-        return False
-    if module.endswith(_MAYBE_TRANSPOSED):
-        return False
-    if ignored.matching(module) or ignored.matching(served_as(module)):
-        return False
-    *_, n, k = tensor.shape
-    if slices := expert_slices(name, tensor.shape):
-        n = slices[0].rows.stop
-    # One projection's rows are another's K, and a layer's experts are quantized all or none.
-    return k % multiple == 0 and (experts_of(module) is None or n % multiple == 0)
+class _Model:
+    """What is known of the model, from its config or from the tensors so far."""
+
+    def __init__(self, policy: Policy, config: Any) -> None:
+        self._policy, self._has_config = policy, config is not None
+        if config is not None:
+            values = config if isinstance(config, Mapping) else config.to_dict()
+            self._policy = replace(policy, facts=ModelFacts.of(values))
+        self._hidden = self._policy.facts.hidden
+        self._stacks: dict[str, Sequence[int]] = {}  # the last shape, by the first projection
+
+    def learn(self, name: str, shape: Sequence[int]) -> None:
+        if name.endswith(_OF_GPT_OSS) and not self._has_config:
+            self._policy = replace(self._policy, facts=ModelFacts.of({"model_type": "gpt_oss"}))
+        if layer_number(name) is None or in_tower(name) or not shape:
+            return
+        if name.endswith(_AS_WIDE_AS_THE_MODEL) and not self._hidden:
+            self._hidden = shape[-1]
+        elif len(shape) == 3 and (stack := stacked_projections(name)):
+            self._stacks[stack[1][0]] = shape
+
+    def weight_to_quantize(self, name: str, tensor: Tensor) -> Tensor | None:
+        """As [..., N, K]. In doubt None: the server makes the same bytes from floats."""
+        module = module_of(name)
+        if not name.endswith(("weight", "_proj")) or tensor.dtype not in FLOAT_DTYPES:
+            return None
+        if not self._has_config and not is_projection(module):
+            return None
+        transposed = tensor.ndim == 3 and self._is_transposed(name, tensor.shape)
+        shape = matrix_shape(name, tensor.shape, bool(transposed))
+        if transposed is None or shape is None:
+            return None
+        layer = Layer(served_as(module), [(module, served_as(module))], [shape])
+        if not self._policy.decide(layer).quantized:
+            return None
+        return tensor.mT if transposed else tensor
+
+    def _is_transposed(self, name: str, shape: Sequence[int]) -> bool | None:
+        if self._has_config and (stacks := self._policy.facts.family.stacks) is not Stacks.EITHER:
+            return stacks is Stacks.TRANSPOSED
+        if ".experts." not in name:  # Granite's and MLX's own names
+            return False
+        first, second = self._stacks.get("gate_proj"), self._stacks.get("down_proj")
+        if first is not None and second is not None:
+            return (first[1], first[2]) == (second[2], 2 * second[1])
+        # If the layer's other stack is square, the server needs this one's floats to read it by.
+        may_be_square = max(shape[1:]) == 2 * min(shape[1:])
+        if may_be_square or self._hidden not in shape[1:]:
+            return None
+        return stack_is_transposed(name, shape, self._hidden)

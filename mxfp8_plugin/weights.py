@@ -148,16 +148,13 @@ class LiveWeight:
         self._awaits_folding = False
         self._write("a dummy weight", range(data.shape[:-1].numel()), random_rows)
 
-    def check_complete(self, layer_name: str) -> None:
-        """Raise ValueError if a row was never written."""
+    def first_unwritten(self) -> str | None:
+        """Where the first row is that was never written, if there is one."""
         shape, reached = self.storage().shape, first_gap(self._loaded)
-        if reached < shape[:-1].numel():
-            expert, row = divmod(reached, shape[-2])
-            place = f"local expert {expert}, row {row}" if len(shape) == 3 else f"row {row}"
-            raise ValueError(
-                f"{layer_name} got no weights, from {place}. Either the checkpoint lacks them, or "
-                "this model or --load-format writes past the layer's weight loader"
-            )
+        if reached >= shape[:-1].numel():
+            return None
+        expert, row = divmod(reached, shape[-2])
+        return f"local expert {expert}, row {row}" if len(shape) == 3 else f"row {row}"
 
     def _check_format(self, name: str, weight: Tensor) -> None:
         """Only MXFP8 can be made here from floats, and nothing from another format."""

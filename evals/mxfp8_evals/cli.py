@@ -3,13 +3,14 @@
 import argparse
 import json
 import os
-import signal
 import sys
+from contextlib import suppress
 
 import torch
 
 from mxfp8_evals import accuracy, bench, build, doctor, tune
 from mxfp8_plugin.commands import console, inspect, quantize
+from mxfp8_plugin.commands.interruption import interruptible
 
 _COMMANDS = {
     "quantize": quantize,
@@ -20,7 +21,6 @@ _COMMANDS = {
     "tune": tune,
     "build": build,
 }
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -30,23 +30,17 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _interrupt_once(*_: object) -> None:
-    """A second signal would cut the cleaning up short."""
-    for stop in _STOP_SIGNALS:
-        signal.signal(stop, lambda *_: None)
-    raise KeyboardInterrupt
-
-
 def main(argv: list[str] | None = None) -> int:
     """Exits with 1 for bad input or a fault found, 2 for bad usage, and 130 if interrupted."""
     args = _parser().parse_args(argv)
     command = _COMMANDS[args.command]
-    previous = {stop: signal.signal(stop, _interrupt_once) for stop in _STOP_SIGNALS}
     try:
-        result = command.run(args)
+        with interruptible():
+            result = command.run(args)
         print(json.dumps(result, indent=2) if args.json else command.render(result), flush=True)
     except KeyboardInterrupt:
-        print(f"mxfp8 {args.command}: interrupted", file=sys.stderr)
+        with suppress(OSError):  # after a hang-up there is no terminal
+            print(f"mxfp8 {args.command}: interrupted", file=sys.stderr)
         return 130
     except BrokenPipeError:  # the reader, such as `head`, has had enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -56,9 +50,6 @@ def main(argv: list[str] | None = None) -> int:
         if args.json:
             print(json.dumps({"error": str(error)}))
         return 1
-    finally:
-        for stop, handler in previous.items():
-            signal.signal(stop, handler)
     return 1 if result.get("faults") else 0
 
 

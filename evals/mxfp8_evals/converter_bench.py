@@ -12,7 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from mxfp8_evals.models import write_layers
+from mxfp8_evals.models import write_model
 
 # A forked child starts from its parent's peak, so the command is started by a small process.
 _REPORT_PEAK = (
@@ -41,7 +41,7 @@ def main() -> None:
     for layers in args.layers:
         with tempfile.TemporaryDirectory(dir=args.scratch) as scratch:
             source, output = Path(scratch, "source"), Path(scratch, "output")
-            write_layers(source, layers)
+            write_model(source, layers)
             gigabytes = sum(file.stat().st_size for file in source.iterdir()) / 1e9
             convert = [sys.executable, "-m", "mxfp8_evals.cli", "quantize", str(source)]
             commands = {"cp": ["cp", "-r", "--reflink=never", str(source)]}

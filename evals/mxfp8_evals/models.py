@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import save_file
 
 from mxfp8_plugin.checkpoint import files
-from mxfp8_plugin.checkpoint.selection import text_config
+from mxfp8_plugin.checkpoint.dialects.base import text_config
 
 _QWEN3 = {
     "dtype": "bfloat16",
@@ -118,8 +118,8 @@ def _random(shape: tuple[int, ...]) -> torch.Tensor:
     return torch.randn(shape).mul_(0.02).add_(len(shape) == 1).bfloat16()
 
 
-def write_layers(folder: Path, layers: int) -> None:
-    """Qwen3-4B's config and that many of its layers, with random values."""
+def write_model(folder: Path, layers: int) -> None:
+    """Qwen3-4B with that many layers, and random values."""
     folder.mkdir()
     config = {**CONFIGS["qwen3-4b"], "num_hidden_layers": layers}
     (folder / "config.json").write_text(json.dumps(config))
@@ -131,11 +131,6 @@ def write_layers(folder: Path, layers: int) -> None:
             for name, weight in layer.items()
         }
         save_file(shard, folder / f"model-{first:05}.safetensors")
-
-
-def write_model(folder: Path, layers: int) -> None:
-    """The same with an embedding and the last norm, so that it can be served."""
-    write_layers(folder, layers)
     embedding = _random((1187, 2560)).repeat(128, 1)
     rest = {"model.embed_tokens.weight": embedding, "model.norm.weight": _random((2560,))}
     save_file(rest, folder / "model-rest.safetensors")

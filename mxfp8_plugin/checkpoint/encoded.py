@@ -126,6 +126,48 @@ class Encoded(Tensor):
         return None
 
 
+class Transposed(Tensor):
+    """An Encoded stack of experts as [experts, K, N], for a model that transposes it back."""
+
+    stack: Encoded
+
+    __torch_function__: Any = torch._C._disabled_torch_function_impl
+
+    def __new__(cls, stack: Encoded) -> "Transposed":
+        experts, n, k = stack.shape
+        self = Tensor._make_wrapper_subclass(
+            cls, (experts, k, n), dtype=stack.dtype, device=stack.device
+        )
+        self.stack = stack
+        return self
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"Transposed({self.stack})"
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        if func is _aten.transpose.int and {dim % 3 for dim in args[1:]} == {1, 2}:
+            return args[0].stack.detach()
+        args, kwargs = tree_map_only(Transposed, lambda t: t.stack.mT, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+def stored(tensor: Tensor) -> Tensor:
+    """The tensor whose memory holds these values."""
+    tensor = tensor.stack if isinstance(tensor, Transposed) else tensor
+    return tensor.elements if isinstance(tensor, Encoded) else tensor
+
+
+def moved(tensor: Tensor, device: torch.device, copy: bool) -> Tensor:
+    """`Tensor.to`, which would dequantize an Encoded one."""
+    if not isinstance(tensor, Encoded):
+        return tensor.to(device, copy=copy)
+    elements, scales = (t.to(device, copy=copy) for t in (tensor.elements, tensor.scales))
+    return Encoded(elements, scales, tensor.label)
+
+
 def encode(weight: Tensor, weight_label: str, scales: Tensor, scales_label: str) -> Encoded:
     """Join a stored weight and its stored scales, of any dialect. Raises CheckpointError."""
     shape = element_shape(weight.dtype, weight.shape)

@@ -7,14 +7,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from math import prod
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from huggingface_hub import snapshot_download
+from huggingface_hub import list_repo_files, snapshot_download, try_to_load_from_cache
+from huggingface_hub.errors import LocalEntryNotFoundError
 from safetensors import SafetensorError, safe_open
 
-INDEX = "model.safetensors.index.json"
 _WITHOUT_PICKLES = ("*.json", "*.safetensors", "*.txt", "*.jinja", "*.model", "*.py", "LICENSE*")
+WITH_DOCUMENTS = (*_WITHOUT_PICKLES, "*.md", "*.tiktoken", "NOTICE*")
 _MOST_JSON_BYTES = 256 << 20
 
 DTYPES = {
@@ -70,6 +71,14 @@ class Entry:
             if file.readinto(buffer.numpy().data) != len(buffer):
                 raise CheckpointError(f"{self} is cut short")
 
+    def read_runs_into(self, buffer: torch.Tensor, start: int, stride: int) -> None:
+        """Fill each row of a uint8 matrix with bytes of this tensor, `stride` after the last."""
+        with self.path.open("rb") as file:
+            for index, row in enumerate(buffer.numpy()):
+                offset = self.offset + start + index * stride
+                if os.preadv(file.fileno(), [row], offset) != len(row):
+                    raise CheckpointError(f"{self} is cut short")
+
     def read(self) -> torch.Tensor:
         if self.nbytes == 0:
             return torch.empty(self.shape, dtype=self.dtype)
@@ -102,11 +111,52 @@ def locate(
     if model.startswith((".", "/", "~")) or model.count("/") > 1:
         raise CheckpointError(f"{model}: no such folder")
     with asking_the_hub(f"{model} is no folder, and the hub says"):
-        return Path(
-            snapshot_download(
-                model, revision=revision, cache_dir=cache_dir, allow_patterns=[*wanted]
+        try:
+            return Path(
+                snapshot_download(
+                    model, revision=revision, cache_dir=cache_dir, allow_patterns=[*wanted]
+                )
             )
-        )
+        except LocalEntryNotFoundError:
+            # Offline, the client wants every file that matches, even a licence. Whether the cache
+            # holds all the weights is checked as for any folder.
+            config = try_to_load_from_cache(model, "config.json", cache_dir, revision)
+            if not isinstance(config, str):
+                raise
+            return Path(config).parent
+
+
+def not_downloaded(model: str, folder: Path) -> list[str]:
+    """The files of a hub id that are not in its `folder`. Offline, they cannot be listed."""
+    if Path(os.path.expanduser(model)).is_dir():
+        return []
+    try:
+        names = list_repo_files(model, revision=folder.name)
+    except Exception:  # the hub's client raises its HTTP library's errors too
+        return ["any file that the cache does not hold"]
+    return [name for name in names if not (folder / name).exists()]
+
+
+class Stamp(NamedTuple):
+    """What changes when a file is written to or replaced."""
+
+    inode: int
+    size: int
+    modified: int
+    status_changed: int
+
+
+def stamp(path: Path) -> Stamp | None:
+    """None if it cannot be opened. Opening it makes NFS ask its server, which `stat` may not."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    except OSError:
+        return None
+    try:
+        status = os.fstat(descriptor)
+    finally:
+        os.close(descriptor)
+    return Stamp(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -143,23 +193,3 @@ def _entries(path: Path, header: dict[str, Any], start: int) -> Iterator[Entry]:
             raise CheckpointError(f"{path}: {name} has a type that is not supported: {fields}")
         dtype, offset = DTYPES[fields["dtype"]], start + fields["data_offsets"][0]
         yield Entry(name, dtype, tuple(fields["shape"]), path, offset)
-
-
-def read_index(folder: Path) -> dict[str, Path]:
-    """The file of each tensor, or nothing if there is no index."""
-    if not (folder / INDEX).exists():
-        return {}
-    weight_map = read_json(folder / INDEX).get("weight_map")
-    if not isinstance(weight_map, dict) or not weight_map:
-        raise CheckpointError(f"{folder / INDEX} has no weight_map")
-    for name, file in weight_map.items():
-        if not isinstance(file, str) or Path(file).is_absolute() or ".." in Path(file).parts:
-            raise CheckpointError(f"{folder / INDEX}: {name} is in {file!r}, outside the folder")
-    paths = {file: folder / file for file in set(weight_map.values())}
-    return {name: paths[file] for name, file in weight_map.items()}
-
-
-def unindexed_files(folder: Path) -> list[Path]:
-    """Mistral ships its weights twice, and the copy called consolidated is not the one served."""
-    files = sorted(path for path in folder.glob("*.safetensors") if not path.name.startswith("."))
-    return [path for path in files if not path.name.startswith("consolidated")] or files

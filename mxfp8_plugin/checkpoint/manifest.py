@@ -6,17 +6,22 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from mxfp8_kernels.formats import MXFP8, Packing
 from mxfp8_plugin.checkpoint import files, storage
-from mxfp8_plugin.checkpoint.dialects import SIDE_FILE, inline_config, read_dialect
+from mxfp8_plugin.checkpoint.declaration import declared_dialect
+from mxfp8_plugin.checkpoint.dialects import SIDE_FILE
 from mxfp8_plugin.checkpoint.dialects.base import Dialect, Fields
 from mxfp8_plugin.checkpoint.encoded import encode
-from mxfp8_plugin.checkpoint.files import CheckpointError, Entry
+from mxfp8_plugin.checkpoint.files import CheckpointError, Entry, Stamp
+from mxfp8_plugin.checkpoint.model_facts import ModelFacts
+from mxfp8_plugin.checkpoint.weight_files import INDEX, weight_files
 from mxfp8_plugin.layer_names import all_or_none, module_of, served_as
 
 _UNDECLARED = "is for {}, but the config does not declare that beside MXFP8"
+_COMPARED_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -67,6 +72,24 @@ class Manifest:
     entries: dict[str, Entry] = field(default_factory=dict)
     matrices: list[Matrix] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)
+    strays: list[Path] = field(default_factory=list)  # safetensors files that are no part of it
+    repeated: set[str] = field(default_factory=set)  # tensors that several files hold alike
+    stamps: dict[Path, Stamp | None] = field(default_factory=dict)  # from before each was read
+
+    @property
+    def facts(self) -> ModelFacts:
+        return ModelFacts.of(self.config)
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Of the unquantized model's tensors, by name."""
+        stored = {e.name for m in self.matrices for e in (m.weight, m.scales) if e is not None}
+        others = {name: e.shape for name, e in self.entries.items() if name not in stored}
+        return others | {matrix.name: matrix.shape for matrix in self.matrices}
+
+    def check_unchanged(self) -> None:
+        for path, before in self.stamps.items():
+            if files.stamp(path) != before:
+                raise CheckpointError(f"{path} changed while the checkpoint was being read")
 
     def labels(self) -> dict[str, tuple[str, str]]:
         """Where each quantized weight and its scales are stored, for errors."""
@@ -80,20 +103,14 @@ class Manifest:
 
 
 def read_manifest(folder: Path) -> Manifest:
-    manifest = Manifest(folder)
+    manifest, config_file = Manifest(folder), folder / "config.json"
+    manifest.stamps = {path: files.stamp(path) for path in (config_file, folder / SIDE_FILE)}
     try:
-        manifest.config = files.read_json(folder / "config.json")
-        inline = inline_config(Fields(manifest.config, str(folder / "config.json")))
-        manifest.dialect = read_dialect(inline, folder / SIDE_FILE)
+        manifest.config = files.read_json(config_file)
+        manifest.dialect = declared_dialect(Fields(manifest.config, str(config_file)), folder)
     except CheckpointError as error:
         manifest.faults.append(str(error))
-    undeclared = manifest.dialect is None and not manifest.faults
     read_tensors(manifest)
-    if undeclared and any(matrix.quantized for matrix in manifest.matrices):
-        manifest.faults.append(
-            f"{folder / 'config.json'} declares no quantization, but the weights are MXFP8. "
-            "Without --quantization mxfp8, SGLang would load them and drop their scales"
-        )
     return manifest
 
 
@@ -103,7 +120,7 @@ def read_tensors(manifest: Manifest, as_update: bool = False) -> None:
     An update may mix floats and MXFP8 in one layer, because it does not decide how that is served.
     """
     try:
-        whole = _read_headers(manifest)
+        whole = read_headers(manifest)
     except CheckpointError as error:
         manifest.faults.append(str(error))
         return
@@ -112,13 +129,12 @@ def read_tensors(manifest: Manifest, as_update: bool = False) -> None:
         manifest.faults += split_layers(manifest.folder, manifest.matrices)
 
 
-def _read_headers(manifest: Manifest) -> bool:
-    """Whether every file could be read."""
+def read_headers(manifest: Manifest) -> bool:
+    """Fill in the entries. Returns whether every file could be read."""
     folder, entries, faults = manifest.folder, manifest.entries, manifest.faults
-    index = files.read_index(folder)
-    paths = sorted(set(index.values())) or files.unindexed_files(folder)
-    if not paths:
-        raise CheckpointError(f"{folder} has no .safetensors file; pickled weights are not read")
+    manifest.stamps[folder / INDEX] = files.stamp(folder / INDEX)
+    paths, index, manifest.strays = weight_files(folder)
+    manifest.stamps.update((path, files.stamp(path)) for path in paths)
     unreadable = set()
     for path in paths:
         try:
@@ -128,16 +144,34 @@ def _read_headers(manifest: Manifest) -> bool:
             unreadable.add(path)
             continue
         for entry in header:
-            if entry.name in entries and not index:
-                faults.append(f"{entry} is in {entries[entry.name].path.name} too")
-            if entry.name not in entries or index.get(entry.name) == path:
-                entries[entry.name] = entry
+            if (first := entries.setdefault(entry.name, entry)) is entry:
+                continue
+            manifest.repeated.add(entry.name)
+            if not _same_values(first, entry):
+                faults.append(f"{entry} is in {first.path.name} too, with other values")
     faults += [
-        f"{path}: {name} is listed in {files.INDEX}, but is not there"
+        f"{path}: {name} is listed in {INDEX}, but is not there"
         for name, path in index.items()
-        if name not in entries and path not in unreadable and name != "lm_head.weight"  # if tied
+        if name not in entries and path not in unreadable and not _is_tied_head(manifest, name)
     ]
     return not unreadable
+
+
+def _is_tied_head(manifest: Manifest, name: str) -> bool:
+    return name.endswith("lm_head.weight") and manifest.facts.ties_head is not False
+
+
+def _same_values(one: Entry, other: Entry) -> bool:
+    if (one.dtype, one.shape) != (other.dtype, other.shape):
+        return False
+    for start in range(0, one.nbytes, _COMPARED_BYTES):
+        size = min(_COMPARED_BYTES, one.nbytes - start)
+        buffers = torch.empty((2, size), dtype=torch.uint8, device="cpu")
+        for entry, buffer in zip((one, other), buffers, strict=True):
+            entry.read_into(buffer, start)
+        if not torch.equal(*buffers):
+            return False
+    return True
 
 
 def _pair(manifest: Manifest, whole: bool) -> None:
@@ -198,6 +232,18 @@ def by_served_layer(matrices: Iterable[Matrix]) -> dict[str, list[Matrix]]:
     for matrix in matrices:
         layers[served_as(matrix.module)].append(matrix)
     return layers
+
+
+def transposed_stacks(matrices: Iterable[Matrix]) -> set[str]:
+    """The stacks of floats that are [experts, K, N], which a layer's two shapes show."""
+    found: set[str] = set()
+    for layer, parts in by_served_layer(m for m in matrices if not m.quantized).items():
+        stacks = {m.module.removeprefix(f"{layer}."): m for m in parts if len(m.shape) == 3}
+        if stacks.keys() == {"gate_up_proj", "down_proj"}:
+            experts, intermediate, hidden = stacks["down_proj"].shape
+            if stacks["gate_up_proj"].shape == (experts, hidden, 2 * intermediate):
+                found.update(matrix.name for matrix in stacks.values())
+    return found
 
 
 def split_layers(folder: Path, matrices: Iterable[Matrix]) -> list[str]:

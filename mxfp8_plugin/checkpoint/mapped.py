@@ -3,51 +3,52 @@
 import fcntl
 import mmap
 import os
-import re
 import signal
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from mxfp8_plugin.checkpoint import files
-from mxfp8_plugin.checkpoint.dialects import SIDE_FILE, inline_config, read_dialect
+from mxfp8_plugin.checkpoint import bus_errors, files
+from mxfp8_plugin.checkpoint.declaration import declared_dialect
 from mxfp8_plugin.checkpoint.dialects.base import Fields
 from mxfp8_plugin.checkpoint.files import CheckpointError, Entry
 from mxfp8_plugin.checkpoint.manifest import Manifest, read_tensors
 
-_NUMBERED = re.compile(r".*-\d+-of-(\d{1,6})\.safetensors")
-
 
 class _MappedFile:
-    def __init__(self, path: Path) -> None:
-        self.path, self._file = path, path.open("rb")
-        # A lease makes a writer wait until we are done, where the file system grants one: reading a
-        # mapped file that has been truncated is fatal. The holder is told by a harmless signal.
+    """Once `opened` is closed, the tensors keep the mapping, but nothing protects them."""
+
+    def __init__(self, path: Path, opened: ExitStack) -> None:
+        self.path, self._file = path, opened.enter_context(path.open("rb"))
+        # A lease makes a writer wait until we are done, where the file system grants one. The
+        # holder is told by a harmless signal.
         with suppress(OSError):
             fcntl.fcntl(self._file, fcntl.F_SETSIG, signal.SIGURG)
             fcntl.fcntl(self._file, fcntl.F_SETLEASE, fcntl.F_RDLCK)
-        self._version = self._current_version()
+        opened.callback(self._end_lease)
+        self.version = self._current_version()
         # Private, because some models' loading code changes a tensor in place.
         self._bytes = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_COPY)
+        self._mapping = opened.enter_context(bus_errors.watched(self._bytes))
 
-    def close(self) -> None:
-        """The tensors stay readable, and keep the mapping until they go."""
+    def _end_lease(self) -> None:
         with suppress(OSError):
             fcntl.fcntl(self._file, fcntl.F_SETLEASE, fcntl.F_UNLCK)
-        self._file.close()
 
-    def _current_version(self) -> tuple[int, int]:
-        status = os.fstat(self._file.fileno())
+    def _current_version(self) -> tuple[int, int] | None:
+        """Its size and time. Renaming or deleting it changes neither, but on NFS may lose it."""
+        files.stamp(self.path)  # so that NFS asks its server
+        try:
+            status = os.fstat(self._file.fileno())
+        except OSError:
+            return None
         return status.st_size, status.st_mtime_ns
 
     @property
     def changed(self) -> bool:
-        return self._current_version() != self._version
-
-    def is_still_at_its_path(self) -> bool:
-        return os.path.samestat(os.fstat(self._file.fileno()), self.path.stat())
+        return self._mapping.lost or self._current_version() != self.version
 
     def tensor(self, entry: Entry) -> Tensor:
         if entry.nbytes == 0:
@@ -58,39 +59,27 @@ class _MappedFile:
         return raw.view(entry.dtype).view(entry.shape)
 
 
-def _check_series(paths: set[Path]) -> None:
-    """The index is written last, so without it only the files' names show that some are missing."""
-    for path in paths:
-        match = _NUMBERED.fullmatch(path.name)
-        if match and len(paths) < int(match[1]) and not (path.parent / files.INDEX).exists():
-            raise CheckpointError(
-                f"{path.parent} has {len(paths)} of {int(match[1])} files and no {files.INDEX}"
-            )
-
-
 class MappedCheckpoint:
     """Whole or partial; config.json may be absent. Raises CheckpointError for a faulty header."""
 
     def __init__(self, folder: Path) -> None:
         self.manifest = manifest = Manifest(folder)
-        if (folder / "config.json").exists():
-            manifest.config = files.read_json(folder / "config.json")
-        inline = inline_config(Fields(manifest.config, str(folder / "config.json")))
-        manifest.dialect = read_dialect(inline, folder / SIDE_FILE)
+        config_file = folder / "config.json"
+        if config_file.exists():
+            manifest.config = files.read_json(config_file)
+        manifest.dialect = declared_dialect(Fields(manifest.config, str(config_file)), folder)
         read_tensors(manifest, as_update=True)
         manifest.raise_faults()
-        _check_series(self._paths())
         with ExitStack() as opened:
-            self._files = {p: opened.enter_context(closing(_MappedFile(p))) for p in self._paths()}
-            mapped_headers = Manifest(folder, manifest.dialect)
-            read_tensors(mapped_headers, as_update=True)
-            same_files = all(file.is_still_at_its_path() for file in self._files.values())
-            if mapped_headers.entries != manifest.entries or not same_files:
-                raise CheckpointError(f"{folder} is still being written")
+            paths = {entry.path for entry in manifest.entries.values()}
+            self._files = {path: _MappedFile(path, opened) for path in sorted(paths)}
+            manifest.check_unchanged()  # or the headers may be of other files than those mapped
             self.close = opened.pop_all().close
 
-    def _paths(self) -> set[Path]:
-        return {entry.path for entry in self.manifest.entries.values()}
+    @property
+    def versions(self) -> tuple[object, ...]:
+        """Equal for two processes on one host only if they have opened the same files."""
+        return tuple(file.version for file in self._files.values())
 
     def tensors(self) -> list[tuple[str, Tensor]]:
         """Views of the files, in the order in which SGLang reads them at start-up."""

@@ -11,6 +11,7 @@ Json = dict[str, Any]
 class OutputDialect(NamedTuple):
     scale_suffix: str
     splits_experts: bool  # its readers know linear layers only
+    needs_linear_layers: bool  # transformers reads it, but gives scales to linear layers only
     # From the unquantized modules: `quantization_config`, and other files by name.
     configs: Callable[[list[str]], tuple[Json, dict[str, Json]]]
 
@@ -58,7 +59,7 @@ def _compressed_tensors(kept: list[str]) -> tuple[Json, dict[str, Json]]:
 
 
 OUTPUT_DIALECTS = {
-    "mxfp8": OutputDialect("_scale_inv", False, _mxfp8),
-    "modelopt": OutputDialect("_scale", True, _modelopt),
-    "compressed-tensors": OutputDialect("_scale", True, _compressed_tensors),
+    "mxfp8": OutputDialect("_scale_inv", False, False, _mxfp8),
+    "modelopt": OutputDialect("_scale", True, False, _modelopt),
+    "compressed-tensors": OutputDialect("_scale", True, True, _compressed_tensors),
 }

@@ -18,7 +18,7 @@ _BYTE_SCALES = (torch.uint8, torch.float8_e8m0fnu)
 # A scale's name, and its weight's. SGLang's loader may have appended "_inv" to any of them.
 _SCALE_NAMES = (
     (re.compile(r"(.*\.)_(\w+?)_scale(?:_inv)?"), r"\1\2"),  # torchao
-    (re.compile(r"((?:.*\.)?weight)_scale(?:_inv)?"), r"\1"),
+    (re.compile(r"((?:.*\.)?weight)_(?:quantizer\.)?scale(?:_inv)?"), r"\1"),
     (re.compile(r"(.*\.experts\.\w+_proj)(?:_weight)?_scale(?:_inv)?"), r"\1"),
     (re.compile(r"(.*\.w\d+_weight)_scale(?:_inv)?"), r"\1"),
 )

@@ -1,41 +1,45 @@
-"""Turns named tensors of any dialect into those of the unquantized model."""
+"""Turns named tensors of any dialect into those of the unquantized model, as the model takes them.
 
+Some tensors are of no use alone: an FP8 weight and its scales, the parts of a layer that the model
+joins, or a square stack of experts whose layout only another stack shows. They may come in any
+order and in separate calls, and wait here for each other.
+"""
+
+import copy
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from mxfp8_plugin.checkpoint.encoded import encode
+from mxfp8_plugin.checkpoint.arrangement import Arrangement, Named, is_stack
+from mxfp8_plugin.checkpoint.encoded import Encoded, encode, moved
 from mxfp8_plugin.checkpoint.files import CheckpointError
+from mxfp8_plugin.checkpoint.model_facts import Stacks
 from mxfp8_plugin.checkpoint.storage import is_redundant, quantized_name, scale_owner
-from mxfp8_plugin.layer_names import expert_slices
+from mxfp8_plugin.layer_names import stack_is_transposed
 
 # SGLang marks the tensors whose memory its streaming reader is about to reuse.
 _REUSED_BUFFER = "_sglang_runai_streamer_tensor"
+_HOST = torch.device("cpu")
 
 
-class _Half(NamedTuple):
+class _Waiting(NamedTuple):
     label: str
     tensor: Tensor
     owned: bool = False
 
-    def kept(self) -> "_Half":
+    def kept(self) -> "_Waiting":
         """On the host: a sender may send all of its weights before any scales."""
-        return self if self.owned else _Half(self.label, self.tensor.to("cpu", copy=True), True)
+        return (
+            self if self.owned else _Waiting(self.label, moved(self.tensor, _HOST, copy=True), True)
+        )
 
 
-def held(tensors: Iterable[tuple[str, Tensor]]) -> list[tuple[str, Tensor]]:
+def held(tensors: Iterable[Named]) -> list[Named]:
     """All of them at once, even from a reader that reuses its memory."""
     return [(name, t.clone() if getattr(t, _REUSED_BUFFER, False) else t) for name, t in tensors]
-
-
-def split_stack(name: str, tensor: Tensor) -> list[tuple[str, Tensor]]:
-    """A stack of experts as one weight per expert and projection. Anything else as it is."""
-    slices = expert_slices(name, tensor.shape)
-    if slices is None:
-        return [(name, tensor)]
-    return [(part.name, tensor[part.expert, part.rows]) for part in slices]
 
 
 def role_of(name: str, tensor: Tensor) -> tuple[str, int | None]:
@@ -49,62 +53,111 @@ def role_of(name: str, tensor: Tensor) -> tuple[str, int | None]:
     return (name, None) if plain is None else (plain, 0)
 
 
-class WeightStream:
-    """A weight and its scales may come in either order, in separate calls. The first one waits."""
+def plain_names(tensors: Iterable[Named]) -> Iterator[str]:
+    """The names in the unquantized model, also for tensors that are faulty."""
+    for name, tensor in tensors:
+        if not is_redundant(name):
+            try:
+                yield role_of(name, tensor)[0]
+            except CheckpointError:
+                yield name
 
-    def __init__(self) -> None:
+
+def _same_bytes(one: Tensor, other: Tensor) -> bool:
+    as_bytes = (t.cpu().contiguous().view(-1).view(torch.uint8) for t in (one, other))
+    return one.dtype == other.dtype and torch.equal(*as_bytes)
+
+
+class WeightStream:
+    def __init__(self, arrangement: Arrangement | None = None) -> None:
+        self.arrangement = arrangement or Arrangement()
         # For errors: the labels of a weight and of its scales, by the weight's name.
         self.labels: dict[str, tuple[str, str]] = {}
-        self._weights: dict[str, _Half] = {}
-        self._scales: dict[str, _Half] = {}
+        self.discard_waiting()
 
-    def translate(self, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-        try:
-            for name, tensor in tensors:
-                yield from self._take(name, tensor)
-        except BaseException:
-            self.discard_waiting()
-            raise
-        for waiting in (self._weights, self._scales):  # senders reuse their buffers
-            waiting.update({name: half.kept() for name, half in waiting.items()})
-
-    def translate_all(self, tensors: list[tuple[str, Tensor]]) -> list[tuple[str, Tensor]]:
-        """Here a half that is sent again replaces the one that waits, before anything pairs."""
-        for plain, which in (role_of(*item) for item in tensors):
-            (self._scales if which == 1 else self._weights).pop(plain, None)
-        return list(self.translate(tensors))
-
-    def waiting_weights(self) -> list[tuple[str, Tensor]]:
-        """Those that lack their scales, by plain name."""
-        return [(name, half.tensor) for name, half in self._weights.items()]
+    def discard_waiting(self) -> None:
+        self._weights: dict[str, _Waiting] = {}
+        self._scales: dict[str, _Waiting] = {}
+        self._parts: dict[str, _Waiting] = {}
+        self._square_stacks: dict[str, _Waiting] = {}
+        # For a half that waits, the other half as it came in a call that was refused.
+        self._refused: dict[str, Tensor] = {}
+        self._transposed: bool | None = None
 
     def fork(self) -> "WeightStream":
         """A copy to try a call on, which a refusal can throw away."""
-        other = WeightStream()
-        other._weights, other._scales = dict(self._weights), dict(self._scales)
+        other = copy.copy(self)
+        vars(other).update({k: dict(v) for k, v in vars(self).items() if isinstance(v, dict)})
         return other
 
-    def forget(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
-        """After a refusal, drop what waited for these, or it would pair with a later version."""
-        for item in tensors:
-            with suppress(CheckpointError):
-                for waiting in (self._weights, self._scales):
-                    waiting.pop(role_of(*item)[0], None)
+    def translate(self, tensors: Iterable[Named]) -> Iterator[Named]:
+        try:
+            for name, tensor in tensors:
+                if getattr(tensor, _REUSED_BUFFER, False):
+                    tensor = tensor.clone()
+                for weight in self._paired(name, tensor):
+                    for renamed in self.arrangement.as_in_checkpoints(*weight):
+                        for arranged in self._unstacked(*renamed):
+                            yield from self._with_partners(*arranged)
+        except BaseException:
+            self.discard_waiting()
+            raise
+        # Senders reuse their buffers.
+        for waiting in (self._weights, self._scales, self._parts, self._square_stacks):
+            waiting.update({name: item.kept() for name, item in waiting.items()})
 
-    def discard_waiting(self) -> None:
-        self._weights.clear()
-        self._scales.clear()
+    def translate_all(self, tensors: list[Named]) -> list[Named]:
+        """Here a tensor that is sent again replaces the one that waits, before anything pairs."""
+        for name, tensor in tensors:
+            plain, which = role_of(name, tensor)
+            own, other = (self._scales, self._weights)[:: 1 if which == 1 else -1]
+            own.pop(plain, None)
+            self._parts.pop(plain, None)
+            refused = self._refused.pop(plain, None)
+            if refused is not None and not _same_bytes(refused, tensor):
+                other.pop(plain, None)  # it belongs with the refused half, and not with this one
+        return list(self.translate(tensors))
+
+    def note_refusal(self, tensors: Iterable[Named]) -> None:
+        """A half that waited for one of these may now pair only with the very same bytes."""
+        for name, tensor in tensors:
+            with suppress(CheckpointError):
+                plain, which = role_of(name, tensor)
+                own, other = (self._scales, self._weights)[:: 1 if which == 1 else -1]
+                own.pop(plain, None)
+                if plain in other:
+                    self._refused[plain] = moved(tensor, _HOST, copy=True)
+
+    def waiting_weights(self) -> list[Named]:
+        """Those that lack their scales, by plain name."""
+        return [(name, half.tensor) for name, half in self._weights.items()]
+
+    def waiting_parts(self) -> list[Named]:
+        return [(name, part.tensor) for name, part in self._parts.items()]
+
+    def unfinished(self) -> dict[str, str]:
+        """By plain name, why each tensor that still waits cannot load."""
+        faults = {n: f"{w.label} came without its scales" for n, w in self._weights.items()}
+        faults |= {n: f"{s.label} came without an FP8 weight" for n, s in self._scales.items()}
+        for name in self._parts:
+            others = [other for other in self.arrangement.partners(name) if other != name]
+            faults[name] = f"{name} came without {' and '.join(others)}, which it is joined with"
+        for name in self._square_stacks:
+            faults[name] = (
+                f"{name} is square, and came without the other stack of its layer, whose shape "
+                "would show whether it is transposed"
+            )
+        return faults
 
     def finish(self) -> None:
         """End a load. Raises CheckpointError if a tensor still waits."""
-        faults = [f"{half.label} came without its scales" for half in self._weights.values()]
-        faults += [f"{half.label} came without an FP8 weight" for half in self._scales.values()]
+        faults = self.unfinished()
         self.discard_waiting()
         self.labels = {}
         if faults:
-            raise CheckpointError(faults[0])
+            raise CheckpointError(next(iter(faults.values())))
 
-    def _take(self, name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
+    def _paired(self, name: str, tensor: Tensor) -> Iterator[Named]:
         if is_redundant(name):
             return
         plain, which = role_of(name, tensor)
@@ -112,14 +165,36 @@ class WeightStream:
             self._weights.pop(name, None)  # newer floats replace FP8 that waits
             yield name, tensor
             return
-        waiting = (self._weights, self._scales)[which]
-        half = _Half(self.labels.get(plain, (name, name))[which], tensor)
-        waiting[plain] = half.kept() if getattr(tensor, _REUSED_BUFFER, False) else half
+        label = self.labels.get(plain, (name, name))[which]
+        (self._weights, self._scales)[which][plain] = _Waiting(label, tensor)
         if plain in self._weights and plain in self._scales:
             weight, scales = self._weights.pop(plain), self._scales.pop(plain)
-            encoded = encode(weight.tensor, weight.label, scales.tensor, scales.label)
-            # Nearly every MoE model loads experts one by one, and only some load stacks too.
-            if plain.endswith("put_linear.weight"):  # Granite's own stacks
-                yield plain, encoded
-            else:
-                yield from split_stack(plain, encoded)
+            yield plain, encode(weight.tensor, weight.label, scales.tensor, scales.label)
+
+    def _unstacked(self, name: str, tensor: Tensor) -> Iterator[Named]:
+        if not is_stack(name, tensor):
+            yield name, tensor
+            return
+        facts = self.arrangement.facts
+        self._square_stacks.pop(name, None)
+        if facts.family.stacks is not Stacks.EITHER or isinstance(tensor, Encoded):
+            transposed = facts.family.stacks is Stacks.TRANSPOSED
+            yield from self.arrangement.unstacked(name, tensor, transposed)
+            return
+        self._square_stacks[name] = _Waiting(name, tensor)
+        if (shown := stack_is_transposed(name, tensor.shape, facts.hidden)) is not None:
+            self._transposed = shown
+        while self._transposed is not None and self._square_stacks:
+            name, stack = self._square_stacks.popitem()
+            yield from self.arrangement.unstacked(name, stack.tensor, self._transposed)
+
+    def _with_partners(self, name: str, tensor: Tensor) -> Iterator[Named]:
+        partners = self.arrangement.partners(name)
+        if not partners:
+            yield name, tensor
+            return
+        self._parts[name] = _Waiting(name, tensor)
+        if all(partner in self._parts for partner in partners):
+            parts = [(partner, self._parts.pop(partner).tensor) for partner in partners]
+            # The model concatenates them, so one that has waited on the host goes back.
+            yield from ((n, moved(t, tensor.device, copy=False)) for n, t in parts)

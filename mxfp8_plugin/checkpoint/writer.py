@@ -24,6 +24,8 @@ from mxfp8_plugin.checkpoint.files import DTYPES, CheckpointError, Entry
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 # Source bytes per piece: small enough for the CPU's cache, or large enough to keep a GPU busy.
 _PIECE_BYTES = {"cpu": 1 << 20, "cuda": 16 << 20}
+# A transposed piece is read in K runs, which cost a system call each and so should be long.
+_TRANSPOSED_PIECE_BYTES = 4 << 20
 _MOST_THREADS = 8
 
 
@@ -35,6 +37,8 @@ class Output(NamedTuple):
     source: Entry
     first_element: int = 0
     scale_name: str | None = None  # None copies it as it is
+    # If not 0, the source is matrices [K, N] with this N, and the output is of their transposes.
+    source_columns: int = 0
 
     def tensors(self) -> list[tuple[str, torch.dtype, tuple[int, ...]]]:
         if self.scale_name is None:
@@ -73,6 +77,7 @@ class Writer:
         """`advance` is told the source bytes of each finished piece."""
         self._device, self._rounding, self._advance = device, rounding, advance
         self._piece_bytes = _PIECE_BYTES[device.type]
+        self._buffer_bytes = max(self._piece_bytes, _TRANSPOSED_PIECE_BYTES)
         self._lock = threading.Lock()
         self._stopped = False
 
@@ -99,15 +104,20 @@ class Writer:
     def _pieces_of(self, path: Path, outputs: list[Output]) -> Iterator[_Piece]:
         offsets = _start_file(path, outputs)
         for output in outputs:
-            total, step = prod(output.shape), self._piece_bytes // output.source.dtype.itemsize
+            size, total = output.source.dtype.itemsize, prod(output.shape)
             places = [offsets[name] for name, _, _ in output.tensors()]
-            for first in range(0, total, step):
-                yield _Piece(output, first, min(step, total - first), path, places)
+            matrix, step = max(1, total), self._piece_bytes // size
+            if output.source_columns:  # whole rows, of one expert
+                matrix, k = prod(output.shape[-2:]), output.shape[-1]
+                step = k * max(1, self._buffer_bytes // (k * size))
+            for start in range(0, total, matrix):
+                for first in range(start, start + matrix, step):
+                    yield _Piece(output, first, min(step, start + matrix - first), path, places)
 
     def _work(self, pieces: Iterator[_Piece]) -> None:
         on_gpu = self._device.type == "cuda"
         try:
-            buffer = torch.empty(self._piece_bytes, dtype=torch.uint8, pin_memory=on_gpu)
+            buffer = torch.empty(self._buffer_bytes, dtype=torch.uint8, pin_memory=on_gpu)
             with torch.cuda.stream(torch.cuda.Stream(self._device)) if on_gpu else nullcontext():
                 while not self._stopped:
                     with self._lock:
@@ -122,12 +132,18 @@ class Writer:
     def _write_piece(self, piece: _Piece, buffer: Tensor) -> None:
         source = piece.output.source
         size = source.dtype.itemsize
-        raw = buffer[: piece.length * size]
-        source.read_into(raw, (piece.output.first_element + piece.first) * size)
+        raw, first = buffer[: piece.length * size], piece.output.first_element + piece.first
+        if columns := piece.output.source_columns:
+            k = piece.output.shape[-1]
+            expert, row = divmod(first // k, columns)
+            start = (expert * k * columns + row) * size
+            source.read_runs_into(raw.view(k, -1), start, columns * size)
+        else:
+            source.read_into(raw, first * size)
         if piece.output.scale_name is None:
             results = [(raw, piece.first * size)]
         else:
-            data, scales = self._quantize(raw, source)
+            data, scales = self._quantize(raw, piece.output)
             results = [(data, piece.first), (scales, piece.first // BLOCK)]
         with piece.file.open("r+b") as file:
             for (content, within), offset in zip(results, piece.offsets, strict=True):
@@ -136,10 +152,13 @@ class Writer:
         with self._lock:
             self._advance(len(raw))
 
-    def _quantize(self, raw: Tensor, source: Entry) -> tuple[Tensor, Tensor]:
+    def _quantize(self, raw: Tensor, output: Output) -> tuple[Tensor, Tensor]:
         """The results replace the input in its buffer, which is pinned."""
         # Plain torch on the GPU too: files are the bottleneck, and it needs no compiling.
+        source = output.source
         values = raw.view(source.dtype).to(self._device, non_blocking=True)
+        if output.source_columns:
+            values = values.view(output.shape[-1], -1).t().flatten()
         q = reference.quantize(values, self._rounding)
         data, scales, _ = raw.tensor_split([len(values), len(values) + len(q.scales)])
         data.copy_(q.data.view(torch.uint8), non_blocking=True)

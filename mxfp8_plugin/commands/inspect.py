@@ -5,25 +5,29 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from mxfp8_kernels import reference
+from mxfp8_kernels import folding, quantize, reference
 from mxfp8_kernels.formats import FLOAT_DTYPES, MXFP8, decode_rows
 from mxfp8_kernels.layouts import Rows
 from mxfp8_plugin.checkpoint import files
-from mxfp8_plugin.checkpoint.dialects.base import Dialect
+from mxfp8_plugin.checkpoint.completeness import check_whole
+from mxfp8_plugin.checkpoint.declaration import UNDECLARED
 from mxfp8_plugin.checkpoint.encoded import Encoded
 from mxfp8_plugin.checkpoint.files import CheckpointError
-from mxfp8_plugin.checkpoint.manifest import Manifest, Matrix, read_manifest
-from mxfp8_plugin.checkpoint.selection import reasons_to_keep
+from mxfp8_plugin.checkpoint.manifest import Manifest, Matrix, read_manifest, transposed_stacks
 from mxfp8_plugin.commands import console
-from mxfp8_plugin.layer_names import expert_slices
+from mxfp8_plugin.layer_names import expert_slices, served_as
+from mxfp8_plugin.patterns import Patterns
+from mxfp8_plugin.policy.rules import Decision, Reason
+from mxfp8_plugin.policy.stored import decide_layers
 from mxfp8_plugin.transfer import row_chunks
+from mxfp8_plugin.weights import largest_magnitude
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -63,8 +67,16 @@ class _Originals:
         manifest = read_manifest(files.locate(path))
         manifest.raise_faults()
         self._folder = manifest.folder
-        self._read = lru_cache(maxsize=2)(Matrix.read)
-        self._places = {n: (m, at) for m in manifest.matrices for n, at in _pieces(m)}
+        self._transposed = transposed_stacks(manifest.matrices)
+        self._read = lru_cache(maxsize=2)(self._read_turned)
+        self._places = {
+            name: (matrix, at)
+            for matrix in manifest.matrices
+            for name, at in _pieces(matrix, matrix.name in self._transposed)
+        }
+
+    def _read_turned(self, matrix: Matrix) -> Tensor:
+        return matrix.read().mT if matrix.name in self._transposed else matrix.read()
 
     def get(self, name: str, shape: torch.Size) -> Tensor:
         if name not in self._places:
@@ -76,45 +88,67 @@ class _Originals:
         return original
 
 
-def _pieces(matrix: Matrix) -> Iterator[tuple[str, Any]]:
+def _pieces(matrix: Matrix, transposed: bool = False) -> Iterator[tuple[str, Any]]:
     """Per-expert names and the index of each, or the matrix's own name and all of it."""
-    if slices := expert_slices(matrix.name, matrix.shape):
+    *experts, n, k = matrix.shape
+    if slices := expert_slices(matrix.name, (*experts, k, n) if transposed else matrix.shape):
         yield from ((part.name, (part.expert, part.rows)) for part in slices)
     else:
         yield matrix.name, slice(None)
 
 
-def _measure(
-    matrix: Matrix, originals: _Originals | None, device: torch.device
-) -> tuple[_Error, _Error]:
-    """The error that folding would add, and the error against the original."""
-    folding, against, stored = _Error(), _Error(), matrix.read()
-    k = matrix.shape[-1]
+@dataclass
+class _Measures:
+    folding: _Error = field(default_factory=_Error)
+    against: _Error = field(default_factory=_Error)
+    folding_loss: float = 0.0  # of the worst expert, in a stack
+
+
+def _measure(matrix: Matrix, originals: _Originals | None, device: torch.device) -> _Measures:
+    found, stored = _Measures(), matrix.read()
     for name, at in _pieces(matrix):
         piece = stored[at]
         assert isinstance(piece, Encoded)
         data, scales = piece.checked(device)
         original = originals.get(name, piece.shape).flatten(0, -2) if originals else None
+        errors, k = [], piece.shape[-1]
         for rows in row_chunks(len(data), k, device):
-            values = decode_rows(Rows(data[rows], scales[rows]))[:, :k]
+            values = decode_rows(Rows(data[rows], scales[rows]))
             if piece.packing == MXFP8:
-                folding.add(reference.quantize_rows(values).dequantize(), values)
+                folded = reference.quantize_rows(values).dequantize()
+                found.folding.add(folded, values)
+                errors.append(reference.block_errors(values, folded))
             if original is not None:
-                against.add(values, original[rows].to(device))
-    if not math.isfinite(against.total):
+                found.against.add(values[:, :k], original[rows].to(device))
+        if errors:
+            found.folding_loss = max(found.folding_loss, folding.loss(torch.cat(errors)))
+    if not math.isfinite(found.against.total):
         raise CheckpointError(f"the original of {matrix.name} holds NaN or Inf")
-    return folding, against
+    return found
 
 
-def _why_not(dialect: Dialect | None, module: str, serialized: bool) -> str:
-    """For a matrix that could have been quantized."""
-    if dialect is None:
-        return "not converted"
-    if not dialect.quantizes(module):
-        return "left out by the config"
-    if serialized:
-        return "stored unquantized, though the config does not list it"
-    return "stored unquantized, and quantized as it loads"
+def _loss_of_floats(matrix: Matrix, transposed: bool, device: torch.device) -> float | None:
+    """The folding loss of a matrix that a server would quantize. None if it holds NaN or Inf."""
+    stored, loss = matrix.read().mT if transposed else matrix.read(), 0.0
+    for _, at in _pieces(matrix, transposed):
+        piece = stored[at]
+        if not math.isfinite(largest_magnitude(piece)):
+            return None
+        n, k = piece.shape
+        chunks = (piece[rows].to(device) for rows in row_chunks(n, k, device))
+        errors = torch.cat([folding.row_errors(quantize(chunk)) for chunk in chunks])
+        loss = max(loss, folding.loss(errors))
+    return loss
+
+
+def _why_not(manifest: Manifest, matrix: Matrix, reason: Reason | None) -> str:
+    """For a matrix that is stored as floats."""
+    if reason is Reason.STORED:
+        listed = manifest.dialect is not None and not manifest.dialect.quantizes(matrix.module)
+        return Reason.CONFIG if listed else f"{reason}, though the config does not list it"
+    if reason is None and manifest.dialect is not None:
+        return "stored unquantized, and quantized as it loads"
+    return reason or "not converted"
 
 
 def _non_finite(entry: files.Entry) -> bool:
@@ -127,50 +161,86 @@ def _non_finite(entry: files.Entry) -> bool:
     )
 
 
-def _describe(manifest: Manifest) -> Iterator[tuple[Matrix, dict[str, Any]]]:
-    reasons = reasons_to_keep(manifest)
-    serialized = any(matrix.quantized for matrix in manifest.matrices)
-    for matrix in sorted(manifest.matrices, key=lambda matrix: matrix.name):
-        layer = {
-            "name": matrix.module,
-            "shape": matrix.shape,
-            "bytes": matrix.nbytes,
-            "quantized": matrix.quantized,
-        }
-        if matrix.quantized:
-            layer["format"] = str(matrix.packing)
-        else:
-            why_not = _why_not(manifest.dialect, matrix.module, serialized)
-            layer["reason"] = reasons.get(matrix.name, why_not)
-        yield matrix, layer
+def _decide(manifest: Manifest) -> dict[Matrix, Decision]:
+    try:
+        decisions = decide_layers(manifest, Patterns())
+    except ValueError as error:  # the config takes only part of a layer
+        manifest.faults.append(f"{manifest.folder}: {error}")
+        decisions = decide_layers(replace(manifest, dialect=None), Patterns())
+    in_order = sorted(manifest.matrices, key=lambda matrix: matrix.name)
+    return {matrix: decisions[served_as(matrix.module)] for matrix in in_order}
+
+
+def _describe(manifest: Manifest, matrix: Matrix, decision: Decision) -> dict[str, Any]:
+    layer = {
+        "name": matrix.module,
+        "shape": matrix.shape,
+        "bytes": matrix.nbytes,
+        "quantized": matrix.quantized,
+    }
+    if matrix.quantized:
+        return layer | {"format": str(matrix.packing)}
+    return layer | {"reason": str(_why_not(manifest, matrix, decision.reason))}
+
+
+def _notes(
+    manifest: Manifest, decisions: dict[Matrix, Decision], layers: dict[Matrix, dict[str, Any]]
+) -> Iterator[str]:
+    dialect = manifest.dialect
+    if dialect is not None and dialect.name == UNDECLARED:
+        yield "the weights are MXFP8, but no config says so, and other engines would misread them"
+    for matrix, decision in decisions.items():
+        name, listed = matrix.module, dialect is not None and not dialect.quantizes(matrix.module)
+        if matrix.quantized and not decision.quantized:
+            yield f"{name} is stored quantized, but is served in 16 bits ({decision.reason})"
+        elif matrix.quantized and matrix.packing == MXFP8 and listed:
+            yield f"{name} is stored as MXFP8, though the config leaves it out"
+        if (loss := layers[matrix].get("folding_loss", 0.0)) > folding.MAX_LOSS:
+            yield f"{name} is served in exact compute, never folded: {folding.describe(loss)}"
 
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
     device = console.chosen_device(args.device)
     manifest = read_manifest(files.locate(args.path))
     originals = _Originals(args.against) if args.against else None
-    dialect, faults, layers = manifest.dialect, manifest.faults, list(_describe(manifest))
-    quantized = {matrix: layer for matrix, layer in layers if matrix.quantized}
+    notes, decisions = check_whole(manifest), _decide(manifest)
+    dialect, faults = manifest.dialect, manifest.faults
+    layers = {matrix: _describe(manifest, matrix, decisions[matrix]) for matrix in decisions}
+    quantized = [matrix for matrix in layers if matrix.quantized]
     if originals and not quantized and not faults:
         raise ValueError(f"{args.path} has no quantized layer to compare --against another")
-    measured = {entry for matrix in quantized for entry in (matrix.weight, matrix.scales)}
-    total_bytes, folding = sum(entry.nbytes for entry in manifest.entries.values()), _Error()
+    transposed, unread = transposed_stacks(manifest.matrices), dict(manifest.entries)
+    total_bytes, folding_error = sum(entry.nbytes for entry in unread.values()), _Error()
     with console.progress("reading", total_bytes) as bar:
-        for matrix, layer in quantized.items():
-            try:
-                fold, against = _measure(matrix, originals, device)
-            except CheckpointError as error:
-                faults.append(str(error))
+        for matrix, layer in layers.items():
+            if matrix.scales is not None:
+                try:
+                    found = _measure(matrix, originals, device)
+                except CheckpointError as error:
+                    faults.append(str(error))
+                else:
+                    folding_error.merge(found.folding)
+                    layer |= {
+                        "folding_error": found.folding.overall,
+                        "folding_loss": found.folding_loss,
+                    }
+                    layer |= {"error": found.against.overall} if originals else {}
+                del unread[matrix.scales.name]
             else:
-                folding.merge(fold)
-                layer["folding_error"] = fold.overall
-                if originals:
-                    layer["error"] = against.overall
+                would_be = decisions[matrix].quantized and not faults
+                loss = (
+                    _loss_of_floats(matrix, matrix.name in transposed, device) if would_be else None
+                )
+                if loss is None:
+                    continue
+                layer["folding_loss"] = loss
+            del unread[matrix.weight.name]
             bar.update(matrix.nbytes)
-        for entry in (entry for entry in manifest.entries.values() if entry not in measured):
+        for entry in unread.values():
             if _non_finite(entry):
                 faults.append(f"{entry} holds NaN or Inf")
             bar.update(entry.nbytes)
+    manifest.check_unchanged()
     return {
         "path": str(manifest.folder),
         "dialect": dialect and dialect.name,
@@ -178,13 +248,10 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         "bytes": total_bytes,
         "quantized_bytes": sum(matrix.nbytes for matrix in quantized),
         "quantized_bytes_in_bf16": sum(2 * math.prod(matrix.shape) for matrix in quantized),
-        "folding_error": {"overall": folding.overall, "worst_row": folding.worst_row},
-        "layers": sorted((layer for _, layer in layers), key=lambda row: -row.get("error", -1.0)),
-        "notes": [
-            f"{matrix.module} is stored as MXFP8, though the config leaves it out"
-            for matrix in quantized
-            if dialect and matrix.packing == MXFP8 and not dialect.quantizes(matrix.module)
-        ],
+        "folding_error": {"overall": folding_error.overall, "worst_row": folding_error.worst_row},
+        "folding_loss": max((row.get("folding_loss", 0.0) for row in layers.values()), default=0.0),
+        "layers": sorted(layers.values(), key=lambda row: -row.get("error", -1.0)),
+        "notes": [*notes, *_notes(manifest, decisions, layers)],
         "faults": faults,
     }
 
@@ -202,6 +269,9 @@ def _render_totals(report: dict[str, Any]) -> str:
         names = " and ".join(formats)
         lines.append(f"In {names}: {console.size(now)}, which is {console.size(before)} in bf16")
         lines.append(f"Error that folding would add: {overall:.1e}, {worst:.1e} in the worst row")
+    if any("folding_loss" in layer for layer in report["layers"]):
+        loss, bound = report["folding_loss"], folding.MAX_LOSS
+        lines.append(f"Folding loss of the worst layer: {loss:.1e} (the bound is {bound:.0e})")
     return "\n".join(lines)
 
 

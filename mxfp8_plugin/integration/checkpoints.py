@@ -3,6 +3,7 @@
 import codecs
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,9 @@ from huggingface_hub.errors import HFValidationError
 
 from mxfp8_kernels.formats import E4M3
 from mxfp8_plugin.checkpoint import files
-from mxfp8_plugin.checkpoint.dialects import SIDE_FILE, inline_config, read_dialect
-from mxfp8_plugin.checkpoint.dialects.base import Fields, MixedFormatsError
+from mxfp8_plugin.checkpoint.declaration import declared_dialect
+from mxfp8_plugin.checkpoint.dialects import inline_configs
+from mxfp8_plugin.checkpoint.dialects.base import Dialect, Fields, MixedFormatsError
 from mxfp8_plugin.checkpoint.manifest import Manifest, Matrix, read_tensors
 from mxfp8_plugin.checkpoint.storage import MX_BLOCK
 from mxfp8_plugin.integration import compat
@@ -41,7 +43,7 @@ def _read_config_file(original: Callable[[Any], Any], json_file: Any) -> Any:
         return original(clean.name)
 
 
-def _declarations(model_config: Any) -> tuple[Fields, Path | None]:
+def _declarations(model_config: Any) -> Fields:
     """From the parsed config, not the file: launchers add to it with --json-model-override-args."""
 
     def blocks(config: Any) -> dict[str, Any]:
@@ -50,33 +52,36 @@ def _declarations(model_config: Any) -> tuple[Fields, Path | None]:
 
     model, hf_config = model_config.model_path, model_config.hf_config
     config = {**blocks(hf_config), "text_config": blocks(getattr(hf_config, "text_config", None))}
-    inline = inline_config(Fields(config, f"{model}/config.json"))
-    return inline, _local_file(model_config, SIDE_FILE)
+    return Fields(config, f"{model}/config.json")
 
 
-def _local_file(model_config: Any, name: str) -> Path | None:
-    model = model_config.model_path
-    if Path(model).exists():
-        return Path(model) / name
-    try:
-        cached = try_to_load_from_cache(model, name, revision=model_config.revision)
-    except HFValidationError:  # a URL, or another of SGLang's remote sources
-        return None
-    return Path(cached) if isinstance(cached, str) else None
+def _dialect(model_config: Any) -> Dialect | None:
+    return declared_dialect(_declarations(model_config), local_folder(model_config))
 
 
 def local_folder(model_config: Any) -> Path | None:
-    config_file = _local_file(model_config, "config.json")
-    return config_file and config_file.parent
+    """The checkpoint's folder, or its place in the hub's cache, which may not hold all of it."""
+    model = model_config.model_path
+    if Path(model).exists():
+        return Path(model)
+    try:
+        cached = try_to_load_from_cache(model, "config.json", revision=model_config.revision)
+    except HFValidationError:  # a URL, or another of SGLang's remote sources
+        return None
+    return Path(cached).parent if isinstance(cached, str) else None
+
+
+def _was_asked(model_config: Any) -> bool:
+    return model_config.quantization is not None and not model_config.is_draft_model
 
 
 def _is_ours(model_config: Any) -> bool:
     """A fault in a config is ours to report if MXFP8 is named, or nobody could read it."""
-    asked = model_config.quantization is not None and not model_config.is_draft_model
-    inline, side_file = _declarations(model_config)
+    asked = _was_asked(model_config)
     try:
-        dialect = read_dialect(inline, side_file)
+        dialect = _dialect(model_config)
     except files.CheckpointError as error:
+        inline = inline_configs(_declarations(model_config))[0]
         named = (str(inline.values.get(key)).lower() for key in _FORMAT_KEYS)
         says_mxfp8 = any(name.startswith("mxfp8") for name in named)
         if asked or says_mxfp8 or isinstance(error, MixedFormatsError | files.MalformedJsonError):
@@ -89,10 +94,26 @@ def _parse_quantization(original: Callable[[Any], Any], model_config: Any) -> An
     if (model_config.quantization or "mxfp8").lower() != "mxfp8":
         return original(model_config)
     if not _is_ours(model_config):
-        stock = original(model_config)
-        if stock is None or not _is_ours(model_config):  # it may just have fetched the side file
+        stock = original(model_config)  # which may fetch the side file
+        is_stale = stock is not None and _was_asked(model_config)  # or `_is_ours` would have raised
+        if not _is_ours(model_config) and not is_stale:
+            model_config.mxfp8_may_be_ours = not Path(model_config.model_path).exists()
             return stock
     return {"quant_method": "mxfp8"}
+
+
+def check_not_ours(model_config: Any) -> None:
+    """Once its weights are downloaded, their headers may show MXFP8 that no config declared."""
+    folder = local_folder(model_config) if vars(model_config).get("mxfp8_may_be_ours") else None
+    if folder is None or model_config.quantization == "mxfp8":
+        return
+    with suppress(files.CheckpointError):
+        dialect = _dialect(model_config)
+        if dialect is not None and dialect.block == MX_BLOCK:
+            raise RuntimeError(
+                f"{model_config.model_path} holds MXFP8, though its config.json does not say so. "
+                "Start again, now that it is downloaded, or pass --quantization mxfp8"
+            )
 
 
 def is_sharded(load_config: Any) -> bool:
@@ -117,25 +138,27 @@ def _read_shard(manifest: Manifest, pattern: str) -> None:
 
 
 def read_checkpoint(model_config: Any, load_config: Any) -> Manifest:
-    """The dialect, and the headers if SGLang is going to read them. Raises CheckpointError."""
-    dialect = read_dialect(*_declarations(model_config))
-    manifest = Manifest(Path(model_config.model_path), dialect)
-    if is_sharded(load_config):
-        manifest.folder = files.locate(
-            model_config.model_path, model_config.revision, load_config.download_dir
-        )
-        _read_shard(manifest, compat.shard_files(load_config))
-        return manifest
+    """The dialect, and the headers if there are any to go by. Raises CheckpointError."""
     load_format = getattr(load_config.load_format, "value", None)
-    if dialect is None:
-        # Nothing hangs on the headers, so they are checked only where that is free.
-        wanted = load_format in _PLAIN_LOAD_FORMATS and any(manifest.folder.glob("*.safetensors"))
+    folder = local_folder(model_config)
+    is_here = folder is not None and any(folder.glob("*.safetensors"))
+    dialect = _dialect(model_config)
+    if load_format == "dummy":
+        # The layers should be those that a reload from this folder would fill.
+        manifest = Manifest(folder or Path(), dialect)
+        if is_here:
+            read_tensors(manifest)
+        return Manifest(manifest.folder, dialect) if manifest.faults else manifest
+    is_local = Path(model_config.model_path).exists()
+    # Without a dialect nothing hangs on the headers, so they are read here only if that is free.
+    is_free = is_local and is_here and load_format in _PLAIN_LOAD_FORMATS
+    if dialect is None and not is_free and not is_sharded(load_config):
+        return Manifest(Path(model_config.model_path))
+    folder = files.locate(model_config.model_path, model_config.revision, load_config.download_dir)
+    manifest = Manifest(folder, declared_dialect(_declarations(model_config), folder))
+    if is_sharded(load_config):
+        _read_shard(manifest, compat.shard_files(load_config))
     else:
-        wanted = load_format != "dummy"
-    if wanted:
-        manifest.folder = files.locate(
-            model_config.model_path, model_config.revision, load_config.download_dir
-        )
         read_tensors(manifest)
         manifest.raise_faults()
     return manifest

@@ -14,6 +14,7 @@ KNOWN_VERSIONS = ("0.5.23", "1.0.1")
 _FP8_KERNELS = "sglang.kernels.ops.quantization.fp8_kernel"
 _UPDATER = ".model_executor.model_runner_components.weight_updater"
 _LATENT = ".models.deepseek_common.attention_backend_handler"
+_CONTROL = ".managers.tokenizer_control_mixin:TokenizerControlMixin"
 _UPDATES = ".managers.scheduler_components.weight_updater:SchedulerWeightUpdaterManager"
 
 # A module that starts with a dot is in sglang.srt.
@@ -54,10 +55,22 @@ NAMES = {
     "from_tensor": f"{_UPDATES}.update_weights_from_tensor",
     "from_distributed": f"{_UPDATES}.update_weights_from_distributed",
     "from_ipc": f"{_UPDATES}.update_weights_from_ipc",
+    "begin_update": f"{_UPDATES}.begin_weight_update",
     "end_update": f"{_UPDATES}.end_weight_update",
     "resume_memory": f"{_UPDATES}.resume_memory_occupation",
     "check_weights": f"{_UPDATES}.check_weights",
     "updated_runners": f"{_UPDATES}._select_runners",
+    "queue_request": ".managers.scheduler:Scheduler._add_request_to_queue",
+    "continue_generation": ".managers.scheduler:Scheduler.continue_generation",
+    "prepare_abort": ".disaggregation.utils:prepare_abort",
+    "session_call": f"{_CONTROL}._weight_update_session_call",
+    "set_weight_version": f"{_CONTROL}.update_weight_version",
+    "send_disk_update": ".managers.tokenizer_manager:TokenizerManager.update_weights_from_disk",
+    "send_tensors": f"{_CONTROL}.update_weights_from_tensor",
+    "send_broadcast": f"{_CONTROL}.update_weights_from_distributed",
+    "send_ipc_update": f"{_CONTROL}.update_weights_from_ipc",
+    "weights_iterator": ".model_loader.loader:DefaultModelLoader._get_weights_iterator",
+    "choose_weight_files": ".model_loader.loader:filter_duplicate_safetensors_files",
     "deterministic_attention": ".arg_groups.choices:DETERMINISTIC_ATTENTION_BACKEND_CHOICES",
     "make_batch_invariant": (
         ".model_executor.model_runner:ModelRunner.maybe_enable_batch_invariant_mode"
@@ -79,10 +92,12 @@ if not sglang.__version__.startswith("0.5.23"):
 
 # Attributes that instances get as they are made, and that we read or set, by their class.
 ATTRIBUTES = {
-    _UPDATES: "tp_worker tp_cpu_group offload_tags memory_saver_adapter",
+    _UPDATES: "tp_worker tp_cpu_group offload_tags memory_saver_adapter scheduler",
     f"{_UPDATER}:WeightUpdater": "_model_update_group custom_weight_loaders",
     ".model_executor.model_runner:ModelRunner": "model model_config kv_cache_dtype weight_updater",
-    ".configs.model_config:ModelConfig": "hf_config is_draft_model model_path quantization",
+    ".configs.model_config:ModelConfig": (
+        "hf_config is_draft_model is_generation model_path quantization"
+    ),
     ".layers.linear:LinearBase": "input_size output_size params_dtype quant_method",
     ".layers.linear:ColumnParallelLinear": "use_presharded_weights",
     ".layers.linear:MergedColumnParallelLinear": "output_sizes",
@@ -165,6 +180,14 @@ def requested_backends() -> dict[str, str]:
 def update_group(updater: Any, name: str) -> Any:
     """The process group that a trainer set up under this name, or None."""
     return updater._model_update_group.get(name)
+
+
+def retire_request(scheduler: Any, request: Any) -> None:
+    """Send the reply of a request that was aborted before it was queued."""
+    if hasattr(scheduler, "request_retirer"):
+        scheduler.request_retirer.retire_unadmitted(request)
+    else:
+        scheduler.retire_unadmitted_request(request)
 
 
 def worker_flags() -> Any:

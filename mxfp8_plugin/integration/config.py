@@ -13,12 +13,17 @@ from mxfp8_kernels import device, self_check, tuning, weight_only
 from mxfp8_kernels.backends.selection import GPU_BACKENDS, Plan, select
 from mxfp8_kernels.formats import MXFP8, Packing
 from mxfp8_plugin import layer_names
-from mxfp8_plugin.checkpoint.manifest import Manifest
+from mxfp8_plugin.checkpoint.arrangement import Arrangement
+from mxfp8_plugin.checkpoint.manifest import Manifest, read_manifest
+from mxfp8_plugin.checkpoint.model_facts import ModelFacts
 from mxfp8_plugin.checkpoint.stream import WeightStream
-from mxfp8_plugin.coverage import UNKNOWN, Coverage
 from mxfp8_plugin.integration import checkpoints, compat
+from mxfp8_plugin.policy.coverage import Coverage
+from mxfp8_plugin.policy.rules import Decision, Layer, Policy, Reason
 from mxfp8_plugin.settings import read_settings
 from mxfp8_plugin.update.architecture import Architecture
+from mxfp8_plugin.update.ledger import Ledger
+from mxfp8_plugin.update.writes import Needs
 
 logger = logging.getLogger(__name__)
 
@@ -44,9 +49,10 @@ class Mxfp8Config(Fp8Config):
         self.settings = read_settings()
         tuning.use_tables(self.settings.tiles)
         self.compute = self.settings.compute
-        self.coverage = Coverage(self.settings.ignore)
+        self.coverage = Coverage(Policy(ignore=self.settings.ignore, online=True))
         self.stream = WeightStream()
         self.architecture = Architecture()
+        self.needs, self.ledger = Needs(), Ledger()
         self.unpadded_sizes: set[int] = set()
         self.source, self.loaded = "quantized at load", False
         self.dtype = torch.bfloat16
@@ -82,20 +88,25 @@ class Mxfp8Config(Fp8Config):
             hf_config = model_config.hf_config.to_dict()
             whole = not checkpoints.is_sharded(load_config)
             folder = checkpoints.local_folder(model_config) if whole else None
-            self.architecture = Architecture.read(hf_config, folder)
-            self._use_checkpoint(manifest, hf_config, model_config.is_draft_model and whole)
+            self.architecture = Architecture.of(
+                hf_config, read_manifest(folder) if folder else None
+            )
+            self._use_checkpoint(manifest, hf_config, model_config.is_draft_model, whole)
             self._has_read = True
         return self._has_read
 
     def _use_checkpoint(
-        self, manifest: Manifest, model_config: Mapping[str, Any], is_draft: bool
+        self, manifest: Manifest, model_config: Mapping[str, Any], is_draft: bool, whole: bool
     ) -> None:
         def rename(name: str) -> str:
             renamed = self._name_mapper.apply_list([name]) if self._name_mapper else []
             return next(iter(renamed), name)
 
-        dialect, depth = manifest.dialect, self.architecture.depth if is_draft else None
-        self.coverage = Coverage(self.settings.ignore, dialect, manifest.matrices, rename, depth)
+        dialect, facts = manifest.dialect, ModelFacts.of(model_config)
+        policy = Policy(facts, self.settings.ignore, dialect, online=True, is_draft=is_draft)
+        depth = self.architecture.depth if is_draft and whole else None
+        self.coverage = Coverage(policy, manifest.matrices, rename, depth)
+        self.stream.arrangement = Arrangement(self.architecture.config)
         self.unpadded_sizes = set(_intermediate_sizes(model_config))
         self.stream.labels = manifest.labels()
         if self.coverage.serialized:
@@ -151,19 +162,18 @@ class Mxfp8Config(Fp8Config):
                 ) from None
             logger.info("mxfp8 backend %s passed its self-check for %s layers", plan.backend, kind)
 
-    def why_not(self, layer: Any, name: str) -> str | None:
-        """Why a linear or MoE layer of this name stays unquantized."""
+    def decide(self, layer: Any, name: str, name_is_whole: bool = True) -> Decision:
+        """Whether a linear or MoE layer of this name is quantized."""
+        shapes = []
         if hasattr(layer, "num_fused_shared_experts"):
             routed = layer.num_experts - layer.num_fused_shared_experts
-            return self.coverage.why_not(name, layer_names.expert_parts(name, routed))
-        if layer_names.is_absorbed(name):
-            return "absorbed into latent attention"
-        if layer_names.is_router_or_head(name):
-            return "as routers or heads"
-        if layer_names.is_separate_expert(name):
-            return "as experts whose weights the model reads by itself"
-        parts = layer_names.linear_parts(name, self.packed_modules_mapping)
-        return self.coverage.why_not(name, parts)
+            parts = layer_names.expert_parts(name, routed)
+        elif layer_names.is_separate_expert(name):
+            return Decision(Reason.OWN_EXPERTS)
+        else:
+            parts = layer_names.linear_parts(name, self.packed_modules_mapping)
+            shapes = [(layer.output_size, layer.input_size)]
+        return self.coverage.decide(Layer(name, parts, shapes, name_is_whole=name_is_whole))
 
     def get_quant_method(self, layer: nn.Module, prefix: str) -> Any:
         from sglang.srt.layers.linear import LinearBase
@@ -178,8 +188,8 @@ class Mxfp8Config(Fp8Config):
             return Fp8KVCacheMethod(self)
         if not isinstance(layer, FusedMoE | LinearBase):
             return None
-        is_moe, reason = isinstance(layer, FusedMoE), self.why_not(layer, prefix)
-        if reason is None or reason == UNKNOWN:
+        is_moe, reason = isinstance(layer, FusedMoE), self.decide(layer, prefix, False).reason
+        if reason is None:
             return (Mxfp8MoEMethod if is_moe else Mxfp8LinearMethod)(self, prefix)
         mark_left_out(layer, reason)
         return None if is_moe else plain_method(self)

@@ -12,10 +12,10 @@ from mxfp8_kernels import linear, warm_up
 from mxfp8_kernels.formats import BLOCK
 from mxfp8_plugin.chains import Chain
 from mxfp8_plugin.checkpoint.encoded import Encoded
-from mxfp8_plugin.coverage import STORED_UNQUANTIZED
 from mxfp8_plugin.integration.method import Mxfp8Method, Planner, mark_left_out
 from mxfp8_plugin.integration.parameters import Shard
 from mxfp8_plugin.integration.shapes import check_shape, linear_shape, shard_of
+from mxfp8_plugin.policy.rules import Reason
 from mxfp8_plugin.update.rehearsal import current_rehearsal
 
 
@@ -58,7 +58,7 @@ class Mxfp8LinearMethod(Mxfp8Method, LinearMethodBase):
         def load(param: nn.Parameter, loaded_weight: Tensor, *args: Any, **kwargs: Any) -> None:
             with self._lock:
                 if self.follows_first_tensor and not isinstance(loaded_weight, Encoded):
-                    self.hand_back(layer, STORED_UNQUANTIZED)
+                    self.hand_back(layer, Reason.STORED)
                 self.follows_first_tensor = False
             which = shard_of(args, kwargs)
             expected = linear_shape(layer, which)
@@ -78,7 +78,7 @@ class Mxfp8LinearMethod(Mxfp8Method, LinearMethodBase):
         self._create(layer, "weight", (sum(output_partition_sizes), input_size_per_partition), load)
         vars(layer.weight).update(output_dim=0, input_dim=1)  # models' loading code looks at these
 
-    def hand_back(self, layer: Any, reason: str) -> None:
+    def hand_back(self, layer: Any, reason: Reason) -> None:
         """Leave a layer unquantized after all, before anything is loaded into it."""
         self.weights.pop().release(layer.params_dtype)
         layer.quant_method = plain_method(self.quant_config)

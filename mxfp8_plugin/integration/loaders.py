@@ -5,13 +5,14 @@ from typing import Any
 
 import torch
 
-from mxfp8_plugin.integration import compat
+from mxfp8_plugin.integration import checkpoints, compat
 
 
 def install() -> None:
     if compat.is_imported("quant_config"):  # if not, this process is no worker
         compat.wrap("quant_config", _quant_config)
         compat.wrap("load_sharded", _load_sharded)
+        compat.wrap("weights_iterator", _weights_iterator)
 
 
 def _quant_config(original: Callable[..., Any], model_config: Any, load_config: Any) -> Any:
@@ -19,6 +20,13 @@ def _quant_config(original: Callable[..., Any], model_config: Any, load_config: 
     if config is not None and config.get_name() == "mxfp8":
         config.origin = model_config, load_config
     return config
+
+
+def _weights_iterator(original: Callable[..., Any], loader: Any, source: Any, **rest: Any) -> Any:
+    weights = original(loader, source, **rest)  # which downloads them
+    if source.model_config is not None:
+        checkpoints.check_not_ours(source.model_config)
+    return weights
 
 
 def _load_sharded(

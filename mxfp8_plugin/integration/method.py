@@ -10,9 +10,10 @@ from torch import nn
 from mxfp8_kernels.backends.selection import Plan
 from mxfp8_kernels.formats import MXFP8, Packing
 from mxfp8_plugin.checkpoint.stream import WeightStream
-from mxfp8_plugin.coverage import Coverage
 from mxfp8_plugin.integration.parameters import QuantizedWeight
 from mxfp8_plugin.integration.transaction import current_transaction
+from mxfp8_plugin.policy.coverage import Coverage
+from mxfp8_plugin.policy.rules import Reason
 from mxfp8_plugin.update.architecture import Architecture
 
 logger = logging.getLogger(__name__)
@@ -28,7 +29,7 @@ class Planner(Protocol):
         """How such weights are served. Raises ValueError if they cannot be."""
 
 
-def mark_left_out(layer: nn.Module, reason: str) -> None:
+def mark_left_out(layer: nn.Module, reason: Reason) -> None:
     """For the log line, which is written from the finished model."""
     vars(layer)["mxfp8_left_out"] = reason
 
@@ -58,7 +59,7 @@ class Mxfp8Method:
 
     def _leave_unquantized(self, layer: Any, method: Any, *args: Any, **kwargs: Any) -> None:
         """Hand the layer over. Its shard's size is not known before `create_weights`."""
-        mark_left_out(layer, "whose K per rank is no multiple of 32")
+        mark_left_out(layer, Reason.K_PER_RANK)
         layer.quant_method = method
         method.create_weights(layer, *args, **kwargs)
 
@@ -78,7 +79,11 @@ class Mxfp8Method:
                     f"{self.name} is quantized, but the model replaces or casts its weight. "
                     "MXFP8_IGNORE can leave it unquantized"
                 )
-            weight.live.check_complete(self.name)
+            if place := weight.live.first_unwritten():
+                raise ValueError(
+                    f"{self.name} got no weights, from {place}. Either the checkpoint lacks them, "
+                    "or this model or --load-format writes past the layer's weight loader"
+                )
         at_start, self._started = not self._started, True
         got_floats = any(weight.got_floats for weight in self.weights)
         if at_start and got_floats and self.quant_config.coverage.serialized:

@@ -8,17 +8,21 @@ import torch
 from torch import Tensor, nn
 
 from mxfp8_plugin.integration import (
+    admission,
     compat,
+    heads,
     kv_scales,
     lora,
     review,
     sharded_state,
     shared_experts,
+    start_up,
     update_routes,
 )
 from mxfp8_plugin.integration.transaction import current_transaction
 from mxfp8_plugin.layer_names import served_as
 from mxfp8_plugin.update.rehearsal import PackedGuard
+from mxfp8_plugin.update.writes import Needs
 
 NamedTensors = Iterable[tuple[str, Tensor]]
 
@@ -32,7 +36,9 @@ def install() -> None:
     compat.wrap("load_weights_directly", _load_weights_directly)
     compat.wrap("load_model", _load_model)
     compat.wrap("save_sharded", _save_sharded, static=True)
+    admission.install()
     lora.install()
+    start_up.install()
     shared_experts.install()
     update_routes.install()
 
@@ -53,18 +59,24 @@ def _build_model(
     model_config: Any,
     load_config: Any,
     quant_config: Any = None,
-) -> nn.Module:
+) -> Any:
     if quant_config is None or quant_config.get_name() != "mxfp8":
         return original(model_config, load_config, quant_config)
     quant_config.origin = model_config, load_config
     quant_config.read_checkpoint()
     quant_config.check_device(model_config.dtype)
-    model = original(model_config, load_config, quant_config)
+    model: Any = original(model_config, load_config, quant_config)
     review.review(model, quant_config)
     compat.make_compilable(model)
+    is_draft, load = model_config.is_draft_model, model.load_weights
+    unused = heads.unused(model, model_config)
+    quant_config.needs = Needs(quant_config.architecture.config, unused, is_draft)
+    quant_config.kv_scales = kv_scales.KvScales(model, is_draft)
+    if quant_config.stream.arrangement.facts.ties_head and not unused:
+        load = heads.with_tied_head(model, load)
     vars(model).update(
         mxfp8_config=quant_config,
-        mxfp8_load_plain=partial(_load_plain, model, model.load_weights),
+        mxfp8_load_plain=partial(_load_plain, quant_config.kv_scales, load),
         load_weights=partial(_load_weights, model),
     )
     if hasattr(model, "get_weights_by_name"):
@@ -78,6 +90,9 @@ def _load_model(original: Callable[..., Any], runner: Any, *args: Any, **kwargs:
     config = getattr(runner.model, "mxfp8_config", None)
     if config is not None and not config.loaded:
         raise ValueError("this --load-format writes past the weight loaders that mxfp8 needs")
+    if config is not None:
+        flag = compat.worker_flags().kv_cache_dtype
+        config.kv_scales.settle_cache_type(runner.model, config, flag)
     if config is not None and (kind := config.device.kind) != "cpu":
         gpu = torch.get_device_module(kind)
         gpu.synchronize()  # a GEMM starts on its weights before the kernels ahead have ended
@@ -95,13 +110,18 @@ def _load_weights(model: Any, weights: NamedTensors, *args: Any, **kwargs: Any) 
 
     if transaction := current_transaction.get():
         return transaction.load(model, weights, load)
-    result = load(model.mxfp8_config.stream.translate(weights))
-    review.after_loading(model, model.mxfp8_config)
+    config = model.mxfp8_config
+    if config.loaded:
+        return load(config.stream.translate(weights))
+    result = start_up.load(model, weights, load)
+    review.after_loading(model, config)
     return result
 
 
-def _load_plain(model: Any, original: Any, weights: NamedTensors, *args: Any, **kwargs: Any) -> Any:
-    return original(kv_scales.take(model, weights), *args, **kwargs)
+def _load_plain(
+    scales: kv_scales.KvScales, original: Any, weights: NamedTensors, *args: Any, **kwargs: Any
+) -> Any:
+    return original(scales.take(weights), *args, **kwargs)
 
 
 def _save_sharded(original: Callable[..., None], model: Any, *args: Any, **kwargs: Any) -> None:

@@ -51,6 +51,7 @@ class QuantizedWeight:
     ) -> None:
         self._layer, self._plan, self._shape = layer, plan, shape
         self._loader, self._unpadded_sizes = loader, unpadded_sizes
+        self.name = name
         self._names = name, f"{name}_mxfp8"
         self._arrived: dict[str, torch.Size] = {}
         self.got_floats = self.is_unfolded = False
@@ -62,9 +63,9 @@ class QuantizedWeight:
         self.live = LiveWeight(self.packed, packing, self._unfold)
 
     def is_as_made(self) -> bool:
-        """Whether the model has left the parameters their loader, and has not cast them."""
+        """Whether the parameters still load through our loader, and the model has cast none."""
         packed = self.packed()
-        ours = getattr(packed.data, "weight_loader", None) is self._loader
+        ours = _leads_to(getattr(packed.data, "weight_loader", None), self._loader)
         return ours and (packed.data.dtype, packed.scales.dtype) == self._dtypes
 
     def release(self, dtype: torch.dtype) -> None:
@@ -123,6 +124,12 @@ class QuantizedWeight:
             self.live.receive(name, *piece, checked=rehearsed.get())
             self.got_floats = self.got_floats or not _was_mxfp8(piece.values)
         self._arrived[shard.name] = loaded_weight.shape
+
+
+def _leads_to(loader: Any, ours: Callable[..., None]) -> bool:
+    """Some models wrap a loader in one that first cuts the tensor into the layer's shards."""
+    cells = getattr(loader, "__closure__", None) or ()
+    return loader is ours or any(cell.cell_contents is ours for cell in cells)
 
 
 def _was_mxfp8(values: Tensor) -> bool:

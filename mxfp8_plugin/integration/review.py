@@ -20,13 +20,14 @@ from mxfp8_kernels.backends.selection import Plan
 from mxfp8_kernels.formats import MXFP8
 from mxfp8_plugin import seal
 from mxfp8_plugin.chains import FusedNorm
-from mxfp8_plugin.coverage import UNKNOWN
-from mxfp8_plugin.integration import compat, fusion
+from mxfp8_plugin.checkpoint.arrangement import Arrangement, joined_parts
+from mxfp8_plugin.integration import compat, fusion, kv_scales
 from mxfp8_plugin.integration.linear import Mxfp8LinearMethod
 from mxfp8_plugin.integration.method import Mxfp8Method
 from mxfp8_plugin.integration.moe import Mxfp8MoEMethod
 from mxfp8_plugin.integration.moe_options import UnsupportedOption, check_stock_cpu_runner
 from mxfp8_plugin.layer_names import is_separate_expert
+from mxfp8_plugin.policy.rules import Reason
 from mxfp8_plugin.summary import Summary
 
 logger = logging.getLogger(__name__)
@@ -36,13 +37,6 @@ def quantized_layers(model: nn.Module) -> Iterator[tuple[str, nn.Module, Mxfp8Me
     for name, layer in model.named_modules():
         if isinstance(method := vars(layer).get("quant_method"), Mxfp8Method):
             yield name, layer, method
-
-
-def _decoded_experts(model: nn.Module, config: Any) -> Iterator[tuple[str, torch.Tensor]]:
-    """Experts that we leave unquantized get tensors that we renamed, which a model may skip."""
-    for name, layer in model.named_modules() if config.coverage.serialized else ():
-        if isinstance(layer, FusedMoE) and "mxfp8_left_out" in vars(layer):
-            yield from ((name, layer.w13_weight), (name, layer.w2_weight))
 
 
 def _review_experts(model: nn.Module, config: Any) -> None:
@@ -71,25 +65,23 @@ def _review_experts(model: nn.Module, config: Any) -> None:
 def review(model: nn.Module, config: Any) -> None:
     seal.check_unshared(model)
     for name, layer, method in quantized_layers(model):
-        method.name, reason = name, config.why_not(layer, name)
+        method.name, (reason, is_final) = name, config.decide(layer, name)
         if not isinstance(method, Mxfp8LinearMethod) or is_separate_expert(name):
-            if reason not in (None, UNKNOWN):
+            if reason is not None:
                 raise ValueError(
                     f"{name} must stay unquantized ({reason}), but the model builds it under "
                     "another name. Serve this model without mxfp8"
                 )
         elif not method.weights[0].is_as_made():
-            method.hand_back(layer, "that the model loads by itself")
-        elif reason == UNKNOWN:
-            method.follows_first_tensor = True
+            method.hand_back(layer, Reason.OWN_LOADER)
         elif reason is not None:
             method.hand_back(layer, reason)
+        else:
+            method.follows_first_tensor = not is_final
     _review_experts(model, config)
     for name, layer, _ in quantized_layers(model):
         seal.seal(layer, name)
-    for _, weight in _decoded_experts(model, config):
-        weight.data[:, 0, 0] = torch.nan  # until the expert is loaded
-    if config.kv_cache_quant_algo is not None:
+    if config.kv_cache_quant_algo or any(map(kv_scales.is_scale, config.architecture.shapes)):
         for layer in model.modules():  # some models build attention without the config
             if isinstance(layer, RadixAttention) and layer.quant_method is None:
                 layer.quant_method = Fp8KVCacheMethod(config)
@@ -117,17 +109,17 @@ def summarize(model: nn.Module) -> Summary:
 
 
 def after_loading(model: nn.Module, config: Any) -> None:
-    """The first time, check what no method of ours watches, fuse, and log how."""
+    """The first time, get ready for updates, fuse, and log how."""
     if config.loaded:
         return
     config.loaded = True
-    config.architecture.parameters = {name for name, _ in model.named_parameters()}
-    for name, weight in _decoded_experts(model, config):
-        if weight[:, 0, 0].isnan().any():
-            raise ValueError(
-                f"{name} got no weights for an expert: the checkpoint lacks them, or the model "
-                "does not know their names"
-            )
+    architecture = config.architecture
+    architecture.parameters = {name for name, _ in model.named_parameters()}
+    joined = joined_parts(architecture.parameters)
+    config.stream.arrangement = Arrangement(architecture.config, architecture.shapes, joined)
+    for _, _, method in quantized_layers(model):
+        if isinstance(method, Mxfp8LinearMethod):
+            method.follows_first_tensor = False  # after a dummy start no tensor has come
     for _, layer, _ in quantized_layers(model) if compat.swaps_parameters() else ():
         seal.unseal(layer)
     unfused = _why_unfused(model, config)

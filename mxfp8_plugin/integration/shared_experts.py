@@ -6,8 +6,8 @@ from typing import Any
 
 from mxfp8_kernels.formats import MXFP8
 from mxfp8_plugin import layer_names
-from mxfp8_plugin.coverage import UNKNOWN
 from mxfp8_plugin.integration import compat
+from mxfp8_plugin.policy.rules import Layer
 
 _SHARED = re.compile(r"(.*)\.(shared_experts?)\.\w+_proj\b")
 
@@ -43,8 +43,7 @@ def _served_alike(config: Any) -> bool:
         layers = {f"{block}.experts": layer_names.expert_parts(f"{block}.experts", 1)}
         for name in (f"{block}.{shared}.gate_up_proj", f"{block}.{shared}.down_proj"):
             layers[name] = layer_names.linear_parts(name, {})
-        reasons = [config.coverage.why_not(*layer) for layer in layers.items()]
-        if len({reason in (None, UNKNOWN) for reason in reasons}) > 1:
+        if len({config.coverage.decide(Layer(*layer)).quantized for layer in layers.items()}) > 1:
             return False
         if config.coverage.packing(f"{block}.experts") != MXFP8:
             return False

@@ -10,18 +10,17 @@ import torch
 from sglang.srt.managers import io_struct
 
 from mxfp8_plugin.checkpoint import files
+from mxfp8_plugin.checkpoint.completeness import some
 from mxfp8_plugin.checkpoint.mapped import MappedCheckpoint
 from mxfp8_plugin.checkpoint.stream import WeightStream
-from mxfp8_plugin.integration import compat, kv_scales
+from mxfp8_plugin.integration import compat, kv_scales, sessions
 from mxfp8_plugin.integration.transaction import (
     Refused,
     Torn,
     Transaction,
-    Vote,
     compare,
     current_transaction,
     describe,
-    some,
 )
 from mxfp8_plugin.update.rehearsal import PackedGuard
 
@@ -45,6 +44,7 @@ def install() -> None:
         "from_tensor": _from_tensor,
         "from_distributed": _from_distributed,
         "from_ipc": _from_ipc,
+        "begin_update": _begin_update,
         "end_update": _end_update,
         "resume_memory": _resume_memory,
         "check_weights": _check_weights,
@@ -87,13 +87,13 @@ def _transact(
     manager: Any, transaction: Transaction, reply_type: Any, handle: Callable[[], Any]
 ) -> Any:
     """`handle()`'s reply, or a refusal. Every rank votes until one vote fails, or all are done."""
-    token = current_transaction.set(transaction)
+    token, reply = current_transaction.set(transaction), None
     try:
         _check_resident(manager)
         reply = handle()
-        fault = transaction.close(None if reply.success else reply.message)
-        if fault and not reply.success and not transaction.streamed:
-            return reply  # SGLang's own refusal
+        # SGLang also fails a request after its load, as when it cannot flush its cache.
+        loaded = reply.success or (transaction.is_complete and not transaction.streamed)
+        fault = transaction.close(None if loaded else reply.message)
     except Refused as refusal:
         fault = str(refusal)
     except Torn as error:
@@ -104,26 +104,46 @@ def _transact(
         fault = transaction.close(describe(error))
     finally:
         current_transaction.reset(token)
-    if not fault:
-        if transaction.ignored:
-            reply.message += f" Not part of the model: {some(transaction.ignored)}."
+    sessions.record(transaction, fault)
+    ledger = transaction.target.mxfp8_config.ledger
+    if fault is None and (ledger.in_session or ledger.mixture is None):
+        assert reply is not None
+        reply.message = reply.message.removesuffix(".") + "." + _remarks(transaction)
         return reply
-    if transaction.written or transaction.guard:
+    if transaction.written:
         manager.flush_cache()
-        message = f"{fault}. What came before it in this update was written; send the update again"
+    if fault is None:
+        message = f"This update was written, but an earlier one was refused: {ledger.debt}"
+    elif not transaction.written:
+        message = f"{fault}. {sessions.NOTHING_CHANGED}{' by this call' * ledger.written}"
     else:
-        message = f"{fault}. No weight was changed"
+        message = f"{fault}. Part of this update was written"
+    message += f". {sessions.MIXED}" * (ledger.mixture is not None)
     logger.error("Update refused: %s", message)
     return reply_type(success=False, message=message)
 
 
-def _open(model: Any, request: Any) -> MappedCheckpoint | None:
+def _remarks(transaction: Transaction) -> str:
+    """What the sender of an update that was accepted may not have meant."""
+    strays = transaction.checkpoint.manifest.strays if transaction.checkpoint else []
+    lists = {
+        "Not part of the model": transaction.ignored,
+        "Not part of the checkpoint, and not read": [path.name for path in strays],
+        "Sent quantized, but served in 16 bits": list(dict.fromkeys(transaction.dequantized)),
+    }
+    remarks = "".join(f" {what}: {some(names)}." for what, names in lists.items() if names)
+    return remarks + sessions.what_was_kept(transaction)
+
+
+def _open(transaction: Transaction, request: Any) -> MappedCheckpoint | None:
     """None leaves the reading to SGLang."""
     if request.load_format not in (*_SAFETENSORS_FORMATS, *_OTHER_DISK_FORMATS):
         raise ValueError(f"mxfp8 cannot update with load_format {request.load_format!r}; use auto")
     folder = files.locate(request.model_path)
     if (config_file := folder / "config.json").exists():
-        model.mxfp8_config.architecture.check_config(files.read_json(config_file), config_file)
+        architecture = transaction.target.mxfp8_config.architecture
+        architecture.check_config(files.read_json(config_file), config_file)
+        transaction.whole_folder = folder
     if request.load_format in _OTHER_DISK_FORMATS:
         return None
     request.load_format = "auto"
@@ -135,7 +155,7 @@ def _open(model: Any, request: Any) -> MappedCheckpoint | None:
 def _pushed_halves_set_aside(model: Any) -> Iterator[None]:
     """A checkpoint pairs its own weights and scales. What waits from a push goes on waiting."""
     config = model.mxfp8_config
-    pushed, config.stream = config.stream, WeightStream()
+    pushed, config.stream = config.stream, WeightStream(config.stream.arrangement)
     try:
         yield
     finally:
@@ -148,7 +168,7 @@ def _from_disk(original: Handler, manager: Any, request: Any) -> Any:
     transaction.self_contained, served_path = True, model_config.model_path
 
     def handle() -> Any:
-        transaction.checkpoint = _open(transaction.target, request)
+        transaction.checkpoint = _open(transaction, request)
         with _pushed_halves_set_aside(transaction.target):
             return original(manager, request)
 
@@ -157,7 +177,7 @@ def _from_disk(original: Handler, manager: Any, request: Any) -> Any:
     finally:
         if transaction.checkpoint is not None:
             transaction.checkpoint.close()
-        if not transaction.written:  # SGLang records the new path before it loads
+        if not transaction.is_complete:  # SGLang records the new path before it loads
             model_config.model_path = served_path
 
 
@@ -209,22 +229,33 @@ def _from_ipc(original: Handler, manager: Any, request: Any) -> Any:
     return _transact(manager, transaction, io_struct.UpdateWeightsFromIPCReqOutput, handle)
 
 
+def _begin_update(original: Handler, manager: Any, request: Any) -> Any:
+    reply = original(manager, request)
+    if reply.success:
+        ledger = _model(manager).mxfp8_config.ledger
+        ledger.begin()
+        ledger.in_session = True
+    return reply
+
+
 def _end_update(original: Handler, manager: Any, request: Any) -> Any:
-    """The session ends either way. SGLang would let the error stop the server."""
-    fault = None
+    """The session ends even if it fails. SGLang would let an error stop the server."""
+    if not _model(manager).mxfp8_config.ledger.in_session:
+        return original(manager, request)
     try:
         _check_resident(manager)
     except ValueError as error:
         return io_struct.EndWeightUpdateReqOutput(success=False, message=str(error))
+    unfinished: dict[str, str] = {}
     for _, runner in compat.get("updated_runners")(manager):
-        try:
-            if hasattr(runner.model, "mxfp8_config"):
-                runner.model.mxfp8_config.stream.finish()
-        except ValueError as error:
-            fault = f"{error}, so that weight keeps its old values"
-    reply = original(manager, request)
-    if fault := _begin(manager).vote(Vote(fault)).fault:
+        if hasattr(runner.model, "mxfp8_config"):
+            unfinished |= runner.model.mxfp8_config.stream.unfinished()
+            runner.model.mxfp8_config.stream.discard_waiting()
+    reply, transaction = original(manager, request), _begin(manager)
+    if fault := sessions.end(transaction, unfinished):
+        logger.error("Update session failed: %s", fault)
         return io_struct.EndWeightUpdateReqOutput(success=False, message=fault)
+    reply.message = f"{reply.message}.{sessions.what_was_kept(transaction)}"
     return reply
 
 

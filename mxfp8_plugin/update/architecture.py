@@ -4,18 +4,20 @@ import math
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from itertools import chain, product
+from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
+from mxfp8_plugin.checkpoint.arrangement import split_stack
 from mxfp8_plugin.checkpoint.files import CheckpointError
-from mxfp8_plugin.checkpoint.manifest import read_manifest
-from mxfp8_plugin.checkpoint.selection import in_tower
+from mxfp8_plugin.checkpoint.manifest import Manifest
+from mxfp8_plugin.checkpoint.model_facts import EXPERT_COUNT_KEYS, ModelFacts, Stacks, text_part
 from mxfp8_plugin.checkpoint.storage import element_shape, is_four_bit
-from mxfp8_plugin.checkpoint.stream import role_of, split_stack
-from mxfp8_plugin.layer_names import JOINED_LATENTS, LATENTS, expert_slices
+from mxfp8_plugin.checkpoint.stream import role_of
+from mxfp8_plugin.layer_names import in_tower, stacked_projections
 
 # A running server cannot change these, and many of them show in no tensor's shape.
 _FIXED = """
@@ -26,15 +28,10 @@ _FIXED = """
     n_group topk_group topk_method n_shared_experts swiglu_limit swiglu_alpha
     attention_multiplier embedding_multiplier residual_multiplier logits_scaling
 """
-_SYNONYMS = {"num_local_experts": "num_experts", "n_routed_experts": "num_experts"}
+_SYNONYMS = dict.fromkeys(EXPERT_COUNT_KEYS, "num_experts")
 # Checkpoints hold these though no served model reads them.
 _NEVER_READ = re.compile(r"rotary_emb\.|(^|\.)(mtp|nextn)|^lm_head\.weight$|_scale$|\.masked_bias$")
 _LAYER = re.compile(r"(?:^|\.)(?:layers|h|blocks)\.(\d{1,9})\.")
-
-
-def _text_part(config: Mapping[str, Any]) -> Mapping[str, Any]:
-    text = config.get("text_config")
-    return {**text, **config} if isinstance(text, Mapping) else config
 
 
 def _rope_settings(rope: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
@@ -49,7 +46,7 @@ def _rope_settings(rope: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, 
 
 def _fixed_settings(config: Mapping[str, Any]) -> dict[str, Any]:
     """In the same form, whichever version of transformers wrote them."""
-    config = _text_part(config)
+    config = {**text_part(config), **config}
     settings = {_SYNONYMS.get(key, key): value for key, value in config.items()}
     fixed = {key: settings[key] for key in _FIXED.split() if settings.get(key) is not None}
     rope = config.get("rope_parameters") or config.get("rope_scaling")
@@ -75,22 +72,28 @@ class Architecture:
     parameters: set[str] = field(default_factory=set)  # the names that start-up loaded into
 
     @classmethod
-    def read(cls, served: Mapping[str, Any], folder: Path | None) -> "Architecture":
+    def of(cls, served: Mapping[str, Any], manifest: Manifest | None) -> "Architecture":
         """As much as the folder tells: with dummy weights it may hold a config and no more."""
-        if folder is None:
+        if manifest is None:
             return cls(served)
-        manifest = read_manifest(folder)
-        shapes = {name: entry.shape for name, entry in manifest.entries.items()}
-        shapes.update({matrix.name: matrix.shape for matrix in manifest.matrices})
+        shapes = {name: entry.shape for name, entry in manifest.entries.items()} | manifest.shapes()
         four_bit = {
             m.name for m in manifest.matrices if m.quantized and is_four_bit(m.weight.dtype)
         }
         return cls(served, manifest.config, shapes, four_bit)
 
+    @cached_property
+    def config(self) -> Mapping[str, Any]:
+        """For transformers: the file's, since SGLang rewrites some, but with the served depth."""
+        if not self.stored:
+            return self.served
+        depth = ModelFacts.of(self.served).depth or ModelFacts.of(self.stored).depth
+        return self.stored if depth == self.depth else self.served
+
     @property
     def depth(self) -> int:
         """How many layers the checkpoint's model has, without those of a draft."""
-        return _text_part(self.stored or self.served).get("num_hidden_layers") or 0
+        return ModelFacts.of(self.stored or self.served).depth
 
     @property
     def experts_per_token(self) -> int | None:
@@ -111,7 +114,7 @@ class Architecture:
         """A trainer's share of the experts would be taken for the first ones."""
         experts = _fixed_settings(self.served).get("num_experts")
         for name, tensor in tensors:
-            is_stack = tensor.ndim == 3 and expert_slices(role_of(name, tensor)[0], (1, 2, 1))
+            is_stack = tensor.ndim == 3 and stacked_projections(role_of(name, tensor)[0])
             if is_stack and experts and len(tensor) != experts:
                 raise ValueError(
                     f"{name} stacks {len(tensor)} experts, but the model has {experts}"
@@ -131,20 +134,10 @@ class Architecture:
 
     def _check_shape(self, name: str, shape: tuple[int, ...]) -> None:
         expected = self.shapes.get(name, shape)
+        if len(shape) == 3 and ModelFacts.of(self.served).family.stacks is not Stacks.PLAIN:
+            shape, expected = tuple(sorted(shape)), tuple(sorted(expected))  # either may be turned
         if shape != expected and (math.prod(shape) != 1 or expected not in ((), (1,))):
             raise ValueError(f"{name} is {list(shape)}, but the model needs {list(expected)}")
-
-    def check_latents(self, names: Collection[str]) -> None:
-        """A model that joins these two as it loads may drop one that comes without the other."""
-        if not any(f".{JOINED_LATENTS}." in name for name in self.parameters):
-            return
-        for name, (one, other) in product(sorted(names), (LATENTS, LATENTS[::-1])):
-            partner = name.replace(f".{one}.", f".{other}.")
-            if partner not in names and not name.endswith("_scale"):
-                raise ValueError(
-                    f"{name} is served as one layer with {partner}, and the model takes them "
-                    "only together: send both, with their scales, in one call"
-                )
 
     def check_unread(
         self, unread: Collection[str], anything_read: bool, parameters: set[str]
@@ -165,8 +158,8 @@ class Architecture:
 
     def _unexpected(self, unread: Collection[str], renamed: bool) -> Iterator[str]:
         """Once LoRA has `renamed` parameters, a model may skip what it read at start-up."""
-        config = _text_part(self.stored or self.served)
-        layers = _text_part(self.served).get("num_hidden_layers") or 0
+        config = text_part(self.stored or self.served)
+        layers = text_part(self.served).get("num_hidden_layers") or 0
         # Draft layers follow the model's own, and an override may have dropped some of those.
         unserved = range(layers, self.depth + (config.get("num_nextn_predict_layers") or 0))
         for name in unread:

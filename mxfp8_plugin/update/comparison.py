@@ -1,6 +1,5 @@
 """Whether the live weights are those of a checkpoint: a rehearsal that compares what it skips."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from mxfp8_plugin.transfer import row_chunks
-from mxfp8_plugin.update.rehearsal import NamedTensors, Rehearsal, memory_of
-from mxfp8_plugin.weights import LiveWeight, first_gap
+from mxfp8_plugin.update.rehearsal import NamedTensors, Rehearsal
+from mxfp8_plugin.weights import LiveWeight
 
 
 def _place(tensor: Tensor) -> tuple[object, ...] | None:
@@ -23,9 +22,6 @@ class Comparison(Rehearsal):
         self._packed_different: list[str] = []
         # By place, the last write's name and values, if the model holds others there.
         self._plain_different: dict[object, tuple[str, Tensor]] = {}
-        # By allocation, the number of elements written from each address on.
-        self._plain_seen: dict[int, dict[int, int]] = defaultdict(dict)
-        self._rows_seen: dict[int, list[range]] = defaultdict(list)
 
     @property
     def different(self) -> list[str]:
@@ -44,17 +40,11 @@ class Comparison(Rehearsal):
             return tensor
         return torch.empty_like(tensor).copy_(write[1].reshape(tensor.shape))
 
-    def packed_write(self, live: LiveWeight, name: str, rows: range, values: Tensor) -> None:
-        self._rows_seen[memory_of(live.storage().data)].append(rows)
+    def _packed_write(self, live: LiveWeight, name: str, rows: range, values: Tensor) -> None:
         if not live.holds(name, rows, values):
             self._packed_different.append(self._note_read([values]) or name)
 
-    def _derived_write(self, target: Tensor) -> None:
-        seen = self._plain_seen[memory_of(target)]
-        seen[target.data_ptr()] = max(target.numel(), seen.get(target.data_ptr(), 0))
-
     def _plain_write(self, name: str, target: Tensor, values: Tensor) -> None:
-        self._derived_write(target)
         place = _place(target)
         name, _ = self._plain_different.pop(place, (name, None))
         if values.shape != target.shape or target.ndim == 0:
@@ -67,16 +57,8 @@ class Comparison(Rehearsal):
     def _keeps(self, memory: int) -> bool:
         return memory in self._names
 
-    def absent(self) -> list[str]:
-        """The parameters that the checkpoint does not give in full."""
-
-        def given(parameter: Tensor) -> bool:
-            memory = memory_of(parameter)
-            if memory not in self._packed:
-                # A scale that no checkpoint gave is 1.
-                is_default = parameter.numel() == 1 and parameter.item() == 1
-                return is_default or sum(self._plain_seen[memory].values()) >= parameter.numel()
-            is_scales = vars(parameter)["mxfp8_packed"] == "scales"
-            return is_scales or first_gap(self._rows_seen[memory]) == parameter.shape[:-1].numel()
-
-        return [name for name, p in self._model.named_parameters() if not given(p)]
+    def absent_scales(self) -> list[str]:
+        """The live KV-cache scales that the checkpoint lacks. One that none gave is 1."""
+        scales = ((n, p) for n, p in self._model.named_parameters() if n.endswith("_scale"))
+        unwritten = ((n, p) for n, p in scales if p.numel() == 1 and n not in self.writes.runs)
+        return [name for name, scale in unwritten if scale.item() != 1]

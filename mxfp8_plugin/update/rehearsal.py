@@ -15,13 +15,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from mxfp8_kernels.formats import E4M3
-from mxfp8_plugin.checkpoint.encoded import Encoded
+from mxfp8_plugin.checkpoint.encoded import Encoded, Transposed, stored
 from mxfp8_plugin.seal import Sealed, written_directly
 from mxfp8_plugin.transfer import row_chunks
+from mxfp8_plugin.update.writes import Writes
 from mxfp8_plugin.weights import LiveWeight, check_quantizable, largest_magnitude
 
 NamedTensors = list[tuple[str, Tensor]]
@@ -31,13 +32,9 @@ current_rehearsal: ContextVar["Rehearsal | None"] = ContextVar("rehearsal", defa
 rehearsed: ContextVar[bool] = ContextVar("rehearsed", default=False)
 
 
-def _bytes_of(tensor: Tensor) -> Tensor:
-    return tensor.elements if isinstance(tensor, Encoded) else tensor
-
-
 def memory_of(tensor: Tensor) -> int:
     """The same number for all views of one allocation; 0 if there is none."""
-    return 0 if isinstance(tensor, Sealed) else _bytes_of(tensor).untyped_storage().data_ptr()
+    return 0 if isinstance(tensor, Sealed) else stored(tensor).untyped_storage().data_ptr()
 
 
 def _tensors_in(values: Any) -> list[Tensor]:
@@ -54,7 +51,9 @@ def _written_by(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[
 
 def check_fits(name: str, values: Tensor, dtype: torch.dtype) -> None:
     """Raise ValueError unless the values are finite, and stay so as `dtype`."""
-    if isinstance(values, Encoded):
+    if isinstance(values, Transposed):
+        check_fits(name, values.stack, dtype)
+    elif isinstance(values, Encoded):
         check_quantizable(name, values)
         if dtype == torch.float16:
             for rows in row_chunks(len(values), values[0].numel(), values.device):
@@ -75,6 +74,10 @@ class PackedGuard(TorchDispatchMode):
         self._paused = False
         self._names = {memory_of(t): name for name, t in _tensors_of(model) if memory_of(t)}
         self._packed = {memory_of(p) for p in model.parameters() if "mxfp8_packed" in vars(p)}
+        self.writes = Writes()
+        self._parameters: dict[int, list[tuple[str, Tensor]]] = defaultdict(list)
+        for name, parameter in model.named_parameters():
+            self._parameters[memory_of(parameter)].append((name, parameter.data))
 
     @contextmanager
     def pause(self) -> Iterator[None]:
@@ -90,7 +93,14 @@ class PackedGuard(TorchDispatchMode):
         if not self._paused:
             for target in _written_by(func, args, kwargs or {}):
                 self._check_plain(target, args)
+                self._note_write(target)
         return func(*args, **(kwargs or {}))
+
+    def _note_write(self, target: Tensor) -> None:
+        for name, parameter in self._parameters.get(memory_of(target), ()):
+            if _is_part(target, parameter):
+                first = (target.data_ptr() - parameter.data_ptr()) // parameter.itemsize
+                self.writes.add(name, first, target)
 
     def _check_plain(self, target: Tensor, args: Sequence[Any]) -> None:
         name = self._names.get(memory_of(target))
@@ -125,6 +135,7 @@ class Rehearsal(PackedGuard):
         super().__init__(model)
         self.unread = {name for name, _ in tensors}
         self.changed: set[str | None] = set()  # those that the loading code changes in place
+        self.dequantized: list[str] = []  # those that came quantized, for a 16-bit layer
         self.largest_piece = 0  # bytes that the real load will move to the device at once
         self._fault: Exception | None = None
         self._model, self._tensors = model, _Watched(tensors)
@@ -162,16 +173,24 @@ class Rehearsal(PackedGuard):
 
     def packed_write(self, live: LiveWeight, name: str, rows: range, values: Tensor) -> None:
         """What a quantized layer's loader calls in place of `live.receive`."""
+        data = live.storage().data
+        width, (parameter, _) = data.shape[-1], self._parameters[memory_of(data)][0]
+        self.writes.runs[parameter].add(range(rows.start * width, rows.stop * width))
+        self._note_read([values])
+        with _disable_current_modes():  # our own code writes nothing, and this mode is slow
+            self._packed_write(live, name, rows, values)
+
+    def _packed_write(self, live: LiveWeight, name: str, rows: range, values: Tensor) -> None:
         live.check(name, values)
         self.largest_piece = max(self.largest_piece, values.numel() * values.itemsize)
 
     def _plain_write(self, name: str, target: Tensor, values: Tensor) -> None:
         check_fits(name, values, target.dtype)
-
-    def _derived_write(self, target: Tensor) -> None:
-        pass
+        if isinstance(values, Encoded):
+            self.dequantized.append(name)
 
     def _rebound(self, parameter: Tensor, values: Tensor) -> None:
+        self._note_write(parameter)
         self._plain_write(self._note_read([values]) or "a weight", parameter, values)
 
     def _keeps(self, memory: int) -> bool:
@@ -200,10 +219,10 @@ class Rehearsal(PackedGuard):
             self.changed.add(self._note_read([target]))
             return
         self._check_plain(target, args)
+        self._note_write(target)
         inputs = [tensor for tensor in _tensors_in(args) if tensor is not target]
         if inputs and all(memory_of(tensor) in self._names for tensor in inputs):
-            self._derived_write(target)  # from weights that the rehearsal has left as they were
-            return
+            return  # derived from weights that the rehearsal has left as they were
         name = self._note_read(inputs) or self._names[memory_of(target)]
         if func in (torch.ops.aten.fill_.Scalar, torch.ops.aten.zero_.default):
             value = torch.tensor(args[1] if args[1:] else 0, dtype=torch.float64, device="cpu")
@@ -236,7 +255,7 @@ class Rehearsal(PackedGuard):
 
 def _is_part(view: Tensor, whole: Tensor) -> bool:
     """By address, since the tensors of a flattened bucket share one allocation."""
-    view, whole = _bytes_of(view), _bytes_of(whole)
+    view, whole = stored(view), stored(whole)
     last = sum((size - 1) * step for size, step in zip(whole.shape, whole.stride(), strict=True))
     return 0 <= view.data_ptr() - whole.data_ptr() <= last * whole.itemsize
 

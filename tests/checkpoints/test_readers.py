@@ -15,8 +15,8 @@ from mxfp8_plugin.checkpoint.dialects.base import Fields
 from mxfp8_plugin.checkpoint.encoded import Encoded, encode
 from mxfp8_plugin.checkpoint.files import CheckpointError, Entry
 from mxfp8_plugin.checkpoint.manifest import Matrix, read_manifest
-from mxfp8_plugin.coverage import UNKNOWN, Coverage
-from mxfp8_plugin.patterns import Patterns
+from mxfp8_plugin.policy.coverage import Coverage
+from mxfp8_plugin.policy.rules import Decision, Layer, Policy, Reason
 from support import dialects
 from support.dialects import EXAMPLES, PRODUCED, PRODUCERS, edit_tensors
 from support.numerics import weights
@@ -197,15 +197,15 @@ def test_layers_are_found_under_other_prefixes():
         "model.language_model.layers.0.block_sparse_moe.experts.0.w1": True,
         "model.vision_tower.encoder.layers.0.mlp.down_proj": False,
     }
-    coverage = Coverage(Patterns(), None, [matrix(*item) for item in stored.items()])
-    for layer, reason in {
-        "language_model.model.layers.0.mlp.down_proj": None,
-        "model.layers.0.mlp.experts": None,
-        "model.layers.0.mlp.shared_expert.down_proj": "stored unquantized",
-        "vision_tower.encoder.layers.0.mlp.down_proj": "stored unquantized",
-        "model.layers.1.mlp.down_proj": UNKNOWN,
+    coverage = Coverage(Policy(online=True), [matrix(*item) for item in stored.items()])
+    for layer, decision in {
+        "language_model.model.layers.0.mlp.down_proj": Decision(),
+        "model.layers.0.mlp.experts": Decision(),
+        "model.layers.0.mlp.shared_expert.down_proj": Decision(Reason.STORED),
+        "vision_tower.encoder.layers.0.mlp.down_proj": Decision(Reason.STORED),
+        "model.layers.1.mlp.down_proj": Decision(is_final=False),
     }.items():
-        assert coverage.why_not(layer, layer_names.linear_parts(layer, {})) == reason
+        assert coverage.decide(Layer(layer, layer_names.linear_parts(layer, {}))) == decision
 
 
 @pytest.fixture

@@ -40,7 +40,7 @@ def test_layers_are_left_out_by_their_true_names(tmp_path, monkeypatch, kind):
 
 def test_a_layer_whose_stored_name_is_unknown_follows_what_arrives(tmp_path, monkeypatch):
     path = architecture_checkpoint(tmp_path / "bf16", "phi3", {})
-    monkeypatch.setattr("mxfp8_plugin.coverage.Coverage._find", lambda *_: [])
+    monkeypatch.setattr("mxfp8_plugin.policy.coverage.Coverage._find", lambda *_: [])
     quantized = check(load(convert(path, tmp_path / "mxfp8", "--ignore", "mlp")), load(path)[0])
     assert {name.rpartition(".")[2] for name in quantized} == {"qkv_proj", "o_proj"}
 

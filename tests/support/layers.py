@@ -90,6 +90,8 @@ def load(path, **flags):
 
 def update(model, tensors, **options):
     transaction = Transaction(model, **options)
+    if transaction.checkpoint is not None and transaction.checkpoint.manifest.config:
+        transaction.whole_folder = transaction.checkpoint.manifest.folder
     token = current_transaction.set(transaction)
     try:
         model.load_weights(list(dict(tensors).items()))

@@ -14,9 +14,9 @@ from transformers import AutoModelForCausalLM
 from mxfp8_evals.accuracy import drift, pretrained, ranking, simulation
 from mxfp8_evals.cli import main
 from mxfp8_kernels import quantize
-from mxfp8_plugin.coverage import Coverage
 from mxfp8_plugin.layer_names import expert_parts, linear_parts
 from mxfp8_plugin.patterns import Patterns
+from mxfp8_plugin.policy.rules import Layer, Policy
 from support.models import ARCHITECTURES, architecture_checkpoint, seeded_checkpoint
 from support.tokenizer import add_tokenizer
 
@@ -122,8 +122,9 @@ def test_each_name_ignores_its_own_served_layer_alone(model):
         for name in (f"{block}.self_attn.qkv_proj", f"{block}.self_attn.o_proj"):
             served[name] = linear_parts(name, {})
     for layer in load(model)[1]:
-        coverage = Coverage(Patterns.of_parts([layer.name]))
-        assert [n for n in served if coverage.why_not(n, served[n])] == [f"model.{layer.name}"]
+        policy = Policy(ignore=Patterns.of_parts([layer.name]))
+        kept = [name for name in served if not policy.decide(Layer(name, served[name])).quantized]
+        assert kept == [f"model.{layer.name}"]
 
 
 def test_text_as_windows_saves_it(evaluate, tmp_path):

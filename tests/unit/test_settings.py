@@ -1,7 +1,7 @@
 import pytest
 
 from mxfp8_plugin import layer_names
-from mxfp8_plugin.coverage import Coverage
+from mxfp8_plugin.policy.rules import Layer, Policy, Reason
 from mxfp8_plugin.settings import read_settings
 
 QKV, MLP, EXPERTS = (
@@ -15,9 +15,8 @@ def left_out(patterns, name):
     parts = (
         layer_names.expert_parts(name, 2) if name == EXPERTS else layer_names.linear_parts(name, {})
     )
-    return (
-        Coverage(read_settings({"MXFP8_IGNORE": patterns}).ignore).why_not(name, parts) == "ignored"
-    )
+    policy = Policy(ignore=read_settings({"MXFP8_IGNORE": patterns}).ignore)
+    return policy.decide(Layer(name, parts)).reason is Reason.IGNORED
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from mxfp8_evals.accuracy import pretrained, ranking, simulation
 from mxfp8_evals.accuracy.simulation import Layer
 from mxfp8_kernels.formats import COMPUTE_MODES
 from mxfp8_plugin.checkpoint import files
-from mxfp8_plugin.checkpoint.selection import text_config
+from mxfp8_plugin.checkpoint.dialects.base import text_config
 from mxfp8_plugin.commands import console
 from mxfp8_plugin.settings import read_settings
 
@@ -25,6 +25,8 @@ _TOKENS_AT_ONCE = 2048
 _MOST_BYTES_A_TOKEN = 64
 _FEWEST_WINDOWS = 4  # two to rank on, and two for a standard error
 _LAYERS_SHOWN = 10
+# From here on, folding adds about as much error to a layer as all of MXFP8's rounding does.
+_MOST_FOLDING_PENALTY = 1.4
 _UNITS = {"%": 0.01, "mb": 1e6, "gb": 1e9, "mib": 2**20, "gib": 2**30}
 
 
@@ -138,6 +140,14 @@ def _figures(scores: _Scores) -> dict[str, float]:
     }
 
 
+def _picks(harms: list[float], costs: list[int], budget: int, damaged: list[int]) -> list[int]:
+    """The layers that folding damages, whatever they cost, and the best that the rest buys."""
+    others = [index for index in range(len(costs)) if index not in damaged]
+    left = max(0, budget - sum(costs[index] for index in damaged))
+    best = ranking.best_within([harms[i] for i in others], [costs[i] for i in others], left)
+    return sorted([*damaged, *(others[index] for index in best)])
+
+
 def run(args: argparse.Namespace) -> dict[str, Any]:
     device, ignore = console.chosen_device(args.device), read_settings().ignore
     if args.context < 2 or args.tokens < _FEWEST_WINDOWS * args.context:
@@ -157,7 +167,9 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     harms = ranking.harms(model, layers, args.compute, seen)
     costs = [simulation.extra_bytes(layer, args.compute) for layer in layers]
     budget = round(args.budget.amount * (sum(costs) if args.budget.is_share else 1))
-    picks = ranking.best_within(harms, costs, budget)
+    penalties = ranking.folding_penalties(model, layers, seen) if args.compute == "folded" else []
+    damaged = [index for index, ratio in enumerate(penalties) if ratio > _MOST_FOLDING_PENALTY]
+    picks = _picks(harms, costs, budget, damaged)
 
     variants: dict[str, tuple[Sequence[Layer], str]] = {"unquantized": ([], args.compute)}
     variants |= {mode: (layers, mode) for mode in COMPUTE_MODES}
@@ -174,6 +186,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         "modes": {mode: _figures(scores[mode]) for mode in COMPUTE_MODES},
         "compute": args.compute,
         "layers": [{"name": n, "estimated_kl": h, "extra_bytes": c} for h, c, n in ranked],
+        "damaged_by_folding": {layers[index].name: penalties[index] for index in damaged},
         "saved_bytes": sum(costs),
         "budget_bytes": budget,
         "suggested": {
@@ -197,6 +210,11 @@ def _advice(result: dict[str, Any]) -> list[str]:
         return [f"No layer fits the budget of {budget}."]
     gain, error = suggested["kl_gain"], suggested["kl_gain_standard_error"]
     return [
+        *(
+            f"{console.printable(name)} has {ratio:.1f} times the error in folded mode that it "
+            "has in exact, so the list holds it whatever the budget."
+            for name, ratio in result["damaged_by_folding"].items()
+        ),
         f"For {console.size(suggested['extra_bytes'])} of the {console.size(result['saved_bytes'])}"
         f" saved, this lowers the KL by {gain:.4f} ± {error:.4f}"
         f"{'' if gain > 2 * error else ', which is no clear gain'}:",

@@ -5,13 +5,15 @@ from typing import Any
 
 import torch
 
+from mxfp8_plugin.checkpoint.completeness import check_whole
 from mxfp8_plugin.checkpoint.manifest import Manifest, read_manifest
 
 
 def unquantized(folder: Path) -> Manifest:
     manifest = read_manifest(folder)
+    check_whole(manifest)
     manifest.raise_faults()
-    if manifest.dialect is not None or manifest.config.get("quantization_config"):
+    if any(matrix.quantized for matrix in manifest.matrices):
         raise ValueError(f"{folder} is quantized already; give the checkpoint that it came from")
     return manifest
 
@@ -30,11 +32,15 @@ def tokenizer(folder: Path) -> Any:
 
 
 def model(folder: Path, dtype: torch.dtype, device: torch.device) -> Any:
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM
 
     try:
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        for part in (config, config.get_text_config()):  # the tensors are floats, whatever it says
+            vars(part).pop("quantization_config", None)
         loaded, report = AutoModelForCausalLM.from_pretrained(
             folder,
+            config=config,
             dtype=dtype,
             use_safetensors=True,
             trust_remote_code=False,

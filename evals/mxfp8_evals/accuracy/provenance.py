@@ -9,15 +9,15 @@ from typing import Any
 import torch
 
 from mxfp8_evals.accuracy import prompts
-from mxfp8_plugin.checkpoint import files
+from mxfp8_plugin.checkpoint.weight_files import INDEX, weight_files
 from mxfp8_plugin.commands import console
 
-_BESIDE_WEIGHTS = ("*config.json", "tokenizer*.json", "tokenizer*.model", "*.py", files.INDEX)
+_BESIDE_WEIGHTS = ("*config.json", "tokenizer*.json", "tokenizer*.model", "*.py", INDEX)
 _PACKAGES = ("sglang-mxfp8", "sglang", "torch")
 
 
 def _served_files(folder: Path) -> list[Path]:
-    weights = files.read_index(folder).values() or files.unindexed_files(folder)
+    weights = weight_files(folder).paths
     return sorted({*weights, *(path for name in _BESIDE_WEIGHTS for path in folder.glob(name))})
 
 

@@ -59,6 +59,29 @@ def harms(model: Any, layers: Sequence[Layer], compute: str, windows: Tensor) ->
     return (total.sum(0) / windows[:, 1:].numel()).tolist()
 
 
+def _add_errors(total: Tensor, module: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+    for index, compute in enumerate(("folded", "exact")):
+        error = simulation.forward(module, compute, *inputs) - output
+        total[index] += error.double().square().sum().item()
+
+
+@torch.no_grad()
+def folding_penalties(model: Any, layers: Sequence[Layer], windows: Tensor) -> list[float]:
+    """How many times larger each layer's error is in `folded` mode than in `exact`.
+
+    An input far above the rest of its token takes their low bits, which no weight can show.
+    """
+    totals = torch.zeros(len(layers), 2, dtype=torch.float64)
+    with ExitStack() as hooks:
+        for layer, total in zip(layers, totals, strict=True):
+            for module in layer.modules:
+                hooks.enter_context(module.register_forward_hook(partial(_add_errors, total)))
+        parts = windows.split(max(1, _TOKENS_AT_ONCE // windows.shape[1]))
+        for ids in console.steps("comparing modes", parts):
+            model(ids, use_cache=False)
+    return (totals[:, 0] / totals[:, 1]).nan_to_num(nan=1.0, posinf=1e12).sqrt().tolist()
+
+
 def best_within(values: Sequence[float], costs: Sequence[int], budget: int) -> list[int]:
     """The indices with the greatest total value whose costs fit the budget: a knapsack."""
     budget = min(budget, sum(costs))

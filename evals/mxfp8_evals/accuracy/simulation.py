@@ -8,15 +8,19 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from mxfp8_kernels import PackedTensor, fused_moe, linear, pack, quantize
+from mxfp8_kernels import PackedTensor, folding, fused_moe, linear, quantize
+from mxfp8_kernels.backends.selection import Plan
+from mxfp8_kernels.packing import check_finite, folding_loss, pack_for
 from mxfp8_plugin.checkpoint.manifest import Manifest
-from mxfp8_plugin.checkpoint.selection import (
-    ignored_layers,
+from mxfp8_plugin.layer_names import (
+    experts_of,
+    in_prediction_head,
     in_tower,
     layer_number,
+    served_as,
 )
-from mxfp8_plugin.layer_names import experts_of, served_as
 from mxfp8_plugin.patterns import Patterns
+from mxfp8_plugin.policy.stored import decide_layers
 
 
 class Layer(NamedTuple):
@@ -40,8 +44,8 @@ def _pattern(name: str) -> str:
 
 def chosen(manifest: Manifest, ignore: Patterns) -> list[str]:
     """The checkpoint's layers that would be served in MXFP8."""
-    ignored = ignored_layers(manifest, ignore, "MXFP8_IGNORE:")
-    names = [name for name, is_ignored in ignored.items() if not is_ignored]
+    decisions = decide_layers(manifest, ignore, "MXFP8_IGNORE:")
+    names = [name for name, d in decisions.items() if d.quantized and not in_prediction_head(name)]
     if not names:
         raise ValueError(f"nothing in {manifest.folder} would be quantized")
     return names
@@ -78,7 +82,14 @@ def layers(model: nn.Module, names: Iterable[str]) -> list[Layer]:
 
 
 def _packed(weight: Tensor, compute: str) -> PackedTensor:
-    return pack(quantize(weight), compute, "reference")
+    """In `folded` mode, a weight that folding would damage keeps its block scales, as served."""
+    q, plan = quantize(weight), Plan(compute, "reference")
+    check_finite(q)
+    if compute == "folded" and "mxfp8_folding_loss" not in vars(weight):
+        vars(weight)["mxfp8_folding_loss"] = folding_loss(q, plan)  # it is packed for every batch
+    if compute == "folded" and vars(weight)["mxfp8_folding_loss"] > folding.MAX_LOSS:
+        plan = Plan("exact", "reference")
+    return pack_for(q, plan)
 
 
 def extra_bytes(layer: Layer, compute: str) -> int:

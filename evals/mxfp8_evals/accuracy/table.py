@@ -27,6 +27,7 @@ from mxfp8_evals.accuracy import (
 from mxfp8_evals.accuracy.problems import Problem
 from mxfp8_evals.accuracy.runs import Answer, Run
 from mxfp8_plugin.checkpoint import files
+from mxfp8_plugin.checkpoint.weight_files import weight_files
 from mxfp8_plugin.commands import console, quantize
 from mxfp8_plugin.settings import read_settings
 
@@ -196,7 +197,7 @@ def run(given: argparse.Namespace) -> dict[str, Any]:
     source, rows = files.locate(args.model).resolve(), _rows(args)
     pretrained.unquantized(source)
     modified, origin = provenance.modified(source), provenance.identify(source)
-    weights = [(path.name, path.stat().st_mtime_ns) for path in files.unindexed_files(source)]
+    weights = [(path.name, path.stat().st_mtime_ns) for path in weight_files(source).paths]
     tokens = batches.encode(source, shots, asked, args.prompt == "chat")
     starts = range(0, len(asked), args.batch)
     every = [_Batch(asked[i : i + args.batch], tokens[i : i + args.batch]) for i in starts]

@@ -11,7 +11,7 @@ from mxfp8_plugin.checkpoint.dialects import (
     quark,
     torchao,
 )
-from mxfp8_plugin.checkpoint.dialects.base import Dialect, Fields
+from mxfp8_plugin.checkpoint.dialects.base import Dialect, Fields, OtherFormatError
 from mxfp8_plugin.checkpoint.files import CheckpointError, read_json
 
 SIDE_FILE = "hf_quant_config.json"
@@ -28,14 +28,14 @@ _READERS = (
 _SERVED = "mxfp8, fp8 blocks, ModelOpt, compressed-tensors, AutoRound, Quark, torchao and MLX"
 
 
-def inline_config(config: Fields) -> Fields:
-    """The quantization block of a config.json, which is empty if there is none."""
+def inline_configs(config: Fields) -> list[Fields]:
+    """The quantization blocks of a config.json, or one empty block."""
     candidates = (
         config.child("quantization_config"),
         config.child("text_config").child("quantization_config"),
         config.child("compression_config"),
     )
-    return next((fields for fields in candidates if fields.values), candidates[0])
+    return [fields for fields in candidates if fields.values] or [candidates[0]]
 
 
 def read_dialect(inline: Fields, side_file: Path | None) -> Dialect | None:
@@ -61,7 +61,7 @@ def read_dialect(inline: Fields, side_file: Path | None) -> Dialect | None:
 
 
 def _not_served(file: str, name: str) -> CheckpointError:
-    return CheckpointError(
+    return OtherFormatError(
         f"{file}: the checkpoint is quantized as {name}, which mxfp8 does not serve. "
         f"It serves unquantized checkpoints, and MXFP8 in these dialects: {_SERVED}"
     )

@@ -29,6 +29,10 @@ class Dialect:
         return targeted and not any(name in self.ignored for name in names)
 
 
+class OtherFormatError(CheckpointError):
+    """The config declares a format that is no MXFP8."""
+
+
 class MixedFormatsError(CheckpointError):
     """The checkpoint holds MXFP8, but beside another format."""
 
@@ -92,7 +96,8 @@ class Fields:
     def fp8_kv_cache(self) -> bool:
         if isinstance(self.values.get("kv_cache_scheme"), dict):
             scheme = self.child("kv_cache_scheme")
-            return scheme.word("type") == "float" and scheme.number("num_bits") == 8
+            stored = not scheme.values.get("dynamic")  # SGLang's cache computes no scales
+            return stored and scheme.word("type") == "float" and scheme.number("num_bits") == 8
         return "fp8" in (self.word("kv_cache_quant_algo"), self.word("kv_cache_scheme"))
 
     def mixed(self, layers: str, other: str, block: tuple[int, int] = MX_BLOCK) -> CheckpointError:
@@ -102,3 +107,8 @@ class Fields:
             f"{self.file}: {other.upper()} is used for {layers}, and mxfp8 does not serve it "
             "beside MXFP8. SGLANG_PLUGINS=none leaves the checkpoint to SGLang's own methods"
         )
+
+
+def text_config(config: Mapping[str, Any], file: str) -> Fields:
+    fields = Fields(config, file)
+    return fields.child("text_config") if "text_config" in fields else fields

@@ -35,6 +35,7 @@ def read(config: Fields) -> Dialect | None:
         and (
             "mxfp8-quantized" in (config.word("format"), group.word("format"))
             or group.child("weights").word("scale_dtype").endswith("uint8")
+            or group.child("weights").values.get("is_mx") is True  # AutoRound's early exports
         )
     }
     if not ours:

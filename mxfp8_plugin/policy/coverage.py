@@ -1,19 +1,14 @@
-"""Which of a served model's layers are quantized: the checkpoint's and the user's say."""
+"""The policy's decisions for a served model's layers, whose names are not the checkpoint's."""
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from itertools import takewhile
 
 from mxfp8_kernels.formats import MXFP8, Packing
-from mxfp8_plugin.checkpoint.dialects.base import Dialect
 from mxfp8_plugin.checkpoint.manifest import Matrix
-from mxfp8_plugin.layer_names import Part, all_or_none, experts_of, module_of
-from mxfp8_plugin.patterns import Patterns
-
-STORED_UNQUANTIZED = "stored unquantized"
-# Not a reason: the checkpoint has no tensor that this layer's name leads to.
-UNKNOWN = "unknown"
+from mxfp8_plugin.layer_names import all_or_none, experts_of, module_of
+from mxfp8_plugin.policy.rules import Decision, Layer, Policy
 
 
 def _key(module: str) -> tuple[str, ...]:
@@ -45,8 +40,7 @@ class Coverage:
 
     def __init__(
         self,
-        ignore: Patterns,
-        dialect: Dialect | None = None,
+        policy: Policy,
         matrices: Iterable[Matrix] = (),
         rename: Callable[[str], str] = lambda name: name,
         draft_from: int | None = None,
@@ -55,8 +49,8 @@ class Coverage:
 
         For a speculative draft, `draft_from` is the number of layers before its own.
         """
-        self.unused_patterns = set(ignore.texts)
-        self._ignore, self._dialect = ignore, dialect
+        self.unused_patterns = set(policy.ignore.texts)
+        self._policy = policy
         self._stored: dict[tuple[str, ...], dict[str, list[Matrix]]] = defaultdict(dict)
         modules = [(module_of(rename(matrix.name)), matrix) for matrix in matrices]
         self.serialized = any(matrix.quantized for _, matrix in modules)
@@ -70,34 +64,27 @@ class Coverage:
     def stored_modules(self) -> list[str]:
         return [module for modules in self._stored.values() for module in modules]
 
-    def why_not(self, layer: str, parts: Sequence[Part]) -> str | None:
-        """Why the layer stays unquantized, or UNKNOWN. Raises ValueError if its parts disagree."""
-        hits = {part[0]: set().union(*map(self._ignore.matching, part)) for part in parts}
-        if all_or_none(layer, "ignored", {name: bool(hit) for name, hit in hits.items()}):
-            self.unused_patterns.difference_update(*hits.values())
-            return "ignored"
-        if self._dialect is None and not self.serialized:
-            return None
-        stored = self._find(layer, parts)
+    def decide(self, layer: Layer) -> Decision:
+        """Raises ValueError if the layer's parts disagree."""
+        self.unused_patterns -= self._policy.patterns_matching(layer)
+        stored = self._find(layer)
         if self.serialized:
-            if not stored:
-                return UNKNOWN
-            quantized = all_or_none(layer, "quantized", {m.module: m.quantized for m in stored})
-            return None if quantized else STORED_UNQUANTIZED
-        assert self._dialect is not None
-        names = [(matrix.module, layer) for matrix in stored] or parts
-        skipped = {part[0]: not self._dialect.quantizes(*part) for part in names}
-        return "left out by the config" if all_or_none(layer, "left out", skipped) else None
+            quantized = {matrix.module: matrix.quantized for matrix in stored}
+            is_quantized = not stored or all_or_none(layer.name, "quantized", quantized)
+            decision = self._policy.decide(layer._replace(stored_quantized=is_quantized))
+            return decision._replace(is_final=bool(stored) or not decision.quantized)
+        # A config's lists have the checkpoint's names, and the user's patterns have SGLang's.
+        return self._policy.decide(layer._replace(stored_as=[matrix.module for matrix in stored]))
 
     def packing(self, experts: str) -> Packing:
         """How that layer of experts is stored, under groups that divide all of its own."""
         stored = [matrix.packing for matrix in self._nearest(experts_of(experts) or experts)]
         return stored[0].within(*(packing.group for packing in stored)) if stored else MXFP8
 
-    def _find(self, layer: str, parts: Sequence[Part]) -> list[Matrix]:
-        if experts := experts_of(layer):
+    def _find(self, layer: Layer) -> list[Matrix]:
+        if experts := experts_of(layer.name):
             return self._nearest(experts)
-        found = [self._nearest(part[0]) or self._nearest(layer) for part in parts]
+        found = [self._nearest(part[0]) or self._nearest(layer.name) for part in layer.parts]
         return [matrix for matrices in found for matrix in matrices] if all(found) else []
 
     def _nearest(self, name: str) -> list[Matrix]:

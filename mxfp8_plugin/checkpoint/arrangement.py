@@ -1,0 +1,104 @@
+"""Names, cuts and turns tensors as SGLang's class for a model takes them."""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from torch import Tensor
+
+from mxfp8_plugin.checkpoint.encoded import Encoded, Transposed
+from mxfp8_plugin.checkpoint.files import CheckpointError
+from mxfp8_plugin.checkpoint.model_facts import ModelFacts, Stacks
+from mxfp8_plugin.checkpoint.skeleton import Skeleton, skeleton_of
+from mxfp8_plugin.layer_names import JOINED, expert_slices, stacked_projections
+
+Named = tuple[str, Tensor]
+
+
+def split_stack(name: str, tensor: Tensor) -> list[Named]:
+    """A stack of experts as one weight per expert and projection. Anything else as it is."""
+    slices = expert_slices(name, tensor.shape)
+    if slices is None:
+        return [(name, tensor)]
+    return [(part.name, tensor[part.expert, part.rows]) for part in slices]
+
+
+def is_stack(name: str, tensor: Tensor) -> bool:
+    return tensor.ndim == 3 and stacked_projections(name) is not None
+
+
+def _place(parent: str, leaf: str) -> tuple[str, str]:
+    """What SGLang's name for a module shares with a checkpoint's, in any layer."""
+    return parent.rpartition(".")[2].removeprefix("self_"), leaf
+
+
+def joined_parts(parameters: Iterable[str]) -> dict[tuple[str, str], Sequence[str]]:
+    """For a model with these parameters: the parts that it takes only together, by their place."""
+    places = {_place(*name.rsplit(".", 2)[:2]) for name in parameters if name.count(".") > 1}
+    return {
+        (parent, part): JOINED[leaf]
+        for parent, leaf in places
+        if places.isdisjoint((parent, part) for part in JOINED.get(leaf, ()))
+        for part in JOINED.get(leaf, ())
+    }
+
+
+@dataclass
+class Arrangement:
+    config: Mapping[str, Any] = field(default_factory=dict)
+    # The names in the checkpoint that the server started from. None while it loads that one.
+    stored_names: Collection[str] | None = None
+    joined: Mapping[tuple[str, str], Sequence[str]] = field(default_factory=dict)
+
+    @cached_property
+    def facts(self) -> ModelFacts:
+        return ModelFacts.of(self.config)
+
+    @cached_property
+    def _skeleton(self) -> Skeleton | None:
+        return skeleton_of(self.config)
+
+    def checkpoint_names(self, name: str) -> list[str]:
+        """A checkpoint's names for a tensor that a trainer may have named as transformers does."""
+        stored = self.stored_names
+        if stored is None or name in stored:
+            return [name]
+        if self._skeleton is None or name not in self._skeleton.shapes:
+            return [name]
+        ways = self._skeleton.saved_as(name) or [[name]]
+        return next((way for way in ways if way[0].replace("*", "0") in stored), ways[0])
+
+    def as_in_checkpoints(self, name: str, tensor: Tensor) -> list[Named]:
+        names = self.checkpoint_names(name)
+        by_experts = "*" in names[0]
+        if len(names) == 1 and not by_experts:
+            return [(names[0], tensor)]
+        if tensor.ndim != 2 + by_experts or tensor.shape[-2] % len(names):
+            raise CheckpointError(f"{name}, {list(tensor.shape)}, cannot be cut into its parts")
+        return [
+            (part.replace("*", str(expert)), rows)
+            for expert, matrix in enumerate(tensor if by_experts else [tensor])
+            for part, rows in zip(names, matrix.chunk(len(names)), strict=True)
+        ]
+
+    def unstacked(self, name: str, stack: Tensor, transposed: bool) -> Iterator[Named]:
+        """`transposed` says whether such a stack is as floats. A quantized one never is."""
+        family, quantized = self.facts.family, isinstance(stack, Encoded)
+        if family.takes_only_stacks and isinstance(stack, Encoded) and transposed:
+            yield name, Transposed(stack)
+        elif family.takes_only_stacks or name.endswith("put_linear.weight"):  # Granite's own
+            yield name, stack
+        elif quantized or family.takes_one_form or family.stacks is not Stacks.PLAIN:
+            # Nearly every MoE model loads experts one by one, and only some load stacks too.
+            yield from split_stack(name, stack.mT if transposed and not quantized else stack)
+        else:
+            yield name, stack
+
+    def partners(self, name: str) -> list[str]:
+        """The tensors, with this one, that the model takes only together. Often there are none."""
+        if not self.joined or name.count(".") < 2 or not name.endswith(("weight", "bias")):
+            return []
+        parent, leaf, kind = name.rsplit(".", 2)
+        parts = self.joined.get(_place(parent, leaf), ())
+        return [f"{parent}.{part}.{kind}" for part in parts]

@@ -1,0 +1,88 @@
+"""Which tensors a converted checkpoint holds, laid out so that transformers reads them rightly."""
+
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from mxfp8_plugin.checkpoint.files import CheckpointError, Entry
+from mxfp8_plugin.checkpoint.manifest import Manifest, transposed_stacks
+from mxfp8_plugin.checkpoint.output_dialects import OUTPUT_DIALECTS
+from mxfp8_plugin.checkpoint.skeleton import skeleton_of
+from mxfp8_plugin.checkpoint.writer import Output
+from mxfp8_plugin.layer_names import expert_slices, experts_of, layer_number, module_of
+
+
+class Conversion:
+    """`chosen` are the names of the matrices to quantize. Raises CheckpointError."""
+
+    def __init__(self, manifest: Manifest, chosen: Collection[str], dialect: str) -> None:
+        self._manifest, self._chosen, self._dialect = manifest, chosen, OUTPUT_DIALECTS[dialect]
+        self._skeleton = skeleton_of(manifest.config)
+        self._transposed = transposed_stacks(manifest.matrices)
+        self.files: dict[Path, list[Output]] = {}
+        for entry in sorted(manifest.entries.values(), key=lambda e: (e.path, e.offset)):
+            outputs = self.files.setdefault(entry.path.relative_to(manifest.folder), [])
+            outputs += self._outputs(entry)
+        self._quantized = [o for outputs in self.files.values() for o in outputs if o.scale_name]
+        if self._dialect.needs_linear_layers and (output := self._first_misread()):
+            raise CheckpointError(
+                f"transformers would not load {output.source} from the {dialect} dialect, and "
+                "would go on with random or unscaled values. Use --dialect mxfp8, or leave such "
+                f"layers out with --ignore {'experts' if experts_of(module_of(output.name)) else 'NAME'}"
+            )
+
+    def _outputs(self, entry: Entry) -> Iterator[Output]:
+        if entry.name not in self._chosen:
+            yield Output(entry.name, entry.shape, entry)
+            return
+        shape, columns, suffix = entry.shape, 0, self._dialect.scale_suffix
+        if entry.name in self._transposed:
+            shape, columns = (shape[0], shape[2], shape[1]), shape[2]
+        slices = expert_slices(entry.name, shape)
+        if not slices or not self._splits_stack(slices[0].name):
+            yield Output(entry.name, shape, entry, 0, entry.name + suffix, columns)
+            return
+        _, n, k = shape
+        for name, expert, rows in slices:
+            first = (expert * n + rows.start) * k
+            yield Output(name, (rows.stop - rows.start, k), entry, first, name + suffix, columns)
+
+    def _splits_stack(self, first_part: str) -> bool:
+        if self._manifest.facts.family.takes_only_stacks:
+            return False
+        # Where transformers can stack experts itself, it dequantizes only those that it stacks.
+        stacks_them = self._skeleton is not None and self._skeleton.loaded_into(first_part)[0]
+        return self._dialect.splits_experts or bool(stacks_them)
+
+    def _first_misread(self) -> Output | None:
+        """A quantized tensor that is neither one of transformers' linear layers nor an expert."""
+        if self._skeleton is None:
+            return None
+        linear, depth = set(self._skeleton.linear_layers), self._manifest.facts.depth
+        for output in self._quantized:
+            targets, part, parts = self._skeleton.loaded_into(output.name)
+            if experts_of(module_of(output.name)) and len(output.shape) == 2 and part:
+                continue
+            is_of_draft = "mtp" in output.name or (layer_number(output.name) or 0) >= depth
+            is_linear = len(targets) == parts == 1 and module_of(targets[0]) in linear
+            if not is_linear and not is_of_draft:
+                return output
+        return None
+
+    @property
+    def has_quantized_stacks(self) -> bool:
+        return any(len(output.shape) == 3 for output in self._quantized)
+
+    @property
+    def has_quantized_experts(self) -> bool:
+        return any(experts_of(module_of(output.name)) for output in self._quantized)
+
+    def kept_modules(self) -> list[str]:
+        """Under the checkpoint's names, and under those of transformers, which renames some."""
+        matrices = [m for m in self._manifest.matrices if m.name not in self._chosen]
+        kept = {"lm_head", *(matrix.module for matrix in matrices)}
+        if (skeleton := self._skeleton) is not None:
+            stored = {t for output in self._quantized for t in skeleton.loaded_into(output.name)[0]}
+            kept |= set(skeleton.linear_layers).difference(map(module_of, stored))
+            targets = (t for matrix in matrices for t in skeleton.loaded_into(matrix.name)[0])
+            kept.update(filter(None, (experts_of(module_of(target)) for target in targets)))
+        return sorted(kept)

@@ -1,0 +1,142 @@
+"""transformers' own model for a config, without memory: the tensors that it needs, and their names.
+
+transformers 5 renames and stacks some of a checkpoint's tensors as it loads them. This translates
+both ways. Only its built-in classes are used, so nothing in a checkpoint is run.
+"""
+
+import copy
+import json
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import lru_cache
+from typing import Any
+
+import torch
+
+from mxfp8_plugin.checkpoint.model_facts import ModelFacts
+
+logger = logging.getLogger(__name__)
+
+_MOST_LAYERS = 1024
+_QUANTIZATION_KEYS = ("quantization_config", "compression_config")
+# Operations that only cut a tensor into equal parts along its rows or its experts.
+_CUTS = {"Chunk", "SplitModulelist"}
+
+
+class _Renaming:
+    """One direction of transformers' conversions."""
+
+    def __init__(self, transforms: list[Any], reverse: bool) -> None:
+        self._reverse = reverse
+        self._converters = [t for t in transforms if getattr(t, "operations", None)]
+        self._renamings = [t for t in transforms if not getattr(t, "operations", None)]
+        self._by_pattern = {p: c for c in self._converters for p in c.source_patterns}
+
+    def __call__(self, name: str) -> tuple[list[str], Any, str | None]:
+        """Its new names, and if a converter acts on it, that and the pattern it matched."""
+        from transformers.core_model_loading import rename_source_key
+
+        first, pattern = rename_source_key(
+            name, self._renamings, self._converters, reverse=self._reverse
+        )
+        if (converter := self._by_pattern.get(pattern)) is None:
+            return [first], None, None
+        targets = converter.target_patterns
+        return [first.replace(targets[0], target) for target in targets], converter, pattern
+
+
+class Skeleton:
+    def __init__(self, model: Any) -> None:
+        from transformers.conversion_mapping import get_model_conversion_mapping
+
+        self.shapes = {name: tuple(t.shape) for name, t in model.state_dict().items()}
+        self.linear_layers = [n for n, m in model.named_modules() if isinstance(m, torch.nn.Linear)]
+        self.tied: dict[str, str] = dict(model.all_tied_weights_keys)
+        self.optional_patterns = sorted(model._keys_to_ignore_on_load_missing or ())
+        self._prefix = f"{model.base_model_prefix}."
+        self._loading = _Renaming(get_model_conversion_mapping(model), False)
+        saved = get_model_conversion_mapping(model, add_legacy=False)[::-1]
+        # transformers leaves changes of prefix out when it saves a model that it did not load.
+        usual = [t for t in saved if type(t).__name__ != "PrefixChange"]
+        self._saving = [
+            _Renaming([t.reverse_transform() for t in transforms], True)
+            for transforms in (usual, saved)
+        ]
+
+    def loaded_into(self, name: str) -> tuple[list[str], str | None, int]:
+        """The model's tensors that a stored one is part of, which part it is, and of how many."""
+        names, converter, pattern = self._loading(name)
+        for candidates in (
+            names,
+            [self._prefix + name for name in names],
+            [name.removeprefix(self._prefix) for name in names],
+        ):
+            if candidates[0] in self.shapes:
+                return candidates, pattern, len(converter.source_patterns) if converter else 1
+        return [name] if name in self.shapes else [], None, 1
+
+    def saved_as(self, name: str) -> list[list[str]]:
+        """Each way that checkpoints name one of the model's tensors, the usual one first.
+
+        A way has several names if the tensor is cut into that many parts along its rows, and a `*`
+        for an expert's number if it is cut by experts. Other changes to the values are left out.
+        """
+        ways = []
+        for saving in self._saving:
+            names, converter, _ = saving(name)
+            if converter is None or {type(op).__name__ for op in converter.operations} <= _CUTS:
+                ways.append(names)
+        return ways
+
+
+def skeleton_of(config: Mapping[str, Any]) -> Skeleton | None:
+    """None if transformers does not know the architecture."""
+    if ModelFacts.of(config).depth > _MOST_LAYERS:
+        return None
+    return _build(json.dumps(without_quantization(config), default=str))
+
+
+def without_quantization(config: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        key: without_quantization(value) if key == "text_config" and value else copy.deepcopy(value)
+        for key, value in config.items()
+        if key not in _QUANTIZATION_KEYS
+    }
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    library = logging.getLogger("transformers")
+    level = library.level
+    library.setLevel(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        library.setLevel(level)
+
+
+@lru_cache(maxsize=4)
+def _build(config_text: str) -> Skeleton | None:
+    config = json.loads(config_text)
+    if not config.get("architectures"):
+        return None
+    import transformers  # which takes seconds
+
+    try:
+        model_class = getattr(transformers, config["architectures"][0])
+        if not issubclass(model_class, transformers.PreTrainedModel):
+            return None
+        if model_class.config_class.model_type != config.get("model_type"):
+            return None
+        with _quietly(), torch.device("meta"):
+            # A config could otherwise name kernels to download.
+            model = model_class._from_config(
+                model_class.config_class.from_dict(config),
+                attn_implementation="eager",
+                experts_implementation="eager",
+            )
+            return Skeleton(model)
+    except Exception as error:  # a class that is not there, or a config that it does not take
+        logger.debug("transformers cannot build this model: %r", error)
+        return None

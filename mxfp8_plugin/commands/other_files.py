@@ -1,0 +1,100 @@
+"""What `mxfp8 quantize` does with the files that it does not convert: copy, or leave out."""
+
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from mxfp8_plugin.checkpoint import files
+from mxfp8_plugin.checkpoint.dialects import SIDE_FILE
+from mxfp8_plugin.checkpoint.manifest import Manifest
+from mxfp8_plugin.checkpoint.weight_files import INDEX
+
+# These would pass for the quantized weights, or are a trainer's state.
+_OTHER_WEIGHTS = (".bin", ".pt", ".pth", ".ckpt", ".gguf", ".h5", ".msgpack", ".onnx", ".onnx_data")
+_TRAINING_STATE = re.compile(r"checkpoint-\d+|global_step_?\d+|iter_\d+|optimizer\.safetensors")
+_REWRITTEN = ("config.json", INDEX)
+
+
+class OtherFiles(NamedTuple):
+    copied: list[Path]
+    left_out: dict[Path, str]  # with the reason
+
+
+def everything_in(folder: Path) -> list[Path]:
+    """All its entries, and those of the folders that it links to, each folder once."""
+    found, seen = [], set()
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        found += [Path(parent, name) for name in (*folders, *names)]
+        real = Path(parent).resolve()
+        if real in seen or (real in folder.resolve().parents):
+            folders.clear()
+        seen.add(real)
+    return found
+
+
+def sort_files(manifest: Manifest) -> OtherFiles:
+    result = OtherFiles([], {})
+    converted = {entry.path for entry in manifest.entries.values()}
+    converted.update(manifest.folder / name for name in _REWRITTEN)
+    for path, reason in _walk(manifest, manifest.folder, converted):
+        if reason is None:
+            result.copied.append(path)
+        else:
+            result.left_out[path] = reason
+    return result
+
+
+def _walk(
+    manifest: Manifest, folder: Path, converted: set[Path]
+) -> Iterator[tuple[Path, str | None]]:
+    for path in sorted(set(folder.iterdir()) - converted):
+        holds_converted = any(path in file.parents for file in converted)
+        reason = None if holds_converted else _reason_to_leave_out(manifest, path)
+        if reason is None and path.is_dir():
+            yield from _walk(manifest, path, converted)
+        else:
+            yield path, reason
+
+
+def _reason_to_leave_out(manifest: Manifest, path: Path) -> str | None:
+    name = path.name
+    if name.startswith("."):
+        return "hidden"
+    if _TRAINING_STATE.fullmatch(name):
+        return "a trainer's state"
+    if path.is_dir():
+        if path.is_symlink():
+            return "a link to a folder"
+        has_copy = any(_repeats_the_model(manifest, file) for file in path.glob("*.safetensors"))
+        return "another copy of the weights" if has_copy else None
+    if not path.is_file():
+        return "a broken link, or no regular file"
+    if path == manifest.folder / SIDE_FILE:
+        return "the source's quantization config"
+    is_index = name.endswith(".index.json") and (name != INDEX or path.parent == manifest.folder)
+    if name.startswith("consolidated") or name.endswith(_OTHER_WEIGHTS) or is_index:
+        return "weights or state in another format"
+    is_copy = name.endswith(".safetensors") and _repeats_the_model(manifest, path)
+    return "another copy of the weights" if is_copy else None
+
+
+def _repeats_the_model(manifest: Manifest, file: Path) -> bool:
+    """By names and shapes, since a codec or a second encoder may have names in common with it."""
+    with suppress(files.CheckpointError):
+        header = files.read_header(file)
+        ours = (manifest.entries.get(entry.name) for entry in header)
+        same = sum(o is not None and o.shape == e.shape for o, e in zip(ours, header, strict=True))
+        return 2 * same > len(header)
+    return False
+
+
+def copy(paths: list[Path], source: Path, target: Path) -> None:
+    """Contents only: a cached download is links, and a source may be read-only."""
+    for path in paths:
+        destination = target / path.relative_to(source)
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(path, destination)

@@ -1,0 +1,1 @@
+"""Which layers are quantized, for the server, the commands and trainers alike."""

@@ -1,0 +1,53 @@
+"""The policy's decisions for the matrices of a checkpoint."""
+
+from collections.abc import Sequence
+
+from mxfp8_kernels.formats import FLOAT_DTYPES
+from mxfp8_plugin.checkpoint.manifest import Manifest, Matrix, by_served_layer, transposed_stacks
+from mxfp8_plugin.layer_names import stacked_projections
+from mxfp8_plugin.patterns import Patterns
+from mxfp8_plugin.policy.rules import Decision, Layer, Policy, Reason
+
+
+def matrix_shape(name: str, shape: Sequence[int], transposed: bool) -> tuple[int, int] | None:
+    """[N, K] of a linear layer, or of one projection in a stack of experts. Else None."""
+    if len(shape) == 2:
+        return shape[0], shape[1]
+    if len(shape) != 3 or (stack := stacked_projections(name)) is None:
+        return None
+    n, k = (shape[2], shape[1]) if transposed else shape[1:]
+    return None if n % len(stack[1]) else (n // len(stack[1]), k)
+
+
+def decide_layers(manifest: Manifest, ignore: Patterns, setting: str = "") -> dict[str, Decision]:
+    """By served layer. `setting` is what errors call the patterns.
+
+    Raises ValueError for a pattern that matches nothing, or only part of a layer.
+    """
+    policy = Policy(manifest.facts, ignore, manifest.dialect)
+    serialized = any(matrix.quantized for matrix in manifest.matrices)
+    transposed, decisions = transposed_stacks(manifest.matrices), {}
+    unused = set(ignore.texts).difference(*map(ignore.matching, (*manifest.entries, "lm_head")))
+    for name, matrices in by_served_layer(manifest.matrices).items():
+        shapes = [matrix_shape(m.name, m.shape, m.name in transposed) for m in matrices]
+        layer = Layer(
+            name,
+            [(matrix.module, name) for matrix in matrices],
+            [shape for shape in shapes if shape],
+            matrices[0].quantized if serialized else None,
+        )
+        unused -= policy.patterns_matching(layer)
+        decision = policy.decide(layer)
+        if decision.reason in (None, Reason.STORED, Reason.CONFIG) and not layer.stored_quantized:
+            decision = _unconvertible(matrices, None in shapes) or decision
+        decisions[name] = decision
+    if unused:
+        raise ValueError(f"{setting} {min(unused)!r} matches no tensor of {manifest.folder}")
+    return decisions
+
+
+def _unconvertible(matrices: list[Matrix], has_odd_shape: bool) -> Decision | None:
+    if has_odd_shape:
+        return Decision(Reason.NOT_LINEAR)
+    floats = all(matrix.weight.dtype in FLOAT_DTYPES for matrix in matrices)
+    return None if floats else Decision(Reason.NOT_FLOATS)
