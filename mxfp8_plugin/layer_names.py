@@ -59,6 +59,11 @@ def layer_number(name: str) -> int | None:
     return int(match[1]) if match else None
 
 
+def in_any_layer(name: str) -> str:
+    """The name with a star for each number."""
+    return re.sub(r"(?<=\.)[0-9]+(?=\.|$)", "*", name)
+
+
 def in_tower(name: str) -> bool:
     """Whether it is of a vision or audio encoder, or of the projector from one."""
     return any(part.startswith(_TOWERS) or "projector" in part for part in name.split("."))

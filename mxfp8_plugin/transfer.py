@@ -40,3 +40,15 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
         staged = torch.empty(out[rows].shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
         out[rows].copy_(staged.copy_(tensor[rows]), non_blocking=True)
     return out
+
+
+def upload_block_starts(tensor: Tensor, device: torch.device) -> Tensor:
+    """The first four elements of each block of 32 in a host matrix, as [rows, blocks, 4]."""
+    starts = tensor.unflatten(1, (-1, 32))[..., :4]
+    word = {1: torch.int32, 2: torch.int64}.get(tensor.itemsize)
+    is_aligned = tensor.stride(1) == 1 and not (tensor.stride(0) % 4 or tensor.storage_offset() % 4)
+    # As one word, the four are copied in one step.
+    source = starts.view(word) if word is not None and is_aligned else starts
+    pinned = device.type == "cuda"
+    staged = torch.empty(source.shape, dtype=source.dtype, device="cpu", pin_memory=pinned)
+    return staged.copy_(source).view(tensor.dtype).to(device, non_blocking=pinned)

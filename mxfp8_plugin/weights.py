@@ -12,10 +12,12 @@ from mxfp8_kernels import MXTensor, PackedTensor, folding, quantize
 from mxfp8_kernels.formats import (
     BLOCK,
     E4M3,
+    E4M3_MAX,
     FLOAT_DTYPES,
     MXFP8,
     Packing,
     decode_rows,
+    decode_scales,
     layout_for,
     read_rows,
     write_rows,
@@ -23,7 +25,7 @@ from mxfp8_kernels.formats import (
 from mxfp8_kernels.layouts import Rows
 from mxfp8_kernels.packing import encode_rows
 from mxfp8_plugin.checkpoint.encoded import Encoded
-from mxfp8_plugin.transfer import row_chunks, upload
+from mxfp8_plugin.transfer import row_chunks, upload, upload_block_starts
 
 # From here on a value rounds up to 2^128, which no float32 holds.
 _TOO_LARGE = 1.9375 * 2.0**127
@@ -40,17 +42,23 @@ def largest_magnitude(tensor: Tensor) -> float:
     return float(torch.maximum(-low, high))
 
 
-def check_quantizable(name: str, weight: Tensor) -> None:
-    """Raise ValueError unless this float or quantized tensor is fit to serve, without moving it."""
+def check_quantizable(name: str, weight: Tensor) -> float:
+    """Raise ValueError unless this float or quantized tensor is fit to serve, without moving it.
+
+    Returns a bound on the magnitude of its values.
+    """
     if isinstance(weight, Encoded):
-        weight.checked(weight.device)
-    elif weight.dtype not in FLOAT_DTYPES:
+        scales = weight.checked(weight.device).scales
+        largest = scales.max() if scales.numel() else scales.new_zeros(())
+        return E4M3_MAX * float(decode_scales(largest) if scales.dtype == torch.uint8 else largest)
+    if weight.dtype not in FLOAT_DTYPES:
         raise ValueError(
             f"{name} is {weight.dtype}; weights must be bfloat16, float16, float32, "
             "or MXFP8 with its scales"
         )
-    elif not largest_magnitude(weight) < _TOO_LARGE:
+    if not (magnitude := largest_magnitude(weight)) < _TOO_LARGE:
         raise ValueError(f"{name} holds NaN, Inf or a value too large for MXFP8")
+    return magnitude
 
 
 def first_gap(ranges: Iterable[range]) -> int:
@@ -89,19 +97,18 @@ class LiveWeight:
         self._lock = threading.Lock()
 
     def check(self, name: str, weight: Tensor) -> None:
-        """Raise what `receive` would. Only a weight that is to be folded is moved to the device."""
-        if self.storage().compute == "folded":
-            self._check_folding(name, len(weight), self._checked(name, weight))
-        else:
-            self._check_format(name, weight)
-            check_quantizable(name, weight)
+        """Raise what `receive` would, as a rule without moving the tensor."""
+        self._check_format(name, weight)
+        largest = check_quantizable(name, weight)
+        if self.storage().compute == "folded" and not self._surely_folds(weight, largest):
+            self._check_folding(name, len(weight), self._source(name, weight, checked=True))
 
     def receive(self, name: str, rows: range, weight: Tensor, checked: bool = False) -> None:
-        """Check all of a tensor, then write it. Threads may write different rows.
+        """Check all of a tensor, unless it has passed `check`, then write it.
 
-        `checked` says that it has passed `check`, which spares measuring its folding loss again.
+        Threads may write different rows.
         """
-        source = self._checked(name, weight)
+        source = self._source(name, weight, checked)
         if self._awaits_folding:
             self._write_unfolded(name, rows, source)
             return
@@ -111,7 +118,7 @@ class LiveWeight:
 
     def holds(self, name: str, rows: range, weight: Tensor) -> bool:
         """Whether `receive` would change no value."""
-        source = self._checked(name, weight)
+        source = self._source(name, weight)
         return all(
             torch.equal(self._values(place), decode_rows(self._encoded(source(part))))
             for part, place in self._chunks(rows)
@@ -175,14 +182,28 @@ class LiveWeight:
     def _kept_scales(self, scales: Tensor) -> Tensor:
         return scales[:, :: self.packing.group // BLOCK].to(self.packing.scales)
 
-    def _checked(self, name: str, weight: Tensor) -> _Source:
+    def _surely_folds(self, weight: Tensor, largest: float) -> bool:
+        """Measuring the loss itself would mean sending a checkpoint to the device twice."""
+        device = self.storage().data.device
+        if not weight.is_cpu or weight.shape[-1] % BLOCK:
+            return False
+        if not isinstance(weight, Encoded):
+            return folding.is_surely_small(upload_block_starts(weight, device), largest)
+        scales = decode_scales(upload(weight.scales, device))[..., None]
+        sample = upload_block_starts(weight.elements, device).float().mul_(scales)
+        return folding.is_surely_small(sample, largest)
+
+    def _source(self, name: str, weight: Tensor, checked: bool = False) -> _Source:
         self._check_format(name, weight)
         device = self.storage().data.device
+        if checked and weight.is_cpu and device.type == "cuda":
+            torch.cuda.current_stream(device).synchronize()  # or staged copies could pile up
         if not isinstance(weight, Encoded):
             floats = upload(weight.detach(), device)
-            check_quantizable(name, floats)
+            if not checked:
+                check_quantizable(name, floats)
             return lambda part: _quantized(floats[part])
-        data, scales = weight.checked(device)
+        data, scales = weight.rows(device) if checked else weight.checked(device)
         if self.packing == MXFP8:
             return lambda part: Rows(data[part], scales[part])
         return lambda part: Rows(data[part], self._kept_scales(scales[part]))

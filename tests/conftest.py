@@ -1,3 +1,6 @@
+import json
+import shutil
+
 import pytest
 import torch
 
@@ -8,6 +11,31 @@ from support.models import seeded_checkpoint
 def model(tmp_path_factory):
     """A small bf16 MoE checkpoint, not to be changed."""
     return seeded_checkpoint(tmp_path_factory.mktemp("model"), "moe")
+
+
+@pytest.fixture
+def source(model, tmp_path):
+    """A copy of that to change."""
+    return shutil.copytree(model, tmp_path / "source")
+
+
+@pytest.fixture
+def mxfp8(capsys):
+    """Runs `quantize` or `inspect`, and returns what it prints as JSON."""
+    from mxfp8_evals.cli import main
+    from support.targets import DEVICE
+
+    threads = torch.get_num_threads()
+
+    def run(*arguments, status=0):
+        capsys.readouterr()
+        got = main([*map(str, arguments), "--device", str(DEVICE), "--json"])
+        result = json.loads(capsys.readouterr().out)
+        assert status in (got, None), result
+        return result
+
+    yield run
+    torch.set_num_threads(threads)
 
 
 @pytest.fixture(autouse=True)

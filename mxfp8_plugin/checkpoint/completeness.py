@@ -16,6 +16,7 @@ from mxfp8_plugin.checkpoint.model_facts import ModelFacts
 from mxfp8_plugin.checkpoint.skeleton import Skeleton, skeleton_of
 from mxfp8_plugin.layer_names import (
     experts_of,
+    in_any_layer,
     in_prediction_head,
     in_tower,
     layer_number,
@@ -60,7 +61,7 @@ def missing_tensors(config: Mapping[str, Any], shapes: Shapes) -> Missing:
 
 def check_whole(manifest: Manifest) -> list[str]:
     """Add a fault if the checkpoint lacks a tensor. Returns notes on what it may do without."""
-    notes = [f"{path.name} is no part of the checkpoint" for path in manifest.strays]
+    notes = [f"{path.name} is no part of the checkpoint's weights" for path in manifest.strays]
     if manifest.faults:  # tensors that could not be read would count as missing
         return notes
     missing = missing_tensors(manifest.config, manifest.shapes())
@@ -123,7 +124,7 @@ def _absent_from(skeleton: Skeleton, shapes: Shapes, facts: ModelFacts) -> Itera
     for target, source in skeleton.tied.items():
         if target in given or source in given:
             given.update((target, source))
-    kinds_given = set(map(_kind, given))
+    kinds_given = set(map(in_any_layer, given))
     for name, shape in skeleton.shapes.items():
         if name in given or any(re.search(p, name) for p in skeleton.optional_patterns):
             continue
@@ -135,7 +136,7 @@ def _absent_from(skeleton: Skeleton, shapes: Shapes, facts: ModelFacts) -> Itera
         elif place[1] is None:  # a checkpoint may name it in a way that transformers does not know
             is_there = math.prod(shape) in unknown[place]
         else:
-            is_there = bool(unknown[place]) and _kind(name) not in kinds_given
+            is_there = bool(unknown[place]) and in_any_layer(name) not in kinds_given
         if not is_there:
             ways = skeleton.saved_as(name) or [[name]]
             yield from (part for part in ways[0] if part not in shapes)
@@ -143,10 +144,6 @@ def _absent_from(skeleton: Skeleton, shapes: Shapes, facts: ModelFacts) -> Itera
 
 def _place(name: str) -> tuple[bool, int | None]:
     return in_tower(name), layer_number(name)
-
-
-def _kind(name: str) -> str:
-    return re.sub(r"\.[0-9]+\.", ".*.", name)
 
 
 def _absent_parts(config: Mapping[str, Any], shapes: Shapes, facts: ModelFacts) -> Iterator[str]:

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from mxfp8_plugin.checkpoint.files import CheckpointError, Entry
 from mxfp8_plugin.checkpoint.manifest import Manifest, transposed_stacks
-from mxfp8_plugin.checkpoint.output_dialects import OUTPUT_DIALECTS
+from mxfp8_plugin.checkpoint.output_dialects import OUTPUT_DIALECTS, Json
 from mxfp8_plugin.checkpoint.skeleton import skeleton_of
 from mxfp8_plugin.checkpoint.writer import Output
-from mxfp8_plugin.layer_names import expert_slices, experts_of, layer_number, module_of
+from mxfp8_plugin.layer_names import expert_slices, experts_of, layer_number, module_of, served_as
 
 
 class Conversion:
@@ -24,10 +24,12 @@ class Conversion:
             outputs += self._outputs(entry)
         self._quantized = [o for outputs in self.files.values() for o in outputs if o.scale_name]
         if self._dialect.needs_linear_layers and (output := self._first_misread()):
+            module = module_of(output.source.name)
+            leaf = served_as(module).rpartition(".")[2]
+            other_way = f"pass --ignore {leaf}" if output.scale_name else f"quantize all {leaf}"
             raise CheckpointError(
                 f"transformers would not load {output.source} from the {dialect} dialect, and "
-                "would go on with random or unscaled values. Use --dialect mxfp8, or leave such "
-                f"layers out with --ignore {'experts' if experts_of(module_of(output.name)) else 'NAME'}"
+                f"would go on with random or unscaled values. Use --dialect mxfp8, or {other_way}"
             )
 
     def _outputs(self, entry: Entry) -> Iterator[Output]:
@@ -58,9 +60,13 @@ class Conversion:
         if self._skeleton is None:
             return None
         linear, depth = set(self._skeleton.linear_layers), self._manifest.facts.depth
+        unstacks = self._manifest.facts.family.unstacked_by_transformers
+        outputs = (output for outputs in self.files.values() for output in outputs)
+        if unstacks and (stack := next((o for o in outputs if o.name in self._transposed), None)):
+            return stack
         for output in self._quantized:
             targets, part, parts = self._skeleton.loaded_into(output.name)
-            if experts_of(module_of(output.name)) and len(output.shape) == 2 and part:
+            if experts_of(module_of(output.name)) and len(output.shape) == 2 and (part or unstacks):
                 continue
             is_of_draft = "mtp" in output.name or (layer_number(output.name) or 0) >= depth
             is_linear = len(targets) == parts == 1 and module_of(targets[0]) in linear
@@ -68,15 +74,30 @@ class Conversion:
                 return output
         return None
 
+    def configs(self) -> tuple[Json, dict[str, Json]]:
+        """`quantization_config`, and other files by name."""
+        quantization, side_files = self._dialect.configs(self._kept_modules())
+        if self._has_stacks and "scale_fmt" in quantization:
+            # transformers would load a stack without its scales. It stops at this spelling.
+            quantization["scale_fmt"] = "e8m0"
+        return quantization, side_files
+
+    def why_not_in_transformers(self) -> str | None:
+        if not self._dialect.is_known_to_transformers:
+            return "it does not know this dialect, and would load the weights without their scales"
+        if self._has_stacks:
+            return "it cannot dequantize stacks of experts, and stops at the config's scale_fmt"
+        has_experts = any(experts_of(module_of(output.name)) for output in self._quantized)
+        are_linear = self._manifest.facts.family.unstacked_by_transformers
+        if has_experts and self._dialect.needs_linear_layers and not are_linear:
+            return "it stops at this dialect's experts, whose block scales it cannot apply"
+        return None
+
     @property
-    def has_quantized_stacks(self) -> bool:
+    def _has_stacks(self) -> bool:
         return any(len(output.shape) == 3 for output in self._quantized)
 
-    @property
-    def has_quantized_experts(self) -> bool:
-        return any(experts_of(module_of(output.name)) for output in self._quantized)
-
-    def kept_modules(self) -> list[str]:
+    def _kept_modules(self) -> list[str]:
         """Under the checkpoint's names, and under those of transformers, which renames some."""
         matrices = [m for m in self._manifest.matrices if m.name not in self._chosen]
         kept = {"lm_head", *(matrix.module for matrix in matrices)}

@@ -62,12 +62,16 @@ class Encoded(Tensor):
     def packing(self) -> Packing:
         return Packing(self.elements.dtype, self.scales.dtype)
 
-    def checked(self, device: torch.device) -> Rows:
-        """On `device`, known to be finite, as rows of whole blocks."""
+    def rows(self, device: torch.device) -> Rows:
+        """On `device`, as rows of whole blocks."""
         data = torch.atleast_2d(upload(self.elements, device)).flatten(0, -2)
         if padding := -self.shape[-1] % BLOCK:
             data = F.pad(data.view(torch.uint8), (0, padding)).view(E4M3)
-        rows = Rows(data, torch.atleast_2d(self.scales.to(device)).flatten(0, -2))
+        return Rows(data, torch.atleast_2d(upload(self.scales, device)).flatten(0, -2))
+
+    def checked(self, device: torch.device) -> Rows:
+        """The same, known to be finite."""
+        data, _ = rows = self.rows(device)
         try:
             if data.numel():
                 check_finite(MXTensor(*rows)) if data.dtype == E4M3 else check_four_bit(rows)

@@ -23,6 +23,8 @@ class Family:
     takes_only_stacks: bool = False
     # It takes stacks too, but after the first one it skips any expert that comes by itself.
     takes_one_form: bool = False
+    # transformers builds each expert of linear layers if it loads compressed-tensors.
+    unstacked_by_transformers: bool = False
     # Its linear layers are stored as [K, N].
     transposed_linear: bool = False
     # Patterns, as in MXFP8_IGNORE, of the projections that SGLang's class builds in 16 bits.
@@ -31,7 +33,7 @@ class Family:
 
 _FAMILIES = {
     "gpt_oss": Family(Stacks.TRANSPOSED, takes_only_stacks=True, sixteen_bit=("self_attn",)),
-    "llama4": Family(Stacks.TRANSPOSED),
+    "llama4": Family(Stacks.TRANSPOSED, unstacked_by_transformers=True),
     "qwen3_vl_moe": Family(Stacks.EITHER),
     "qwen3_omni_moe": Family(Stacks.EITHER),
     "qwen3_5_moe": Family(takes_one_form=True),

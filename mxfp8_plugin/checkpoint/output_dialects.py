@@ -11,7 +11,8 @@ Json = dict[str, Any]
 class OutputDialect(NamedTuple):
     scale_suffix: str
     splits_experts: bool  # its readers know linear layers only
-    needs_linear_layers: bool  # transformers reads it, but gives scales to linear layers only
+    is_known_to_transformers: bool
+    needs_linear_layers: bool  # transformers gives its scales to linear layers only
     # From the unquantized modules: `quantization_config`, and other files by name.
     configs: Callable[[list[str]], tuple[Json, dict[str, Json]]]
 
@@ -59,7 +60,7 @@ def _compressed_tensors(kept: list[str]) -> tuple[Json, dict[str, Json]]:
 
 
 OUTPUT_DIALECTS = {
-    "mxfp8": OutputDialect("_scale_inv", False, False, _mxfp8),
-    "modelopt": OutputDialect("_scale", True, False, _modelopt),
-    "compressed-tensors": OutputDialect("_scale", True, True, _compressed_tensors),
+    "mxfp8": OutputDialect("_scale_inv", False, True, False, _mxfp8),
+    "modelopt": OutputDialect("_scale", True, False, False, _modelopt),
+    "compressed-tensors": OutputDialect("_scale", True, True, True, _compressed_tensors),
 }

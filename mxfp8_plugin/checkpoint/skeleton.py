@@ -7,6 +7,7 @@ both ways. Only its built-in classes are used, so nothing in a checkpoint is run
 import copy
 import json
 import logging
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import lru_cache
@@ -85,7 +86,10 @@ class Skeleton:
         ways = []
         for saving in self._saving:
             names, converter, _ = saving(name)
-            if converter is None or {type(op).__name__ for op in converter.operations} <= _CUTS:
+            if converter is None or (
+                len(converter.source_patterns) == 1
+                and {type(op).__name__ for op in converter.operations} <= _CUTS
+            ):
                 ways.append(names)
         return ways
 
@@ -116,9 +120,15 @@ def _quietly() -> Iterator[None]:
         library.setLevel(level)
 
 
+def _with_floats(value: dict[str, Any]) -> Any:
+    """transformers writes Inf and NaN as objects."""
+    special = {"Infinity": math.inf, "-Infinity": -math.inf, "NaN": math.nan}
+    return special.get(str(value.get("__float__")), value)
+
+
 @lru_cache(maxsize=4)
 def _build(config_text: str) -> Skeleton | None:
-    config = json.loads(config_text)
+    config = json.loads(config_text, object_hook=_with_floats)
     if not config.get("architectures"):
         return None
     import transformers  # which takes seconds

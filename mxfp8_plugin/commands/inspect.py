@@ -2,7 +2,6 @@
 
 import argparse
 import math
-import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -22,7 +21,7 @@ from mxfp8_plugin.checkpoint.encoded import Encoded
 from mxfp8_plugin.checkpoint.files import CheckpointError
 from mxfp8_plugin.checkpoint.manifest import Manifest, Matrix, read_manifest, transposed_stacks
 from mxfp8_plugin.commands import console
-from mxfp8_plugin.layer_names import expert_slices, served_as
+from mxfp8_plugin.layer_names import expert_slices, in_any_layer, served_as
 from mxfp8_plugin.patterns import Patterns
 from mxfp8_plugin.policy.rules import Decision, Reason
 from mxfp8_plugin.policy.stored import decide_layers
@@ -281,7 +280,7 @@ def _render_layers(layers: list[dict[str, Any]]) -> str:
     for layer in sorted(layers, key=lambda layer: layer["name"]):
         status = layer["format"] if layer["quantized"] else f"no: {layer['reason']}"
         shape = "x".join(map(str, layer["shape"]))
-        groups[re.sub(r"(?<=\.)\d+(?=\.|$)", "*", layer["name"]), shape, status].append(layer)
+        groups[in_any_layer(layer["name"]), shape, status].append(layer)
     rows = []
     for (pattern, shape, status), same in groups.items():
         name = same[0]["name"] if len(same) == 1 else pattern

@@ -81,8 +81,8 @@ def _write_json(path: Path, value: dict[str, Any]) -> None:
     path.write_text(json.dumps(value, indent=2) + "\n")
 
 
-def _write_configs(manifest: Manifest, target: Path, dialect: str, kept: list[str]) -> None:
-    quantization, side_files = OUTPUT_DIALECTS[dialect].configs(kept)
+def _write_configs(manifest: Manifest, target: Path, conversion: Conversion) -> None:
+    quantization, side_files = conversion.configs()
     for name, content in side_files.items():
         _write_json(target / name, content)
     config = without_quantization(manifest.config)
@@ -133,7 +133,9 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
             index = {"metadata": {"total_size": after}, "weight_map": weight_map}
             _write_json(target / INDEX, index)
         # Last, so that what a killed run leaves behind cannot be loaded.
-        _write_configs(manifest, target, args.dialect, conversion.kept_modules())
+        _write_configs(manifest, target, conversion)
+    if reason := conversion.why_not_in_transformers():
+        notes.append(f"this output is not for transformers: {reason}")
     left_out = {str(path.relative_to(source)): why for path, why in others.left_out.items()}
     return {
         "destination": str(args.destination),

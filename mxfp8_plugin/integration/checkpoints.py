@@ -97,7 +97,7 @@ def _parse_quantization(original: Callable[[Any], Any], model_config: Any) -> An
         stock = original(model_config)  # which may fetch the side file
         is_stale = stock is not None and _was_asked(model_config)  # or `_is_ours` would have raised
         if not _is_ours(model_config) and not is_stale:
-            model_config.mxfp8_may_be_ours = not Path(model_config.model_path).exists()
+            model_config.mxfp8_may_be_ours = True
             return stock
     return {"quant_method": "mxfp8"}
 
@@ -111,8 +111,8 @@ def check_not_ours(model_config: Any) -> None:
         dialect = _dialect(model_config)
         if dialect is not None and dialect.block == MX_BLOCK:
             raise RuntimeError(
-                f"{model_config.model_path} holds MXFP8, though its config.json does not say so. "
-                "Start again, now that it is downloaded, or pass --quantization mxfp8"
+                f"{model_config.model_path} holds MXFP8, which this server was not started for, "
+                "and would misread. Start it with --quantization mxfp8"
             )
 
 

@@ -70,9 +70,10 @@ def _build_model(
     compat.make_compilable(model)
     is_draft, load = model_config.is_draft_model, model.load_weights
     unused = heads.unused(model, model_config)
-    quant_config.needs = Needs(quant_config.architecture.config, unused, is_draft)
+    architecture, names = quant_config.architecture, [n for n, _ in model.named_parameters()]
+    quant_config.needs = Needs(architecture.config, unused, is_draft, names)
     quant_config.kv_scales = kv_scales.KvScales(model, is_draft)
-    if quant_config.stream.arrangement.facts.ties_head and not unused:
+    if architecture.ties_head and not unused:
         load = heads.with_tied_head(model, load)
     vars(model).update(
         mxfp8_config=quant_config,

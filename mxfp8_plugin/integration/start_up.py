@@ -14,7 +14,7 @@ from mxfp8_plugin.checkpoint.files import CheckpointError
 from mxfp8_plugin.checkpoint.manifest import Manifest, read_headers
 from mxfp8_plugin.checkpoint.weight_files import INDEX
 from mxfp8_plugin.integration import compat, review
-from mxfp8_plugin.update.writes import Gap, is_optional, may_be_constant
+from mxfp8_plugin.update.writes import Gap, is_optional
 
 logger = logging.getLogger(__name__)
 
@@ -66,16 +66,17 @@ def load(model: Any, weights: Iterable[Named], load: Callable[[Iterable[Named]],
     config.stream.finish()
     for manifest in manifests:
         manifest.check_unchanged()
-    gaps, places = [gap for gap in unset.gaps() if gap.name not in config.needs.unused], []
+    gaps, places = unset.gaps(), []
     for name, _, method in review.quantized_layers(model):
         for weight in method.weights:
             if place := weight.live.first_unwritten():
-                gaps.append(Gap(f"{name}.{weight.name}", *[weight.packed().data.numel()] * 2))
+                size = weight.packed().data.numel()
+                gaps.append(Gap(f"{name}.{weight.name}", size, size))
                 places.append(f"{name} got no weights, from {place}")
     if lacking := config.needs.lacking(gaps, given, towers=True):
         where = manifests[0].folder if manifests else "the checkpoint"
         strays = [path.name for manifest in manifests for path in manifest.strays]
-        first = places[0] if places else f"{gaps[0].name} got no weights"
+        first = places[0] if places else "A parameter got no weights"
         raise CheckpointError(
             f"{first}: {where} lacks {lacking}, or has it under a name that the model does not know"
             + (f". {strays[0]} was not read, because no {INDEX} lists it" if strays else "")
@@ -111,7 +112,8 @@ class _Unset:
         self._constants: dict[str, Tensor] = {}
         self._gaps: list[Gap] = []
         for name, parameter in self._parameters().items():
-            if may_be_constant(parameter.numel()):
+            # A bias that no checkpoint has is zero, though torch builds it with random values.
+            if parameter.ndim < 2 and not name.endswith("bias"):
                 self._constants[name] = parameter.detach().to("cpu", copy=True)
             _marks(parameter).fill_(_UNSET)
 
@@ -128,14 +130,16 @@ class _Unset:
             parts = _marks(parameter).split(_ELEMENTS_AT_ONCE)
             return sum(int((part == _UNSET).count_nonzero()) for part in parts)
 
-        gaps = (Gap(name, unwritten(p), p.numel()) for name, p in self._parameters().items())
+        gaps = (
+            Gap(name, unwritten(p), p.numel(), p.ndim < 2) for name, p in self._parameters().items()
+        )
         self._gaps = [gap for gap in gaps if gap.unwritten]
         return list(self._gaps)
 
     def restore(self) -> None:
         """Give the elements that needed no value those that they were built with, or zeros."""
         parameters = self._parameters()
-        for name, _, _ in self._gaps:
+        for name, *_ in self._gaps:
             values = parameters[name].detach().view(-1)
             unset = _marks(values) == _UNSET
             if (built := self._constants.get(name)) is None:

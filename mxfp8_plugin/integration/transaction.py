@@ -123,7 +123,9 @@ class Transaction:
             if not self.streamed and (fault := self._decide(fault, model)):
                 config.stream.note_refusal(given)
                 raise Refused(fault)
-            self.written |= model is self.target and bool(rehearsal.writes.runs)
+            # Ranks that cannot vote must still agree, so they count another rank's tensors too.
+            writes = rehearsal.writes.runs if self.whole_model else tensors
+            self.written |= model is self.target and bool(writes)
             result = self._write(model, tensors, load)
         config.stream = stream
         if model is self.target:

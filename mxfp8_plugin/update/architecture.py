@@ -15,6 +15,7 @@ from mxfp8_plugin.checkpoint.arrangement import split_stack
 from mxfp8_plugin.checkpoint.files import CheckpointError
 from mxfp8_plugin.checkpoint.manifest import Manifest
 from mxfp8_plugin.checkpoint.model_facts import EXPERT_COUNT_KEYS, ModelFacts, Stacks, text_part
+from mxfp8_plugin.checkpoint.skeleton import skeleton_of
 from mxfp8_plugin.checkpoint.storage import element_shape, is_four_bit
 from mxfp8_plugin.checkpoint.stream import role_of
 from mxfp8_plugin.layer_names import in_tower, stacked_projections
@@ -96,6 +97,16 @@ class Architecture:
         return ModelFacts.of(self.stored or self.served).depth
 
     @property
+    def ties_head(self) -> bool:
+        """If the config says both, transformers' model and a checkpoint without a head decide."""
+        if (ties := ModelFacts.of(self.served).ties_head) is not None:
+            return ties
+        if not self.shapes or any("lm_head" in name for name in self.shapes):
+            return False
+        skeleton = skeleton_of(self.config)
+        return skeleton is not None and any("lm_head" in name for name in skeleton.tied)
+
+    @property
     def experts_per_token(self) -> int | None:
         count = _fixed_settings(self.served).get("num_experts_per_tok")
         return count if isinstance(count, int) else None
@@ -150,8 +161,8 @@ class Architecture:
         strays = sorted(self._unexpected(unread, renamed=not self.parameters <= parameters))
         leaves, has_tower = set(map(_leaf, parameters)), any(map(in_tower, parameters))
         for name in strays:
-            meant = has_tower if in_tower(name) else _LAYER.search(name) or _leaf(name) in leaves
-            if meant or not anything_read:
+            meant = _LAYER.search(name) or _leaf(name) in leaves or not anything_read
+            if has_tower if in_tower(name) else meant:
                 more = f" (and {len(strays) - 1} more)" if len(strays) > 1 else ""
                 raise ValueError(f"{name}{more} is no weight that the served model reads")
         return strays

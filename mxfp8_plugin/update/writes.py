@@ -1,17 +1,17 @@
 """Which parts of a model's parameters a load has written, and which of the rest it needed to."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from mxfp8_plugin.checkpoint.completeness import Shapes, missing_tensors, some
-from mxfp8_plugin.layer_names import in_tower, layer_number
+from mxfp8_plugin.layer_names import in_any_layer, in_tower, layer_number
 
 _OPTIONAL = (".k_scale", ".v_scale", "_mxfp8")  # the last are written with their elements
-_LARGEST_CONSTANT = 1 << 16
 
 
 class Gap(NamedTuple):
@@ -20,15 +20,11 @@ class Gap(NamedTuple):
     name: str
     unwritten: int
     size: int
+    is_vector: bool = False  # as a norm or a bias is, which a model may fill as it is built
 
 
 def is_optional(name: str, parameter: Tensor) -> bool:
     return name.endswith(_OPTIONAL) or parameter.numel() == 0 or parameter.is_meta
-
-
-def may_be_constant(size: int) -> bool:
-    """Whether a parameter is small enough to be one that a model fills as it is built."""
-    return size <= _LARGEST_CONSTANT
 
 
 def _covered(ranges: Iterable[range]) -> int:
@@ -64,8 +60,11 @@ class Writes:
             self.runs[name] |= runs
 
     def gaps(self, model: nn.Module) -> list[Gap]:
-        sizes = ((n, p.numel()) for n, p in model.named_parameters() if not is_optional(n, p))
-        gaps = (Gap(name, size - _covered(self.runs.get(name, ())), size) for name, size in sizes)
+        gaps = (
+            Gap(name, p.numel() - _covered(self.runs.get(name, ())), p.numel(), p.ndim < 2)
+            for name, p in model.named_parameters()
+            if not is_optional(name, p)
+        )
         return [gap for gap in gaps if gap.unwritten > 0]
 
 
@@ -82,24 +81,31 @@ class Needs:
     # Heads and embeddings that SGLang shares with another model, or never reads.
     unused: frozenset[str] = frozenset()
     is_draft: bool = False
+    parameters: Collection[str] = ()
+
+    @cached_property
+    def _layers_with(self) -> Counter[str]:
+        return Counter(map(in_any_layer, self.parameters))
 
     def lacking(self, gaps: list[Gap], given: Shapes, towers: bool) -> str | None:
         """What a load of the `given` tensors lacks, if its `gaps` matter. `towers` count or not."""
         gaps = [g for g in gaps if g.name not in self.unused and (towers or not in_tower(g.name))]
         if not gaps:
             return None
-        if not self.is_draft:  # the config is its target's
-            missing = missing_tensors(self.config, given)
-            if names := missing.language_model + missing.towers * towers:
-                return some(names)
-            if missing.is_certain:
-                keys = set(map(_key, given))
-                gaps = [gap for gap in gaps if not _is_sglangs_own(gap, keys)]
-        return some([gap.name for gap in gaps]) or None
+        missing = None if self.is_draft else missing_tensors(self.config, given)  # its target's
+        if missing is not None and (names := missing.language_model + missing.towers * towers):
+            return some(names)
+        keys, is_whole = set(map(_key, given)), missing is not None and missing.is_certain
+        # Without that certainty, a vector is SGLang's own only if every layer's is left alone.
+        layers = Counter(in_any_layer(gap.name) for gap in gaps if gap.unwritten == gap.size)
 
+        def is_sglangs_own(gap: Gap) -> bool:
+            """Padding, or a vector that SGLang's class has and the model's makers do not."""
+            if gap.unwritten < gap.size:
+                return is_whole and 2 * gap.unwritten < gap.size
+            in_no_layer = (
+                1 < layers[in_any_layer(gap.name)] == self._layers_with[in_any_layer(gap.name)]
+            )
+            return gap.is_vector and _key(gap.name) not in keys and (is_whole or in_no_layer)
 
-def _is_sglangs_own(gap: Gap, keys_given: set[tuple[object, ...]]) -> bool:
-    """For a checkpoint that is known to be whole: padding, or a constant that none has."""
-    if gap.unwritten < gap.size:
-        return 2 * gap.unwritten < gap.size
-    return may_be_constant(gap.size) and _key(gap.name) not in keys_given
+        return some([gap.name for gap in gaps if not is_sglangs_own(gap)]) or None

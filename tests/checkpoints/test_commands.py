@@ -2,10 +2,6 @@
 
 import json
 import re
-import shutil
-import signal
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -13,24 +9,14 @@ from safetensors.torch import load_file, save_file
 
 from mxfp8_evals.cli import main
 from mxfp8_kernels import quantize
-from support import dialects
-from support.dialects import PRODUCED, edit_tensors
-from support.numerics import as_bytes, randn
+from mxfp8_plugin.checkpoint import writer
+from mxfp8_plugin.trainer import quantize_weights
+from support import dialects, more_models
+from support.dialects import edit_tensors
+from support.numerics import as_bytes, randn, with_large_columns
 from support.targets import DEVICE
 
 Q_PROJ = "model.layers.0.self_attn.q_proj"
-
-
-@pytest.fixture
-def mxfp8(capsys):
-    threads = torch.get_num_threads()
-
-    def run(*arguments, status=0):
-        assert main([*map(str, arguments), "--device", str(DEVICE), "--json"]) == status
-        return json.loads(capsys.readouterr().out)
-
-    yield run
-    torch.set_num_threads(threads)
 
 
 def tensors_in(folder):
@@ -45,11 +31,6 @@ def quantized_modules(folder):
     }
 
 
-@pytest.fixture
-def source(model, tmp_path):
-    return shutil.copytree(model, tmp_path / "source")
-
-
 @pytest.mark.parametrize(
     ("dialect", "suffix", "rounding", "dtype"),
     [
@@ -62,6 +43,7 @@ def test_writes_the_quantizers_bytes_and_copies_the_rest(
     mxfp8, source, tmp_path, dialect, suffix, rounding, dtype
 ):
     large = {"model.layers.1.extra_proj.weight": randn(2300, 4128), "model.steps": torch.arange(3)}
+    dialects.edit_json(source / "config.json", lambda config: config.pop("architectures"))
     edit_tensors(
         source,
         lambda t: t.update(
@@ -88,18 +70,6 @@ def test_writes_the_quantizers_bytes_and_copies_the_rest(
     assert (report["dialect"], report["notes"]) == (dialect, [])
 
 
-def test_compressed_tensors_loads_our_output(mxfp8, tmp_path):
-    from transformers import AutoModelForCausalLM, CompressedTensorsConfig
-
-    mxfp8("quantize", PRODUCED / "bf16", tmp_path / "out", "--dialect", "compressed-tensors")
-    loaded = AutoModelForCausalLM.from_pretrained(
-        tmp_path / "out", quantization_config=CompressedTensorsConfig(dequantize=True)
-    ).state_dict()
-    for name, w in tensors_in(PRODUCED / "bf16").items():
-        want = quantize(w).dequantize() if "_proj" in name else w.float()
-        assert torch.equal(loaded[name].float(), want), name
-
-
 @pytest.mark.parametrize("dialect", ["mxfp8", "modelopt"])
 def test_stacked_experts_and_shards(mxfp8, model, source, tmp_path, dialect):
     dialects.stack_experts(source)
@@ -110,18 +80,28 @@ def test_stacked_experts_and_shards(mxfp8, model, source, tmp_path, dialect):
     index = json.loads((out / "model.safetensors.index.json").read_text())
     assert index["weight_map"].keys() == tensors_in(out).keys()
     assert index["metadata"]["total_size"] == sum(t.nbytes for t in tensors_in(out).values())
-    assert ("model.layers.0.mlp.experts.7.up_proj" in quantized_modules(out)) == (
-        dialect != "mxfp8"
-    )
+    assert "model.layers.0.mlp.experts.7.up_proj" in quantized_modules(out)
     for original in (model, source):
         layers = mxfp8("inspect", out, "--against", original)["layers"]
         assert all(0.02 < layer["error"] < 0.03 for layer in layers if layer["quantized"])
 
 
-def test_transposed_stacks_are_left_alone(mxfp8, source, tmp_path):
-    dialects.stack_experts(source)
-    edit_tensors(source, lambda t: t.update({n: w.mT for n, w in t.items() if w.ndim == 3}))
-    assert mxfp8("quantize", source, tmp_path / "out")["kept"]["stored transposed"] == 4
+@pytest.mark.parametrize("dialect", ["mxfp8", "modelopt"])
+def test_transposed_stacks_are_turned_in_pieces(mxfp8, tmp_path, monkeypatch, dialect):
+    monkeypatch.setattr("mxfp8_plugin.checkpoint.writer._TRANSPOSED_PIECE_BYTES", 5000)
+    monkeypatch.setitem(writer._PIECE_BYTES, DEVICE.type, 4096)
+    source = more_models.save(more_models.build("llama4"), "llama4", tmp_path / "source")
+    mxfp8("quantize", source, tmp_path / "out", "--dialect", dialect)
+    got, name = tensors_in(tmp_path / "out"), "language_model.model.layers.1.feed_forward.experts"
+    want = quantize(tensors_in(source)[f"{name}.gate_up_proj"].mT)
+    if dialect == "mxfp8":
+        data, scales = (got[f"{name}.gate_up_proj{end}"][3, 96:] for end in ("", "_scale_inv"))
+    else:
+        data, scales = (got[f"{name}.3.up_proj.weight{end}"] for end in ("", "_scale"))
+    assert torch.equal(as_bytes(data), as_bytes(want.data[3, 96:]))
+    assert torch.equal(scales, want.scales[3, 96:])
+    layers = mxfp8("inspect", tmp_path / "out", "--against", source)["layers"]
+    assert all(0.02 < layer["error"] < 0.03 for layer in layers if layer["quantized"])
 
 
 @pytest.mark.parametrize(
@@ -160,56 +140,6 @@ def test_options_that_cannot_work(mxfp8, model, tmp_path, flags, message):
     assert not list(tmp_path.iterdir())
 
 
-def test_nothing_is_replaced_unasked(mxfp8, source, tmp_path):
-    out, other = tmp_path / "out", tmp_path / "other"
-    other.mkdir()
-    (other / "thesis.tex").write_text("the only copy")
-    mxfp8("quantize", source, out, "--experts-only")
-    before = quantized_modules(out)
-    for arguments, message in [
-        ((source, out), "pass --overwrite"),
-        ((source, other, "--overwrite"), "is no checkpoint"),
-        ((source, source, "--overwrite"), "overlap"),
-        ((source, tmp_path, "--overwrite"), "overlap"),
-        ((out, tmp_path / "again"), "quantized already"),
-        ((tmp_path / "nowhere", tmp_path / "again"), "no such folder"),
-    ]:
-        assert message in mxfp8("quantize", *arguments, status=1)["error"]
-    mxfp8("quantize", source, out, "--overwrite")
-    assert quantized_modules(out) > before
-
-    edit_tensors(source, lambda tensors: tensors[f"{Q_PROJ}.weight"][5].fill_(torch.nan))
-    error = mxfp8("quantize", source, out, "--overwrite", status=1)["error"]
-    assert f"model.safetensors: {Q_PROJ}.weight holds NaN" in error
-    assert mxfp8("inspect", out)["faults"] == []
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["other", "out", "source"]
-
-
-_SIGNALLED = """
-import os, sys
-from mxfp8_evals.cli import main
-from mxfp8_plugin.checkpoint.writer import Writer
-
-write = Writer._write_piece
-def write_then_signal(self, *arguments):
-    write(self, *arguments)
-    os.kill(os.getpid(), int(sys.argv[1]))  # from every thread, as an impatient user would
-Writer._write_piece = write_then_signal
-sys.exit(main(["quantize", *sys.argv[2:], "--device", "cpu"]))
-"""
-
-
-@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGKILL])
-def test_an_interrupted_run_leaves_nothing_that_looks_complete(model, tmp_path, stop):
-    command = [sys.executable, "-c", _SIGNALLED, str(int(stop)), model, tmp_path / "out"]
-    result = subprocess.run(command, capture_output=True, text=True)
-    assert result.returncode == (130 if stop == signal.SIGTERM else -stop)
-    assert "Traceback" not in result.stderr
-    assert not (tmp_path / "out").exists()
-    assert not list(tmp_path.rglob("config.json"))
-    assert stop == signal.SIGKILL or not list(tmp_path.iterdir())
-
-
 def test_inspect_puts_the_worst_layer_first(mxfp8, model, source, tmp_path):
     mxfp8("quantize", model, tmp_path / "out")
     edit_tensors(source, lambda tensors: tensors[f"{Q_PROJ}.weight"].mul_(2))
@@ -236,3 +166,34 @@ def test_inspect_reports_what_folding_would_lose_and_prints_names_as_text(mxfp8,
     text = capsys.readouterr().out
     assert "Dialect: mxfp8" in text
     assert r"layers.0.\x1b[2J" in text
+
+
+def test_inspect_shows_a_loss_that_the_norm_hides(mxfp8, source, tmp_path):
+    assert mxfp8("inspect", source)["folding_loss"] < 1e-5
+    large, _ = with_large_columns(512, 256)
+    edit_tensors(source, lambda tensors: tensors.update({f"{Q_PROJ}.weight": large}))
+    mxfp8("quantize", source, tmp_path / "out")
+    for folder in (source, tmp_path / "out"):
+        report = mxfp8("inspect", folder)
+        assert report["folding_loss"] > 0.1 > 100 * report["folding_error"]["worst_row"]
+        assert [note.split()[0] for note in report["notes"] if "exact" in note] == [Q_PROJ]
+
+
+@pytest.mark.parametrize(
+    ("module", "rows", "reason"),
+    [
+        ("mlp.switch", 8, "router"),
+        ("mlp.expert_router.layer", 64, "router"),
+        ("linear_attn.in_proj_a", 64, "recurrent gate"),
+        ("self_attn.f_b_proj", 64, "recurrent gate"),
+        ("self_attn.indexer.weights_proj", 64, "part of a sparse-attention indexer"),
+        ("mlp.shared_expert.gate_proj", 8, None),
+    ],
+)
+def test_what_its_makers_keep_in_16_bits(mxfp8, source, tmp_path, module, rows, reason):
+    name, weight = f"model.layers.0.{module}", randn(rows, 256).bfloat16()
+    edit_tensors(source, lambda tensors: tensors.update({f"{name}.weight": weight}))
+    mxfp8("quantize", source, tmp_path / "out")
+    layers = mxfp8("inspect", tmp_path / "out")["layers"]
+    assert [layer.get("reason") for layer in layers if layer["name"] == name] == [reason]
+    assert len(list(quantize_weights({f"{name}.weight": weight}))) == (1 if reason else 2)

@@ -1,7 +1,10 @@
 import copy
+import fnmatch
 import json
 import random
+import re
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,12 +12,13 @@ from safetensors.torch import load_file
 
 from mxfp8_evals.cli import main
 from mxfp8_kernels import quantize
-from mxfp8_plugin import layer_names
+from mxfp8_plugin import layer_names, patterns
 from mxfp8_plugin.checkpoint.dialects import read_dialect
 from mxfp8_plugin.checkpoint.dialects.base import Fields
 from mxfp8_plugin.checkpoint.encoded import Encoded, encode
 from mxfp8_plugin.checkpoint.files import CheckpointError, Entry
 from mxfp8_plugin.checkpoint.manifest import Matrix, read_manifest
+from mxfp8_plugin.patterns import Patterns
 from mxfp8_plugin.policy.coverage import Coverage
 from mxfp8_plugin.policy.rules import Decision, Layer, Policy, Reason
 from support import dialects
@@ -178,6 +182,51 @@ def test_experts_may_be_declared_to_have_four_bits(config):
     assert dialect_of(config).four_bit and not dialect_of(CT).four_bit
 
 
+def test_counted_repeats_side_by_side_are_cheap():
+    pattern = "re:" + "|".join(rf"m\.\d{{2}}\.proj{index}$" for index in range(17))
+    dialect = dialect_of({**CT, "ignore": [pattern]})
+    assert not dialect.quantizes("m.12.proj16") and dialect.quantizes("m.1.proj16")
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        lambda names: {"quant_algo": "MXFP8", "ignore": names},
+        lambda names: {"quant_algo": "MXFP8", "ignore": [f"{name}*" for name in names]},
+        lambda names: {"quant_method": "mxfp8", "ignored_layers": [f"*{name}" for name in names]},
+        lambda names: {**CT, "ignore": [f"re:.*{re.escape(name)}$" for name in names]},
+        lambda names: {**ROUND, "extra_config": {re.escape(n): {"bits": 16} for n in names}},
+    ],
+)
+def test_a_list_of_every_expert_is_not_tried_in_turn(config, monkeypatch):
+    tried, compile_pattern = [], patterns._compile
+
+    def counting(text, expression):
+        match = compile_pattern(text, expression).match
+        return SimpleNamespace(match=lambda name, **how: tried.append(text) or match(name, **how))
+
+    monkeypatch.setattr(patterns, "_compile", counting)
+    names = [f"model.layers.{i}.moe.experts.{e}.w1" for i in range(12) for e in range(32)]
+    dialect = dialect_of(config(names))
+    assert not any(map(dialect.quantizes, names))
+    assert all(dialect.quantizes(name.replace("w1", "w2")) for name in names)
+    assert len(tried) <= 2 * len(names) * 32
+
+
+def test_looking_patterns_up_finds_what_trying_each_would():
+    rng = random.Random(0)
+
+    def dotted(pieces):
+        return ".".join(rng.choices(pieces, k=rng.randint(1, 5)))
+
+    for _ in range(3000):
+        glob, name = dotted(["a", "ab", "1", "*", "a*", "?", "*b"]), dotted(["a", "ab", "1"])
+        assert (name in Patterns.of_names([glob], globs=True)) == fnmatch.fnmatchcase(name, glob)
+        expression = rng.choice(["", ".*", "^"]) + re.escape(dotted(["a", "ab", "b", "1"]))
+        found = name in Patterns.of_names([f"re:{expression}"], globs=False)
+        assert found == bool(re.match(expression, name))
+
+
 def test_a_pattern_that_would_run_for_ever_is_stopped():
     dialect = dialect_of({**CT, "ignore": [r"re:(\w|\w\w|\.)+\1\1!"]})
     with pytest.raises(ValueError, match="takes too long"):
@@ -272,7 +321,8 @@ def test_an_index_cannot_lead_out_of_the_folder(stored, capsys):
 
 def test_mxfp8_tensors_that_the_config_does_not_declare(stored, capsys):
     dialects.edit_json(stored / "config.json", lambda config: config.pop("quantization_config"))
-    assert "declares no quantization" in faults(stored, capsys)[0]
+    assert main(["inspect", str(stored), "--json", "--device", "cpu"]) == 0
+    assert "no config says so" in json.loads(capsys.readouterr().out)["notes"][0]
 
 
 def test_pickles_are_not_opened(stored, capsys):

@@ -204,7 +204,7 @@ def test_an_ignored_expert_that_never_came_stops_start_up(model, tmp_path, monke
     dialects.write(model, tmp_path, EXAMPLES["mxfp8"])
     edit_tensors(tmp_path, lambda t: [t.pop(n) for n in list(t) if "1.mlp.experts.5.down" in n])
     monkeypatch.setenv("MXFP8_IGNORE", "experts")
-    with pytest.raises(ValueError, match=r"1\.mlp\.experts got no weights for an expert"):
+    with pytest.raises(ValueError, match=r"lacks model\.layers\.1\.mlp\.experts\.5\.down_proj"):
         load(tmp_path)
 
 
@@ -221,14 +221,16 @@ def claimed_as(model, config, **flags):
     return compat.get("model_config_of")(arguments).quantization
 
 
-def test_other_formats_stay_sglangs_unless_the_flag_asks(model):
+def test_other_formats_stay_sglangs_unless_the_flag_asks(model, tmp_path):
     assert claimed_as(model, {"quant_method": "modelopt", "quant_algo": "FP8"}) == "modelopt_fp8"
     assert claimed_as(model, {"quant_method": "fp8", "use_mxfp8": False}) == "fp8"
     assert claimed_as(model, EXAMPLES["blocks-128"].config) == "fp8"
     assert claimed_as(model, {**EXAMPLES["blocks-32"].config, "expert_dtype": "fp4"}) == "fp8"
     assert claimed_as(model, EXAMPLES["compressed-tensors"].config, quantization="mxfp8") == "mxfp8"
+    packed = {f"{Q_PROJ}.qweight": torch.zeros((8, 8), dtype=torch.int32)}
+    edit_tensors(shutil.copytree(model, tmp_path / "awq"), lambda tensors: tensors.update(packed))
     with pytest.raises(ValueError, match="quantized as awq"):
-        claimed_as(model, {"quant_method": "awq"}, quantization="mxfp8")
+        claimed_as(tmp_path / "awq", {"quant_method": "awq"}, quantization="mxfp8")
     with pytest.raises(ValueError, match="NVFP4 is used for the routed experts"):
         claimed_as(model, {"quant_method": "mxfp8", "moe_quant_algo": "NVFP4"})
 

@@ -100,8 +100,6 @@ def test_online_matches_and_would_not_with_anything_dropped(case, weight_only):
 
 def test_serialized_matches(case, weight_only, tmp_path, caplog):
     want, layers = case.want, zoo.KINDS[case.name].layers
-    if case.name == "gpt_oss":  # its stacks are not converted, and its attention is decoded
-        want, layers = reference_logprobs(zoo.rounded(case.model, kept="experts")), 0
     with running(convert(case.path, tmp_path / "mxfp8"), **case.flags) as runner:
         assert len(list(quantized_layers(runner.model))) == layers
         assert error(served_logprobs(runner), want) < TOLERANCE

@@ -56,16 +56,21 @@ def test_a_checkpoint_whose_kv_b_proj_is_mxfp8_has_it_decoded(deepseek, tmp_path
 
 
 @pytest.mark.parametrize("part", ["q_a_proj", "kv_a_proj_with_mqa"])
-def test_half_of_the_joined_projections_is_refused(deepseek, monkeypatch, part):
+def test_half_of_the_joined_projections_waits_for_the_other(deepseek, monkeypatch, part):
     name, path = f"{ATTENTION}.{part}.weight", deepseek[1]
-    with loaded_model(path, **MXFP8) as model, pytest.raises(Refused, match=f"{name} .* send both"):
-        update(model, {name: tensors_of(path)[name]})
+    with loaded_model(path, **MXFP8) as model:
+        with pytest.raises(Refused, match=f"{name} holds NaN"):
+            update(model, {name: tensors_of(path)[name] * torch.nan})
+        assert not update(model, {name: 2 * tensors_of(path)[name]}).written
+        with pytest.raises(ValueError, match=f"{name} came without .*_proj.*, which it is joined"):
+            model.mxfp8_config.stream.finish()
     monkeypatch.setenv("MXFP8_IGNORE", part)
     with pytest.raises(ValueError, match=f"{part} is ignored but"):
         load(path, **MXFP8)
 
 
-def test_a_trainers_push_reaches_the_absorbed_weights(deepseek, tmp_path):
+@pytest.mark.parametrize("at_a_time", [1, 10, 1000])
+def test_a_trainers_push_reaches_the_absorbed_weights(deepseek, tmp_path, at_a_time):
     other = zoo.build("deepseek_v3", seed=1, first_k_dense_replace=0)
     pushed = quantize_weights(tensors_of(zoo.save(other, "deepseek_v3", tmp_path)))
     with running(deepseek[1], **MXFP8) as runner:
@@ -73,7 +78,9 @@ def test_a_trainers_push_reaches_the_absorbed_weights(deepseek, tmp_path):
         half = {key: pushed[key] for key in pushed if key.startswith(f"{ATTENTION}.q_a_proj")}
         with pytest.raises(Refused, match="NaN"):  # and nothing of it may stay behind
             update(runner.model, {**half, name: torch.full(pushed[name].shape, torch.nan)})
-        update(runner.model, {**half, **pushed})
+        for first in range(0, len(pushed), at_a_time):
+            update(runner.model, list(pushed.items())[first : first + at_a_time])
+        runner.model.mxfp8_config.stream.finish()
         check(runner, other)
 
 

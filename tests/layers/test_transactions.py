@@ -1,11 +1,13 @@
 """Updates of whole models in this process, against what a fresh start on the same weights holds."""
 
+import itertools
 import os
 import random
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, nullcontext
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -15,7 +17,7 @@ from mxfp8_plugin.checkpoint.mapped import MappedCheckpoint
 from mxfp8_plugin.integration import kv_scales
 from mxfp8_plugin.integration.transaction import (
     Refused,
-    Torn,
+    Transaction,
 )
 from mxfp8_plugin.trainer import quantize_weights
 from mxfp8_plugin.update.architecture import Architecture
@@ -206,6 +208,16 @@ def test_halves_of_different_versions_never_pair(model):
         assert torch.equal(state(served)[O_PROJ], quantize(old.flip(1)).dequantize())
 
 
+def test_a_half_still_pairs_when_a_refused_call_comes_again(model):
+    new = 3 * tensors_of(model)[O_PROJ]
+    weight, scales = quantize_weights({O_PROJ: new})
+    with loaded_model(model, quantization="mxfp8") as served:
+        update(served, [weight])
+        check_refused(served, [scales, (NORM, torch.zeros(3))], NORM)
+        update(served, [scales])
+        assert torch.equal(state(served)[O_PROJ], quantize(new).dequantize())
+
+
 def test_a_weight_that_no_scales_could_make_right_does_not_wait_for_them(model):
     name = "model.layers.0.mlp.experts.7.up_proj.weight"
     good = tensors_of(model)[name]
@@ -264,8 +276,30 @@ def test_a_folder_that_changes_during_an_update(model, tmp_path):
             iter([lambda: None, lambda: os.utime(file, ns=(2, 2))]),
         )
         served.mxfp8_load_plain = lambda weights: (next(passes)(), load_plain(weights))
-        with pytest.raises(Torn, match="written to"):
-            update(served, {}, checkpoint=MappedCheckpoint(save(tmp_path, doubled)))
+        transaction = Transaction(served, checkpoint=MappedCheckpoint(save(tmp_path, doubled)))
+        with pytest.raises(Refused, match="written to"):
+            transaction.load(served, [], served.mxfp8_load_plain)
+        assert transaction.written and not transaction.is_complete
+
+
+@pytest.mark.parametrize("in_which_pass", [0, 1], ids=["rehearsal", "write"])
+def test_a_file_cut_short_without_a_lease_does_not_kill_the_process(
+    model, tmp_path, monkeypatch, in_which_pass
+):
+    monkeypatch.setattr("fcntl.fcntl", Mock(side_effect=OSError))  # as on NFS
+    file, passes = save(tmp_path, tensors_of(model)) / "model.safetensors", itertools.count()
+    with loaded_model(model, quantization="mxfp8") as served:
+
+        def load(weights):
+            if next(passes) == in_which_pass:
+                os.truncate(file, 100)
+            served.mxfp8_load_plain(weights)
+
+        with closing(MappedCheckpoint(tmp_path)) as checkpoint:
+            transaction = Transaction(served, checkpoint=checkpoint)
+            with pytest.raises(Refused, match=r"model\.safetensors was written to"):
+                transaction.load(served, [], load)
+        assert transaction.written == bool(in_which_pass)
 
 
 def test_a_pipeline_stage_refuses_what_another_stage_will(model):
@@ -329,9 +363,7 @@ def test_comparing_sees_shards_single_numbers_and_extras(tmp_path):
             return differences(served, save(tmp_path / "b", tensors))
 
         assert found({}) is None
-        assert found({f"{ATTENTION}.k_proj.bias": None}).endswith(
-            f"lacks {ATTENTION}.qkv_proj.bias"
-        )
+        assert found({f"{ATTENTION}.k_proj.bias": None}).endswith(f"lacks {ATTENTION}.k_proj.bias")
         assert "differ" in found({f"{ATTENTION}.k_scale": torch.tensor(7.0)})
         assert "lacks" in found({f"{ATTENTION}.k_scale": None})
         assert "is no weight" in found({f"{ATTENTION}.q_norm.weight": good[NORM]})
@@ -365,8 +397,8 @@ def test_transposed_stacks_and_biases_update_or_are_refused(tmp_path):
     bias = "model.layers.1.mlp.experts.down_proj_bias"
     with loaded_model(path, quantization="mxfp8", **flags) as model:
         check_refused(model, {**new, bias: new[bias] * torch.nan}, "down_proj_bias")
-        # Its blocks would run along the wrong dimension.
-        check_refused(model, quantize_weights(new), "experts")
+        q = quantize(new[stack := "model.layers.1.mlp.experts.gate_up_proj"])  # along its N
+        check_refused(model, {stack: q.data, f"{stack}_scale": q.scales}, "experts")
         update(model, new)
         check_same(state(model), fresh)
         assert differences(model, tmp_path / "b") is None

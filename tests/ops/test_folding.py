@@ -1,12 +1,14 @@
 """The folding loss, and what `pack` does about a large one."""
 
+import random
+
 import pytest
 import torch
 from safetensors import safe_open
 
 from mxfp8_kernels import fold, folding, fused_moe, linear, pack, quantize
 from support.models import real_weights_file
-from support.numerics import decode, mixture, routes, weights, with_large_columns
+from support.numerics import decode, mixture, randn, routes, weights, with_large_columns
 from support.targets import DEVICE, INTERPRETED, PLANS
 
 FOLDED = [plan for plan in PLANS if plan[0] == "folded"]
@@ -68,3 +70,16 @@ def test_one_such_expert_unfolds_its_own_projection_only(plan, damaged, tokens):
     choices = routes(tokens, 4, 2, device=DEVICE)
     want = mixture(x, *map(decode, quantized), *choices)
     assert error(fused_moe(x, *packed, *choices), want) < 0.07  # activations are rounded twice
+
+
+@pytest.mark.skipif(INTERPRETED, reason="the sample is judged in plain torch")
+@pytest.mark.parametrize("seed", range(4))
+def test_a_sample_never_vouches_for_a_matrix_past_the_bound(seed):
+    rng, vouched = random.Random(seed), []
+    for _ in range(60):
+        w = randn(8, 256, seed=rng.getrandbits(30), device=DEVICE) * 2.0 ** rng.randint(-36, 70)
+        rows, first = slice(rng.randrange(8), None), rng.randrange(256)
+        w[rows, first : first + rng.choice([1, 32, 200])] *= 2.0 ** rng.randint(-24, 24)
+        if folding.is_surely_small(w.view(8, 8, 32)[..., :4], w.abs().max().item()):
+            vouched.append(loss(w))
+    assert vouched and max(vouched) <= folding.MAX_LOSS

@@ -23,12 +23,12 @@ if ON_GPU:
     SHAPES += [(m, 2560, k) for m in (5, 200, 2100) for k in (9728, 16384, 28672)]
 
 
-def check(x, w, plan, bias=None):
+def check(x, w, plan, bias=None, bound=None):
     q = quantize(w)
     y = linear(x, pack(q, *plan), bias)
     want = operand(x, plan[0]) @ decode(q).T + (0 if bias is None else bias.double())
     assert y.dtype == x.dtype
-    assert worst_row_error(y, want) <= tolerance(x.shape[-1])
+    assert worst_row_error(y, want) <= (bound or tolerance(x.shape[-1]))
 
 
 @pytest.mark.parametrize(("m", "n", "k"), SHAPES)
@@ -62,6 +62,22 @@ def test_one_activation_a_thousand_times_the_rest(plan, m, k):
     x[:, 11] = torch.linspace(700, 1400, m)  # the error is largest just past a power of two
     w = randn(2560 if ON_GPU else 64, k, seed=1, device=DEVICE) * 0.02
     check(x.half() if INTERPRETED else x.bfloat16(), w.bfloat16(), plan)
+
+
+@pytest.mark.parametrize("k", [4096, 16384] if ON_GPU else [256])
+@pytest.mark.parametrize(("n", "bound"), [(256, 5e-3), (16, 1e-2)])
+def test_the_bound_after_such_an_activation_depends_on_the_outputs_in_a_row(plan, n, bound, k):
+    x = randn(4200 if ON_GPU else 8, k, device=DEVICE)
+    x[:, 11] = torch.linspace(700, 1400, len(x))
+    w = randn(n, k, seed=1, device=DEVICE) * 0.02
+    check(x.half() if INTERPRETED else x.bfloat16(), w.bfloat16(), plan, bound=bound)
+
+
+@pytest.mark.parametrize("k", [4096, 16384] if ON_GPU else [256])
+def test_terms_of_one_sign_lose_more_on_fp8_tensor_cores_only(plan, dtype, k):
+    x, w = randn(64, k, device=DEVICE).abs(), 0.02 * randn(256, k, seed=1, device=DEVICE).abs()
+    is_fp8 = ON_GPU and plan[0] == "folded"
+    check(x.to(dtype), w.bfloat16(), plan, bound=8e-2 if is_fp8 else None)
 
 
 @pytest.mark.parametrize("name", ["self_attn.q_proj", "mlp.gate_proj", "mlp.down_proj"])

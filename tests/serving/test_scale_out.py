@@ -9,9 +9,11 @@ import pytest
 
 from support import drift, zoo
 from support.models import convert, seeded_checkpoint
+from support.pushing import Trainer
 from support.replies import PROMPTS, Replies
 from support.server import environment, serve
 from support.targets import ON_GPU
+from support.updates import tensors_of
 from support.zoo import TOLERANCE
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(ON_GPU, reason="it would take two GPUs")]
@@ -91,6 +93,24 @@ def test_online_and_then_serialized_weights_match(tmp_path, launch):
     print(f"{launch}: largest error of a logprob {max(errors):.1e}")
     assert max(errors) < TOLERANCE
     assert online[0].error(first) > 100 * TOLERANCE
+
+
+@pytest.mark.parametrize("launch", ["pp", "dp-attention"])
+def test_every_rank_turns_requests_away_from_a_mixture(tmp_path, launch):
+    name, sizes, flags, _ = LAUNCHES[launch]
+    path = zoo.save(zoo.build(name, **sizes), name, tmp_path / "model")
+    first, last = (f"model.layers.{layer}.input_layernorm.weight" for layer in (0, 1))
+    env = {**EXACTLY, **(standing_in(tmp_path, STAND_INS[launch]) if launch in STAND_INS else {})}
+    with serve(tmp_path, path, *MXFP8, *flags.split(), env=env) as server:
+        trainer, tensors, before = Trainer(server, 2), tensors_of(path), server.logprobs(PROMPTS[0])
+        with trainer.session():
+            assert trainer.tensors({first: 2 * tensors[first]}).ok
+            assert not trainer.tensors({last: tensors[last] / 0}).ok
+        assert last in trainer.ended.text and not trainer.ended.ok
+        for _ in range(3):
+            assert server.post("/generate", input_ids=PROMPTS[0]).status_code == 503
+        server.ask("/update_weights_from_disk", model_path=str(path))
+        assert server.logprobs(PROMPTS[0]) == before
 
 
 def test_folded_bfloat16_is_as_near_on_two_ranks_as_on_one(tmp_path):

@@ -216,30 +216,170 @@ def test_a_weight_whose_scale_never_came_is_an_error_at_the_end(s):
     check_serves(s, "a")
 
 
-def test_random_updates_leave_what_a_whole_reload_would(s, tmp_path):
-    rng, live = random.Random(0), tensors_of(s.a)
-    for step in range(24):
+def version(s):
+    return requests.get(s.server.url + "/model_info", timeout=60).json()["weight_version"]
+
+
+def is_mixed(s):
+    """Whether requests are turned away. The server must be up either way."""
+    reply = s.server.post("/generate", input_ids=PROMPTS[1], sampling_params={"max_new_tokens": 1})
+    assert reply.ok or (reply.status_code == 503 and "mixture of two" in reply.text), reply.text
+    return not reply.ok
+
+
+def buckets(tensors, count=4):
+    return [dict(list(tensors.items())[start::count]) for start in range(count)]
+
+
+def with_nan(bucket):
+    name = next(name for name in bucket if name.endswith("_proj.weight"))
+    return name, {**bucket, **DAMAGE["nan"](name, bucket[name])}
+
+
+def test_a_session_with_a_refused_bucket_serves_nothing_until_it_is_whole(s):
+    *good, last = buckets(tensors_of(s.b))
+    (name, bad), before = with_nan(last), version(s)
+    with s.trainer.session():
+        for bucket in good:
+            assert s.trainer.tensors(bucket, weight_version="next").ok
+        assert version(s) == before
+        check_refused(s.trainer.tensors(bad, weight_version="next"), f"{name}.* holds NaN")
+        assert is_mixed(s)  # at once, since the trainer may never end the session
+    check_refused(s.trainer.ended, f"{name}.* holds NaN.*have not come since.*mixture")
+    assert is_mixed(s) and version(s) == before
+    assert requests.get(s.server.url + "/health_generate", timeout=60).ok
+
+    with s.trainer.session():
+        assert s.trainer.tensors({name: last[name]}, weight_version="part").ok
+    check_refused(s.trainer.ended, "have not come since")
+    assert is_mixed(s) and version(s) == before
+    with s.trainer.session():
+        assert s.trainer.tensors(dict(quantize_weights(last)), weight_version="mended").ok
+    assert s.trainer.ended.ok and version(s) == "mended"
+    check_serves(s, "b")
+    assert s.server.generate(PROMPTS[:1])[0]["weight_version"] == "mended"
+
+
+def test_a_session_that_wrote_nothing_leaves_the_old_weights_serving(s):
+    (name, bad), before = with_nan(tensors_of(s.b)), version(s)
+    with s.trainer.session():
+        check_refused(s.trainer.tensors(bad, weight_version="never"), name)
+        s.server.ask("/update_weight_version", new_version="never")
+    check_refused(s.trainer.ended, f"{name}.*No weight was changed")
+    assert version(s) == before
+    check_serves(s, "a")
+
+
+def test_a_bucket_sent_again_in_its_session_mends_it(s):
+    first, *others = buckets(tensors_of(s.b))
+    with s.trainer.session():
+        assert not s.trainer.tensors({f"module.{n}": t for n, t in first.items()}).ok
+        assert not s.trainer.tensors(with_nan(others[0])[1]).ok
+        for bucket in (first, *others):
+            assert s.trainer.tensors(bucket).ok
+    assert s.trainer.ended.json()["message"] == "Success."
+    check_serves(s, "b")
+
+
+def test_a_call_that_cannot_be_read_is_made_up_for_by_the_whole_model_only(s):
+    junk = {"serialized_named_tensors": ["AAAA"] * s.trainer.ranks}
+    with s.trainer.session():
+        assert s.trainer.tensors(buckets(tensors_of(s.b))[0]).ok
+        assert not s.server.post("/update_weights_from_tensor", **junk).ok
+    check_refused(s.trainer.ended, "The whole model has not come since")
+    assert is_mixed(s)
+    with s.trainer.session():
+        for bucket in buckets(tensors_of(s.b)):
+            assert s.trainer.tensors(bucket).ok
+    assert s.trainer.ended.ok
+    check_serves(s, "b")
+
+
+@pytest.mark.parametrize("mode", ["retract", "in_place"])
+def test_paused_requests_do_not_go_on_with_a_mixture(s, mode):
+    good, bad = buckets(tensors_of(s.b), 2)
+    body = {"input_ids": PROMPTS[1], "stream": True}
+    body["sampling_params"] = {"max_new_tokens": 4000, "ignore_eos": True, "temperature": 0}
+    with requests.post(s.server.url + "/generate", json=body, stream=True, timeout=600) as reply:
+        lines = reply.iter_lines()
+        next(lines)
+        s.server.ask("/pause_generation", mode=mode)
+        with s.trainer.session():
+            assert s.trainer.tensors(good, flush_cache=False).ok
+            assert not s.trainer.tensors(with_nan(bad)[1]).ok
+        s.server.ask("/continue_generation")
+        assert any(b"mixture of two" in line for line in lines)
+    load(s, s.b)
+    check_serves(s, "b")
+
+
+def test_a_folder_with_a_config_must_be_whole_and_one_without_says_what_it_kept(s, tmp_path):
+    tensors = {name: t for name, t in tensors_of(s.b).items() if ".layers.1." not in name}
+    reply = s.server.post("/update_weights_from_disk", model_path=str(save(tmp_path, tensors, s.b)))
+    check_refused(reply, r"lacks model\.layers\.1\..*No weight was changed")
+    check_serves(s, "a")
+    (tmp_path / "config.json").unlink()
+    share = 1 - sum(t.numel() for t in tensors.values()) / sum(
+        t.numel() for t in tensors_of(s.b).values()
+    )
+    kept = re.search(
+        r"([\d.]+)% of the weights kept .* model.layers.1.", load(s, tmp_path)["message"]
+    )
+    assert float(kept[1]) == pytest.approx(100 * share, abs=0.2)
+    assert "kept" not in load(s, s.b)["message"]
+
+
+def test_random_updates_and_sessions_leave_what_a_whole_reload_would(s, tmp_path):
+    """`live` is what has been written, and `owed` what was refused in a session and not resent."""
+    rng, live, owed, mixed = random.Random(0), tensors_of(s.a), set(), False
+    pushes, seen = ["tensors", "bucket", "broadcast", "broadcast_bucket"], set()
+
+    def send(route, folder, again=()):
         (sent, values), cause = random_update(rng, live), None
-        if rng.random() < 0.4:
+        if again:
+            sent = values = {name: live[name].flip(0) for name in again}
+        elif rng.random() < 0.35:
             sent, cause = spoil(rng, sent, live)
-        route = rng.choice(["disk", "tensors", "bucket", "broadcast", "broadcast_bucket"])
         if route == "disk":
-            folder = save(tmp_path / str(step), sent)
-            reply = s.server.post("/update_weights_from_disk", model_path=str(folder))
+            reply = s.server.post("/update_weights_from_disk", model_path=str(save(folder, sent)))
         else:
-            with s.trainer.session():
-                reply = getattr(s.trainer, route)(sent)
-            assert s.trainer.ended.ok
+            reply = getattr(s.trainer, route)(sent)
         if cause:
             check_refused(reply, cause)
+            names = (name.removeprefix("module.layers.0.") for name in sent)
+            owed.update(re.sub(r"\.weight.+", ".weight", n) for n in names if route != "disk")
         else:
-            assert reply.ok, reply.text
             live.update(values)
+            owed.difference_update(values)
+            assert reply.ok == (route != "disk" or not owed), reply.text
+        return not cause
+
+    for step in range(20):
+        before, folder = version(s), tmp_path / str(step)
+        if rng.random() < 0.25:
+            send("disk", folder)
+            mixed = mixed and bool(owed)
+        else:
+            with s.trainer.session():
+                written = [send(rng.choice(pushes), folder) for _ in range(rng.randint(1, 3))]
+                if owed and rng.random() < 0.5:
+                    written.append(send(rng.choice(pushes), folder, again=sorted(owed)))
+                s.server.ask("/update_weight_version", new_version=f"step {step}")
+            assert s.trainer.ended.ok == (not owed), s.trainer.ended.text
+            assert version(s) == (before if owed else f"step {step}")
+            mixed = bool(owed) and (mixed or any(written))
+            seen.add((bool(owed), mixed, all(written)))
+        if not mixed:
+            owed.clear()
+        assert is_mixed(s) == mixed
         reply = compare(s, save(tmp_path / "live", live))
         assert reply.ok, (step, reply.text)
+    assert {(False, False, True), (False, False, False), (True, True, False)} <= seen
+    with s.trainer.session():
+        send("tensors", None, again=sorted({*owed, O_PROJ}))
     before = answer(s.server)
     load(s, s.b)
-    load(s, tmp_path / "live")
+    load(s, save(tmp_path / "live", live))
     assert answer(s.server) == before != s.answer_a
 
 

@@ -35,7 +35,7 @@ class Trainer:
         finally:
             self.ended = self.server.post("/end_weight_update")
 
-    def tensors(self, tensors, load_format=None):
+    def tensors(self, tensors, load_format=None, **more):
         payload = _on_device(tensors)
         if load_format == "flattened_bucket":
             bucket = _bucket(payload)
@@ -44,7 +44,10 @@ class Trainer:
         serialize = MultiprocessingSerializer.serialize if ON_GPU else _by_value
         copies = [base64.b64encode(serialize(payload)).decode() for _ in range(self.ranks)]
         return self.server.post(
-            "/update_weights_from_tensor", serialized_named_tensors=copies, load_format=load_format
+            "/update_weights_from_tensor",
+            serialized_named_tensors=copies,
+            load_format=load_format,
+            **more,
         )
 
     def bucket(self, tensors):

@@ -17,6 +17,8 @@ from mxfp8_kernels import quantize
 from mxfp8_plugin.layer_names import expert_parts, linear_parts
 from mxfp8_plugin.patterns import Patterns
 from mxfp8_plugin.policy.rules import Layer, Policy
+from support import dialects
+from support.dialects import edit_json, edit_tensors
 from support.models import ARCHITECTURES, architecture_checkpoint, seeded_checkpoint
 from support.tokenizer import add_tokenizer
 
@@ -169,8 +171,30 @@ def test_a_checkpoint_with_a_hole_or_nan_gives_no_figures(evaluate):
         assert message in evaluate(status=1)["error"]
 
 
-def test_a_quantized_checkpoint_is_refused(evaluate, tmp_path):
-    path = tmp_path / "model" / "config.json"
-    config = {**json.loads(path.read_text()), "quantization_config": {"quant_method": "mxfp8"}}
-    path.write_text(json.dumps(config))
-    assert "quantized already" in evaluate(status=1)["error"]
+def test_the_tensors_say_whether_a_checkpoint_is_quantized(evaluate, tmp_path):
+    clean = evaluate("--tokens", "128")
+    stale = {"quantization_config": {"quant_method": "bitsandbytes", "load_in_4bit": True}}
+    edit_json(tmp_path / "model" / "config.json", lambda config: config.update(stale))
+    assert evaluate("--tokens", "128") == clean
+    dialects.write(tmp_path / "model", tmp_path / "stored", dialects.EXAMPLES["mxfp8"])
+    assert "quantized already" in evaluate("--model", "stored", status=1)["error"]
+
+
+def test_a_layer_whose_inputs_folding_damages_is_named_and_cured(evaluate, tmp_path):
+    """Its huge inputs meet zero weights, so no weight shows the harm."""
+    columns, layer = [3, 70, 140, 200], "model.layers.1"
+
+    def damage(tensors):
+        tensors[f"{layer}.input_layernorm.weight"][columns] = 2.0**18
+        for part in "qkv":
+            tensors[f"{layer}.self_attn.{part}_proj.weight"][:, columns] = 0
+
+    clean = evaluate("--budget", "0%")
+    assert clean["damaged_by_folding"] == {} and clean["suggested"]["ignore"] == []
+    edit_tensors(tmp_path / "model", damage)
+    result = evaluate("--budget", "0%")
+    assert [*result["damaged_by_folding"]] == ["layers.1.self_attn.qkv_proj"]
+    assert result["suggested"]["ignore"] == ["layers.1.self_attn.qkv_proj"]
+    exact, folded = (result["modes"][mode]["kl"] for mode in ("exact", "folded"))
+    assert result["suggested"]["kl"] < exact < folded / 1.5
+    assert "whatever the budget" in drift.render(result)

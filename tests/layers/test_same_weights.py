@@ -1,0 +1,94 @@
+"""Every way in which a model can reach a server gives it the same weights, bit for bit."""
+
+import shutil
+from contextlib import closing
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from mxfp8_kernels import quantize
+from mxfp8_plugin.checkpoint.mapped import MappedCheckpoint
+from mxfp8_plugin.layer_names import in_tower
+from mxfp8_plugin.trainer import quantize_weights
+from support import more_models
+from support.layers import load, loaded_model, served_weights, update
+from support.models import convert
+from support.updates import tensors_of
+
+# SGLang's classes let a server quantize these towers. No file or trainer can know that.
+TOWER_ONLINE = {"qwen2_5_vl"}
+# Their tensors look like those of any other model, so only a config shows what stays 16-bit.
+NEEDS_CONFIG = {"olmo", "afmoe"}
+# The published checkpoint is of another class than transformers has.
+NOT_AS_IN_TRANSFORMERS = {"minimax_m3"}
+KEPT = {
+    "qwen3_5": ["in_proj_ba"],
+    "qwen3_5_moe": ["in_proj_ba", "gate", "shared_expert_gate"],
+    "glm5": ["weights_proj", "wk", "kv_b_proj"],
+    "gpt_oss": ["qkv_proj", "o_proj", "router"],
+    "llama4": ["router"],
+}
+QUANTIZED = {
+    "qwen3_5": ["in_proj_qkvz", "out_proj"],
+    "glm5": ["wq_b", "experts"],
+    **{name: ["experts"] for name in ("gpt_oss", "llama4", "qwen3_vl_moe", "qwen3_5_moe")},
+}
+
+
+@pytest.fixture(scope="module", params=more_models.EVERY_KIND)
+def case(request, tmp_path_factory):
+    name, folder = request.param, tmp_path_factory.mktemp(request.param)
+    model, flags = more_models.build(name), more_models.flags(name)
+    path = more_models.save(model, name, folder / "bf16")
+    (folder / "bare").mkdir()
+    shutil.copy(path / "config.json", folder / "bare")
+    with more_models.buildable():
+        online, quantized = load(path, quantization="mxfp8", **flags)
+        yield SimpleNamespace(**locals())
+
+
+def check_same(case, got, towers=True):
+    names = [name for name in case.online if towers or not in_tower(name)]
+    assert [name for name in names if not torch.equal(got[name], case.online[name])] == []
+
+
+def test_online_holds_the_stock_weights_with_the_right_layers_rounded(case):
+    stock, _ = load(case.path, moe_runner_backend="triton", **case.flags)
+    for name, want in stock.items():
+        if name.rpartition(".")[0] in case.quantized and name.endswith("weight"):
+            want = quantize(want).dequantize()
+        assert torch.equal(case.online[name], want), name
+    leaves = {name.rpartition(".")[2] for name in case.quantized if not in_tower(name)}
+    assert leaves >= {*QUANTIZED.get(case.name, ())} and leaves.isdisjoint(KEPT.get(case.name, ()))
+    assert any(map(in_tower, case.quantized)) == (case.name in TOWER_ONLINE)
+
+
+def test_converted(case, tmp_path, caplog):
+    got, quantized = load(convert(case.path, tmp_path / "mxfp8"), **case.flags)
+    check_same(case, got, towers=case.name not in TOWER_ONLINE)
+    assert quantized == {name for name in case.quantized if not in_tower(name)}
+    assert "quantized as it loaded" not in caplog.text
+
+
+def test_a_dummy_start_and_then_a_reload_or_a_push(case):
+    tensors, named = tensors_of(case.path), case.model.bfloat16().state_dict()
+    config = {"config": case.model.config}
+    blind = config if case.name in NEEDS_CONFIG else {}
+    pushes = {"all at once": [list(quantize_weights(tensors, **blind))]}
+    if case.name not in NOT_AS_IN_TRANSFORMERS:
+        pushes["transformers' floats"] = [named.items()]
+        pushes["a generator"] = [list(quantize_weights(iter(named.items()), **blind))]
+        singles = (quantize_weights([item], **config) for item in reversed(named.items()))
+        pushes["one by one"] = [[half] for halves in singles for half in halves]
+    with loaded_model(case.folder / "bare", "dummy", quantization="mxfp8", **case.flags) as model:
+        dummy = {name: parameter.data.clone() for name, parameter in model.named_parameters()}
+        with closing(MappedCheckpoint(case.path)) as checkpoint:
+            update(model, {}, checkpoint=checkpoint)
+        check_same(case, served_weights(model)[0])
+        for way, calls in pushes.items():
+            for name, parameter in model.named_parameters():
+                parameter.data.copy_(dummy[name])
+            assert [n for call in calls for n in update(model, call).dequantized] == [], way
+            model.mxfp8_config.stream.finish()
+            check_same(case, served_weights(model)[0])
