@@ -99,8 +99,9 @@ class LiveWeight:
     def check(self, name: str, weight: Tensor) -> None:
         """Raise what `receive` would, as a rule without moving the tensor."""
         self._check_format(name, weight)
-        largest = check_quantizable(name, weight)
-        if self.storage().compute == "folded" and not self._surely_folds(weight, largest):
+        is_folded = self.storage().compute == "folded"
+        safe = self._safe_magnitude(weight) if is_folded else 0.0  # the device works meanwhile
+        if not check_quantizable(name, weight) <= float(safe) and is_folded:
             self._check_folding(name, len(weight), self._source(name, weight, checked=True))
 
     def receive(self, name: str, rows: range, weight: Tensor, checked: bool = False) -> None:
@@ -182,16 +183,18 @@ class LiveWeight:
     def _kept_scales(self, scales: Tensor) -> Tensor:
         return scales[:, :: self.packing.group // BLOCK].to(self.packing.scales)
 
-    def _surely_folds(self, weight: Tensor, largest: float) -> bool:
+    def _safe_magnitude(self, weight: Tensor) -> Tensor | float:
         """Measuring the loss itself would mean sending a checkpoint to the device twice."""
         device = self.storage().data.device
-        if not weight.is_cpu or weight.shape[-1] % BLOCK:
-            return False
-        if not isinstance(weight, Encoded):
-            return folding.is_surely_small(upload_block_starts(weight, device), largest)
-        scales = decode_scales(upload(weight.scales, device))[..., None]
-        sample = upload_block_starts(weight.elements, device).float().mul_(scales)
-        return folding.is_surely_small(sample, largest)
+        values = weight.elements if isinstance(weight, Encoded) else weight
+        is_readable = values.is_cpu and values.dtype in (E4M3, *FLOAT_DTYPES)
+        if not is_readable or values.shape[-1] % BLOCK:
+            return 0.0
+        sample = upload_block_starts(values, device).float()
+        norms = torch.linalg.vector_norm(sample, dim=-1)
+        if isinstance(weight, Encoded):
+            norms *= decode_scales(upload(weight.scales, device))
+        return folding.safe_magnitude(norms)
 
     def _source(self, name: str, weight: Tensor, checked: bool = False) -> _Source:
         self._check_format(name, weight)

@@ -19,6 +19,7 @@ MAX_LOSS = 1e-2
 
 _BY_ROWS = layout_of("folded", "auto")
 _CPU_CHUNK = 1 << 19
+_BLOCK_ERROR = 32**0.5 * 2**-17.5 / 0.9
 _LARGEST_SQUARED = 2.0**60  # past this, a norm could overflow
 
 
@@ -40,17 +41,18 @@ def loss(errors: Tensor) -> float:
     return float((squares / blocks.clamp(min=1)).max().sqrt())
 
 
-def is_surely_small(sample: Tensor, largest: float) -> bool:
-    """Whether a matrix is within MAX_LOSS, by a few values of each block, [..., blocks, count].
+def safe_magnitude(norms: Tensor) -> Tensor:
+    """A matrix with no value above this is within MAX_LOSS. It does not wait for the device.
 
-    `largest` is no less than any of its values. Folding moves none by more than 2^-17.5 of that,
-    and a block's norm is at least its sample's, with a tenth off for rounding to MXFP8.
+    `norms` are of up to four values of each block. Folding moves no value by more than 2^-17.5 of
+    the largest, and a block's norm is at least its sample's, less a tenth for rounding to MXFP8.
     """
-    norms = torch.linalg.vector_norm(sample, dim=-1, dtype=torch.float32)
-    errors = (32**0.5 * 2**-17.5 / 0.9 * largest / norms).clamp_(max=1.0).square_()
     # The loss is a mean over the blocks that count, which are at least those of this size.
-    counted = norms >= sample.shape[-1] * NEGLIGIBLE_WEIGHT
-    return largest < _LARGEST_SQUARED and bool(errors.sum() <= MAX_LOSS**2 * counted.sum())
+    unsure = norms < 4 * NEGLIGIBLE_WEIGHT
+    lost = unsure.sum()  # each may count too, and be lost whole
+    allowed = (MAX_LOSS**2 * norms.numel() - (1 + MAX_LOSS**2) * lost).clamp_(min=0)
+    spread = torch.linalg.vector_norm(norms.reciprocal().masked_fill_(unsure, 0))
+    return allowed.sqrt_().div_(_BLOCK_ERROR * spread).clamp_(max=_LARGEST_SQUARED)
 
 
 def describe(loss: float) -> str:

@@ -1,6 +1,8 @@
-"""Output heads and embeddings that a checkpoint need not hold."""
+"""Output heads and embeddings: which a checkpoint need not hold, and how they load."""
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from sglang.srt.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
@@ -8,6 +10,7 @@ from torch import Tensor, nn
 
 from mxfp8_plugin.checkpoint.arrangement import Named
 from mxfp8_plugin.layer_names import in_tower
+from mxfp8_plugin.transfer import StagedCopies
 
 
 def _tables(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
@@ -53,3 +56,22 @@ def with_tied_head(model: nn.Module, load: Callable[..., Any]) -> Callable[..., 
         return result
 
     return load_and_tie
+
+
+@contextmanager
+def tables_staged(model: nn.Module) -> Iterator[None]:
+    """They are the only large tensors that SGLang's own loaders copy to the device."""
+
+    def load(stock_loader: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with StagedCopies():
+            return stock_loader(*args, **kwargs)
+
+    tables = [vars(parameter) for kind in _tables(model) for parameter in kind.values()]
+    loaders = [(table, table["weight_loader"]) for table in tables if "weight_loader" in table]
+    for table, loader in loaders:
+        table["weight_loader"] = partial(load, loader)
+    try:
+        yield
+    finally:
+        for table, loader in loaders:
+            table["weight_loader"] = loader

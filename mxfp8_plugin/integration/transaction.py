@@ -15,6 +15,7 @@ from mxfp8_plugin.checkpoint.arrangement import split_stack
 from mxfp8_plugin.checkpoint.completeness import missing_tensors, some
 from mxfp8_plugin.checkpoint.mapped import MappedCheckpoint
 from mxfp8_plugin.checkpoint.stream import WeightStream, held, plain_names
+from mxfp8_plugin.integration.heads import tables_staged
 from mxfp8_plugin.integration.shapes import plain_layers_checked
 from mxfp8_plugin.transfer import WORK_SPACE_BYTES, host_threads
 from mxfp8_plugin.update.comparison import Comparison
@@ -230,7 +231,8 @@ class Transaction:
         try:
             if on_gpu:
                 torch.cuda.synchronize()  # a forward pass may still run on another stream
-            result = load(tensors)
+            with tables_staged(model):
+                result = load(tensors)
             if on_gpu:
                 torch.cuda.synchronize()  # the sender reuses its memory once it has the reply
             if self.checkpoint is not None:

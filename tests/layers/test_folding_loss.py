@@ -11,13 +11,13 @@ from mxfp8_plugin.integration import review
 from mxfp8_plugin.integration.transaction import Refused
 from mxfp8_plugin.trainer import quantize_weights
 from support import zoo
+from support.additions import LARGE_COLUMNS, rescaled
 from support.layers import differences, load, loaded_model, served_weights, update
 from support.models import convert
 from support.replies import typical_distance
 from support.runner import reference_logprobs, running, served_logprobs
 from support.updates import tensors_of
 
-COLUMNS = [3, 40]
 LAYER = "model.layers.1"
 
 
@@ -26,21 +26,9 @@ def folded(monkeypatch):
     monkeypatch.setenv("MXFP8_COMPUTE", "folded")
 
 
-def rescaled(kind):
-    """The same function, but some inputs of layer 1 are 2^18 smaller and their weights larger."""
-    model = zoo.build(kind)
-    layer = model.model.layers[1]
-    for norm in (layer.input_layernorm, layer.post_attention_layernorm):
-        norm.weight.data[COLUMNS] *= 2.0**-18
-    for name, weight in layer.named_parameters():
-        if any(part in name for part in ("q_proj", "k_proj", "v_proj", "gate", "up_proj")):
-            weight.data[..., COLUMNS] *= 2.0**18 if weight.ndim > 1 else 1
-    return model
-
-
 @pytest.mark.parametrize("kind", ["llama", "qwen3_moe"])
 def test_it_is_served_with_its_block_scales(tmp_path, monkeypatch, kind, caplog):
-    model = rescaled(kind)
+    model = rescaled(zoo.build(kind))
     path, truth = zoo.save(model, kind, tmp_path / "bf16"), reference_logprobs(model)
     first = f"{LAYER}.mlp.{'gate_up_proj' if kind == 'llama' else 'experts'}"
 
@@ -63,10 +51,9 @@ def test_it_is_served_with_its_block_scales(tmp_path, monkeypatch, kind, caplog)
 def test_every_part_of_such_a_layer_keeps_its_values_by_every_route(tmp_path):
     model = zoo.build("llama")
     attention = model.model.layers[1].self_attn
-    attention.q_proj.weight.data[0, 32:64] *= (
-        2.0**-13
-    )  # too little to count, but folding loses bits
-    attention.v_proj.weight.data[:, COLUMNS] *= 2.0**18  # which arrives after q_proj
+    # Too little to count, but folding loses bits of it.
+    attention.q_proj.weight.data[0, 32:64] *= 2.0**-13
+    attention.v_proj.weight.data[:, LARGE_COLUMNS] *= 2.0**18  # which arrives after q_proj
     path, name = zoo.save(model, "llama", tmp_path / "bf16"), f"{LAYER}.self_attn.qkv_proj.weight"
     parts = attention.q_proj, attention.k_proj, attention.v_proj
     want = quantize(torch.cat([part.weight for part in parts])).dequantize()

@@ -80,6 +80,6 @@ def test_a_sample_never_vouches_for_a_matrix_past_the_bound(seed):
         w = randn(8, 256, seed=rng.getrandbits(30), device=DEVICE) * 2.0 ** rng.randint(-36, 70)
         rows, first = slice(rng.randrange(8), None), rng.randrange(256)
         w[rows, first : first + rng.choice([1, 32, 200])] *= 2.0 ** rng.randint(-24, 24)
-        if folding.is_surely_small(w.view(8, 8, 32)[..., :4], w.abs().max().item()):
+        if w.abs().max() <= folding.safe_magnitude(w.view(8, 8, 32)[..., :4].float().norm(dim=-1)):
             vouched.append(loss(w))
     assert vouched and max(vouched) <= folding.MAX_LOSS

@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from support.models import gpt_oss_checkpoint
+from support.models import convert, gpt_oss_checkpoint
 from support.server import serve
 from support.targets import ON_GPU
 
@@ -16,6 +16,8 @@ def test_gpt_oss_is_far_nearer_to_float32_than_with_any_option_dropped(tmp_path)
     with serve(tmp_path, path, *flags.split()) as server:
         served = torch.tensor(server.logprobs(prompt, 1)[:-1])
         assert "2 MoE" in server.log
+        converted = convert(path, tmp_path / "mxfp8")
+        server.ask("/weights_checker", action=f"compare:{converted}")
 
     @torch.no_grad()
     def distance(change):

@@ -10,12 +10,12 @@ from operator import eq
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, Qwen3_5ForCausalLM
 
 from support import zoo
-from support.additions import add_adapter, add_prediction_head
+from support.additions import add_adapter, add_prediction_head, rescaled
 from support.mixed import mixed_checkpoint
-from support.models import convert
+from support.models import SIZES, convert
 from support.replies import PROMPTS, Replies, typical_distance
 from support.server import serve
 from support.targets import ON_GPU, slow_on_cpu
@@ -129,6 +129,34 @@ def test_an_architecture(tmp_path, name):
     check_near(replies, model)
     if "routed_scaling_factor" in zoo.KINDS[name].sizes:
         check_routed_scaling(replies, model)
+
+
+@needs_gpu
+def test_qwen3_5_keeps_its_recurrent_gates_in_16_bits(tmp_path):
+    sizes = {**SIZES, **HEADS, "layer_types": ["linear_attention", "full_attention"]}
+    sizes |= {"full_attention_interval": 2, "linear_num_key_heads": 8, "linear_num_value_heads": 16}
+    model = zoo.seeded(Qwen3_5ForCausalLM, Qwen3_5ForCausalLM.config_class(**sizes))
+    path = zoo.save(turned_down(model, "o_proj", "out_proj"), "qwen3_5", tmp_path / "model")
+    flags = MXFP8, TRITON, NO_PREFILL_GRAPH, "--disable-radix-cache --max-running-requests 16"
+    with serving(tmp_path, path, *flags) as server:
+        assert "8 dense layers" in server.summary
+        replies = replies_of(server)
+    check_near(replies, model)
+
+
+@slow_on_cpu
+def test_layers_that_folding_would_damage_are_served_beside_folded_ones(tmp_path, monkeypatch):
+    monkeypatch.setenv("MXFP8_COMPUTE", "folded")
+    model = rescaled(zoo.build("qwen3_moe", **HEADS))
+    path = zoo.save(model, "qwen3_moe", tmp_path / "model")
+    with serving(tmp_path, path, MXFP8, *[ONE_PREFILL_GRAPH] * ON_GPU) as server:
+        assert server.log.count("It is served in exact compute") == 2
+        before = replies_of(server)
+        server.ask("/update_weights_from_disk", model_path=str(path))
+        server.ask("/weights_checker", action=f"compare:{path}")
+        after = replies_of(server)
+    check_near(before, model)
+    check_near(after, model)
 
 
 @needs_gpu

@@ -1,10 +1,12 @@
-"""Checkpoints with a prediction head, or with a LoRA adapter beside them."""
+"""Seeded models with a prediction head, a LoRA adapter, or columns that folding cannot keep."""
 
 import copy
 import json
 
 import torch
 from safetensors.torch import load_file, save_file
+
+LARGE_COLUMNS = [3, 40]
 
 
 def add_prediction_head(folder):
@@ -36,3 +38,14 @@ def add_adapter(model, folder, targets, rank=16):
     config = {"peft_type": "LORA", "r": rank, "lora_alpha": 2 * rank, "target_modules": targets}
     (folder / "adapter_config.json").write_text(json.dumps(config))
     return merged
+
+
+def rescaled(model):
+    """The same function, but some inputs of layer 1 are 2^18 smaller and their weights larger."""
+    layer = model.model.layers[1]
+    for norm in (layer.input_layernorm, layer.post_attention_layernorm):
+        norm.weight.data[LARGE_COLUMNS] *= 2.0**-18
+    for name, weight in layer.named_parameters():
+        if any(part in name for part in ("q_proj", "k_proj", "v_proj", "gate", "up_proj")):
+            weight.data[..., LARGE_COLUMNS] *= 2.0**18 if weight.ndim > 1 else 1
+    return model

@@ -18,7 +18,7 @@ from support.models import SIZES
 TOLERANCE = 1e-4
 
 _PROJECTION = r"(layers|blocks)\.\d+\..*(_proj|_mqa|put_linear|dense|fc[12]|qkv|\.proj)(\.weight)?$"
-_PROJECTION += r"|merger\.mlp"
+_PROJECTION += r"|merger\.mlp|in_proj_(qkv|z)"
 
 
 class Kind(NamedTuple):
