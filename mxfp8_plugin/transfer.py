@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 # Elements handled at a time. This bounds the work space, whatever the size of the tensor.
 _CHUNK = {"cpu": 1 << 19, "cuda": 1 << 24, "xpu": 1 << 24}
 WORK_SPACE_BYTES = 3 * _CHUNK["cuda"]  # a chunk quantized, and folded
-_MOST_THREADS = 8  # more do not move memory faster
+_MOST_THREADS = 12  # more do not move memory faster
 _SMALLEST_STAGED_BYTES = 1 << 20
 _STAGED_BYTES = 1 << 23  # at a time
 
