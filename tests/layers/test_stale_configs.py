@@ -101,9 +101,15 @@ def test_a_dummy_start_goes_by_the_headers_too(model, tmp_path, experts):
 
 
 @pytest.fixture
-def cached(tmp_path, monkeypatch):
-    """The folder of someone/tiny in an offline cache that knows of a licence it does not hold."""
-    repository, commit = tmp_path / "models--someone--tiny", "0" * 40
+def hub_id(tmp_path):
+    """A different one for each test, since SGLang caches a model's config by its name."""
+    return f"someone/{tmp_path.name}"
+
+
+@pytest.fixture
+def cached(tmp_path, hub_id, monkeypatch):
+    """That model's folder in an offline cache that knows of a licence it does not hold."""
+    repository, commit = tmp_path / f"models--{hub_id.replace('/', '--')}", "0" * 40
     (repository / "refs").mkdir(parents=True)
     (repository / "refs" / "main").write_text(commit)
     files = dict.fromkeys(["LICENSE", "config.json", "model.safetensors"], TreeCacheEntry(1, "0"))
@@ -113,23 +119,23 @@ def cached(tmp_path, monkeypatch):
     return repository / "snapshots" / commit
 
 
-def test_a_hub_id_loads_offline_without_its_licence(mxfp8, model, online, cached, tmp_path):
+def test_a_hub_id_loads_offline_without_its_licence(mxfp8, model, online, hub_id, cached, tmp_path):
     shutil.copytree(model, cached)
-    mxfp8("quantize", "someone/tiny", tmp_path / "out")
+    mxfp8("quantize", hub_id, tmp_path / "out")
     shutil.copytree(tmp_path / "out", cached, dirs_exist_ok=True)
-    check_same(load("someone/tiny"), online)
+    check_same(load(hub_id), online)
     (cached / "model.safetensors").unlink()
-    assert "no .safetensors" in mxfp8("inspect", "someone/tiny", status=1)["faults"][0]
+    assert "no .safetensors" in mxfp8("inspect", hub_id, status=1)["faults"][0]
 
 
-def test_mxfp8_that_shows_only_once_it_is_downloaded_stops_stock_code(model, cached):
+def test_mxfp8_that_shows_only_once_it_is_downloaded_stops_stock_code(model, hub_id, cached):
     dialects.write(model, cached, MISDECLARED["the source's blocks alone"])
     weights = (cached / "model.safetensors").rename(cached / "downloading")
-    model_config = compat.get("model_config_of")(resolved_arguments("someone/tiny"))
+    model_config = compat.get("model_config_of")(resolved_arguments(hub_id))
     weights.rename(cached / "model.safetensors")
     with pytest.raises(RuntimeError, match="holds MXFP8"):
         checkpoints.check_not_ours(model_config)
-    assert (model_config.quantization, claimed_as("someone/tiny")) == ("fp8", "mxfp8")
+    assert (model_config.quantization, claimed_as(hub_id)) == ("fp8", "mxfp8")
 
 
 def with_kv_scales(tmp_path, kind, scales, **scheme):

@@ -9,7 +9,7 @@ from safetensors import safe_open
 from mxfp8_kernels import fold, folding, fused_moe, linear, pack, quantize
 from support.models import real_weights_file
 from support.numerics import decode, mixture, randn, routes, weights, with_large_columns
-from support.targets import DEVICE, INTERPRETED, PLANS
+from support.targets import DEVICE, INTERPRETED, PLANS, slow_if_interpreted
 
 FOLDED = [plan for plan in PLANS if plan[0] == "folded"]
 DTYPE = torch.float16 if INTERPRETED else torch.bfloat16
@@ -57,6 +57,7 @@ def test_a_weight_that_folding_would_damage_is_as_near_as_exact(plan, caplog):
     assert pack(quantize(weights(32, 512, device=DEVICE)), *plan).compute == "folded"
 
 
+@slow_if_interpreted
 @pytest.mark.parametrize("plan", FOLDED, ids="/".join)
 @pytest.mark.parametrize("damaged", [0, 1], ids=["w13", "w2"])
 @pytest.mark.parametrize("tokens", [1, 16])

@@ -15,7 +15,7 @@ from support.numerics import (
     weights,
     worst_row_error,
 )
-from support.targets import DEVICE, INTERPRETED, ON_GPU
+from support.targets import DEVICE, INTERPRETED, ON_GPU, slow_if_interpreted
 
 SHAPES = [(1, 32, 32), (33, 96, 96), (0, 32, 96), (17, 144, 576), (70, 80, 256), (2, 64, 16416)]
 if ON_GPU:
@@ -64,6 +64,7 @@ def test_one_activation_a_thousand_times_the_rest(plan, m, k):
     check(x.half() if INTERPRETED else x.bfloat16(), w.bfloat16(), plan)
 
 
+@slow_if_interpreted
 @pytest.mark.parametrize("k", [4096, 16384] if ON_GPU else [256])
 @pytest.mark.parametrize(("n", "bound"), [(256, 5e-3), (16, 1e-2)])
 def test_the_bound_after_such_an_activation_depends_on_the_outputs_in_a_row(plan, n, bound, k):
@@ -73,6 +74,7 @@ def test_the_bound_after_such_an_activation_depends_on_the_outputs_in_a_row(plan
     check(x.half() if INTERPRETED else x.bfloat16(), w.bfloat16(), plan, bound=bound)
 
 
+@slow_if_interpreted
 @pytest.mark.parametrize("k", [4096, 16384] if ON_GPU else [256])
 def test_terms_of_one_sign_lose_more_on_fp8_tensor_cores_only(plan, dtype, k):
     x, w = randn(64, k, device=DEVICE).abs(), 0.02 * randn(256, k, seed=1, device=DEVICE).abs()

@@ -43,5 +43,9 @@ def slow_on_cpu(test):
     return test if ON_GPU else pytest.mark.slow(test)
 
 
+def slow_if_interpreted(test):
+    return pytest.mark.slow(test) if INTERPRETED else test
+
+
 def launches(names, slow):
     return [pytest.param(name, marks=[pytest.mark.slow] * (name == slow)) for name in names]
