@@ -25,7 +25,7 @@ def _refuse_mxfp8(reason: str) -> None:
     if _asked_for_mxfp8(sys.argv):
         raise SystemExit(reason)  # not an Exception, so SGLang lets it through
     # Engine arguments and checkpoints name the method later, through SGLang's registry.
-    from mxfp8_plugin.integration.registry import claim_with_refusal
+    from mxfp8_plugin.integration.startup.registry import claim_with_refusal
 
     claim_with_refusal(reason)
 

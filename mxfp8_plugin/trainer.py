@@ -8,8 +8,7 @@ from torch import Tensor
 
 from mxfp8_kernels import quantize
 from mxfp8_kernels.formats import FLOAT_DTYPES
-from mxfp8_plugin.checkpoint.model_facts import ModelFacts, Stacks
-from mxfp8_plugin.layer_names import (
+from mxfp8_plugin.checkpoint.layer_names import (
     in_tower,
     layer_number,
     module_of,
@@ -17,10 +16,11 @@ from mxfp8_plugin.layer_names import (
     stack_is_transposed,
     stacked_projections,
 )
-from mxfp8_plugin.patterns import Patterns, split_patterns
+from mxfp8_plugin.checkpoint.model_facts import ModelFacts, Stacks
+from mxfp8_plugin.checkpoint.patterns import Patterns, split_patterns
 from mxfp8_plugin.policy.rules import Layer, Policy, is_projection
 from mxfp8_plugin.policy.stored import matrix_shape
-from mxfp8_plugin.weights import check_quantizable
+from mxfp8_plugin.weights.live import check_quantizable
 
 __all__ = ["quantize_weights"]
 

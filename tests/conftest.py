@@ -22,7 +22,7 @@ def source(model, tmp_path):
 @pytest.fixture
 def mxfp8(capsys):
     """Runs `quantize` or `inspect`, and returns what it prints as JSON."""
-    from mxfp8_evals.cli import main
+    from mxfp8_plugin.cli.main import main
     from support.targets import DEVICE
 
     threads = torch.get_num_threads()

@@ -12,7 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from mxfp8_evals.models import write_model
+from mxfp8_evals.common.models import write_model
 
 # A forked child starts from its parent's peak, so the command is started by a small process.
 _REPORT_PEAK = (
@@ -43,7 +43,7 @@ def main() -> None:
             source, output = Path(scratch, "source"), Path(scratch, "output")
             write_model(source, layers)
             gigabytes = sum(file.stat().st_size for file in source.iterdir()) / 1e9
-            convert = [sys.executable, "-m", "mxfp8_evals.cli", "quantize", str(source)]
+            convert = [sys.executable, "-m", "mxfp8_plugin.cli.main", "quantize", str(source)]
             commands = {"cp": ["cp", "-r", "--reflink=never", str(source)]}
             commands |= {device: [*convert, "--device", device] for device in args.devices}
             for name, command in commands.items():

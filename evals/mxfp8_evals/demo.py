@@ -10,7 +10,7 @@ import time
 
 import torch
 
-from mxfp8_evals import servers
+from mxfp8_evals.common import servers
 from mxfp8_plugin.checkpoint.files import CheckpointError, locate
 
 _QUESTION = {

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import torch
 
-from mxfp8_evals import models, servers
+from mxfp8_evals.common import models, servers
 
 _PROBE = "mxfp8_evals.reload_bench.log_extra_memory"
 _FLAGS = ["--skip-tokenizer-init", "--max-total-tokens", "8192", "--disable-cuda-graph"]
@@ -58,7 +58,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory(dir=args.scratch) as scratch:
         bf16, mxfp8 = Path(scratch, "bf16"), Path(scratch, "mxfp8")
         models.write_model(bf16, args.layers)
-        convert = [sys.executable, "-m", "mxfp8_evals.cli", "quantize", str(bf16), str(mxfp8)]
+        convert = [sys.executable, "-m", "mxfp8_plugin.cli.main", "quantize", str(bf16), str(mxfp8)]
         subprocess.run(convert, check=True, capture_output=True)
         with servers.running(bf16, flags) as server:
             _measure(server, "bf16 server, bf16 checkpoint", bf16, args.repeats)

@@ -6,6 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mxfp8_kernels.core.layouts import TILE, Rows
+from mxfp8_kernels.core.operands import SWIGLU, Activation, Norm, Projection, Routing
+from mxfp8_kernels.core.packed import PackedTensor, decode_rows, read_rows
 from mxfp8_kernels.formats import (
     BLOCK,
     E4M3,
@@ -14,19 +17,10 @@ from mxfp8_kernels.formats import (
     E8M0_NAN,
     MIN_GROUP_AMAX,
     NEGLIGIBLE_WEIGHT,
-    SWIGLU,
-    Activation,
     FoldedTensor,
     MXTensor,
-    Norm,
-    PackedTensor,
-    Projection,
-    Routing,
-    decode_rows,
     decode_scales,
-    read_rows,
 )
-from mxfp8_kernels.layouts import TILE, Rows
 
 # Weights are decoded this many at a time, so that the float32 copy stays in the CPU's cache.
 _DECODE_CHUNK = 1 << 18

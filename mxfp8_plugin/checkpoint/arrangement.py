@@ -9,9 +9,9 @@ from torch import Tensor
 
 from mxfp8_plugin.checkpoint.encoded import Encoded, Transposed
 from mxfp8_plugin.checkpoint.files import CheckpointError
+from mxfp8_plugin.checkpoint.layer_names import JOINED, expert_slices, stacked_projections
 from mxfp8_plugin.checkpoint.model_facts import ModelFacts, Stacks
 from mxfp8_plugin.checkpoint.skeleton import Skeleton, skeleton_of
-from mxfp8_plugin.layer_names import JOINED, expert_slices, stacked_projections
 
 Named = tuple[str, Tensor]
 

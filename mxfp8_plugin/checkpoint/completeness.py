@@ -11,10 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
-from mxfp8_plugin.checkpoint.manifest import Manifest
-from mxfp8_plugin.checkpoint.model_facts import ModelFacts
-from mxfp8_plugin.checkpoint.skeleton import Skeleton, skeleton_of
-from mxfp8_plugin.layer_names import (
+from mxfp8_plugin.checkpoint.layer_names import (
     experts_of,
     in_any_layer,
     in_prediction_head,
@@ -23,6 +20,9 @@ from mxfp8_plugin.layer_names import (
     module_of,
     stacked_projections,
 )
+from mxfp8_plugin.checkpoint.manifest import Manifest
+from mxfp8_plugin.checkpoint.model_facts import ModelFacts
+from mxfp8_plugin.checkpoint.skeleton import Skeleton, skeleton_of
 
 Shapes = Mapping[str, Sequence[int]]
 

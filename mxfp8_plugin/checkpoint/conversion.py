@@ -4,11 +4,17 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from mxfp8_plugin.checkpoint.files import CheckpointError, Entry
+from mxfp8_plugin.checkpoint.layer_names import (
+    expert_slices,
+    experts_of,
+    layer_number,
+    module_of,
+    served_as,
+)
 from mxfp8_plugin.checkpoint.manifest import Manifest, transposed_stacks
 from mxfp8_plugin.checkpoint.output_dialects import OUTPUT_DIALECTS, Json
 from mxfp8_plugin.checkpoint.skeleton import skeleton_of
 from mxfp8_plugin.checkpoint.writer import Output
-from mxfp8_plugin.layer_names import expert_slices, experts_of, layer_number, module_of, served_as
 
 
 class Conversion:

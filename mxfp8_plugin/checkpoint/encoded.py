@@ -15,10 +15,11 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from mxfp8_kernels import MXTensor
-from mxfp8_kernels.formats import BLOCK, E4M3, MXFP8, Packing, decode_rows
-from mxfp8_kernels.layouts import Rows, elements_per_item
-from mxfp8_kernels.packing import check_finite
-from mxfp8_kernels.weight_only import check_four_bit
+from mxfp8_kernels.core.layouts import Rows, elements_per_item
+from mxfp8_kernels.core.packed import MXFP8, Packing, decode_rows
+from mxfp8_kernels.formats import BLOCK, E4M3
+from mxfp8_kernels.ops.packing import check_finite
+from mxfp8_kernels.ops.weight_only import check_four_bit
 from mxfp8_plugin.checkpoint.files import CheckpointError
 from mxfp8_plugin.checkpoint.storage import (
     element_shape,
@@ -26,7 +27,7 @@ from mxfp8_plugin.checkpoint.storage import (
     is_four_bit,
     plain_scales,
 )
-from mxfp8_plugin.transfer import row_chunks, upload
+from mxfp8_plugin.checkpoint.transfer import row_chunks, upload
 
 _aten = torch.ops.aten
 # Operations that cut a tensor along one dimension, and which argument that dimension is.

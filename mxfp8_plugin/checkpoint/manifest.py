@@ -9,16 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mxfp8_kernels.formats import MXFP8, Packing
+from mxfp8_kernels.core.packed import MXFP8, Packing
 from mxfp8_plugin.checkpoint import files, storage
 from mxfp8_plugin.checkpoint.declaration import declared_dialect
 from mxfp8_plugin.checkpoint.dialects import SIDE_FILE
 from mxfp8_plugin.checkpoint.dialects.base import Dialect, Fields
 from mxfp8_plugin.checkpoint.encoded import encode
 from mxfp8_plugin.checkpoint.files import CheckpointError, Entry, Stamp
+from mxfp8_plugin.checkpoint.layer_names import all_or_none, module_of, served_as
 from mxfp8_plugin.checkpoint.model_facts import ModelFacts
 from mxfp8_plugin.checkpoint.weight_files import INDEX, weight_files
-from mxfp8_plugin.layer_names import all_or_none, module_of, served_as
 
 _UNDECLARED = "is for {}, but the config does not declare that beside MXFP8"
 _COMPARED_BYTES = 16 << 20

@@ -8,8 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mxfp8_kernels.formats import BLOCK, E4M3, E8M0_NAN, FLOAT_DTYPES, MXFP4, Packing, decode_scales
-from mxfp8_plugin.layer_names import experts_of, module_of
+from mxfp8_kernels.core.packed import MXFP4, Packing
+from mxfp8_kernels.formats import BLOCK, E4M3, E8M0_NAN, FLOAT_DTYPES, decode_scales
+from mxfp8_plugin.checkpoint.layer_names import experts_of, module_of
 
 MX_BLOCK = (1, BLOCK)
 COARSE_BLOCKS = ((32, 32), (128, 128))

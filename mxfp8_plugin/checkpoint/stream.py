@@ -16,9 +16,9 @@ from torch import Tensor
 from mxfp8_plugin.checkpoint.arrangement import Arrangement, Named, is_stack
 from mxfp8_plugin.checkpoint.encoded import Encoded, encode, moved
 from mxfp8_plugin.checkpoint.files import CheckpointError
+from mxfp8_plugin.checkpoint.layer_names import stack_is_transposed
 from mxfp8_plugin.checkpoint.model_facts import Stacks
 from mxfp8_plugin.checkpoint.storage import is_redundant, quantized_name, scale_owner
-from mxfp8_plugin.layer_names import stack_is_transposed
 
 # SGLang marks the tensors whose memory its streaming reader is about to reuse.
 _REUSED_BUFFER = "_sglang_runai_streamer_tensor"

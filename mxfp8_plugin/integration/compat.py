@@ -11,7 +11,6 @@ import torch
 
 KNOWN_VERSIONS = ("0.5.23", "1.0.1")
 
-_FP8_KERNELS = "sglang.kernels.ops.quantization.fp8_kernel"
 _UPDATER = ".model_executor.model_runner_components.weight_updater"
 _LATENT = ".models.deepseek_common.attention_backend_handler"
 _CONTROL = ".managers.tokenizer_control_mixin:TokenizerControlMixin"
@@ -30,9 +29,6 @@ NAMES = {
     "attention": ".layers.radix_attention:RadixAttention",
     "server_args": ".runtime_context:get_server_args",
     "load_model": ".model_executor.model_runner:ModelRunner.load_model",
-    "publish_flags": ".runtime_context:publish",
-    "fused_experts": ".layers.moe.moe_runner.triton_utils.fused_moe:fused_experts_impl",
-    "group_quantizer": f"{_FP8_KERNELS}:sglang_per_token_group_quant_fp8",
     "get_exec": ".runtime_context:get_exec",
     "get_parallel": ".runtime_context:get_parallel",
     "is_cuda": ".utils:is_cuda",

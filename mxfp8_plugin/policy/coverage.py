@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from itertools import takewhile
 
-from mxfp8_kernels.formats import MXFP8, Packing
+from mxfp8_kernels.core.packed import MXFP8, Packing
+from mxfp8_plugin.checkpoint.layer_names import all_or_none, experts_of, module_of
 from mxfp8_plugin.checkpoint.manifest import Matrix
-from mxfp8_plugin.layer_names import all_or_none, experts_of, module_of
 from mxfp8_plugin.policy.rules import Decision, Layer, Policy
 
 

@@ -9,15 +9,15 @@ from typing import NamedTuple
 
 from mxfp8_kernels.formats import BLOCK
 from mxfp8_plugin.checkpoint.dialects.base import Dialect
-from mxfp8_plugin.checkpoint.model_facts import ModelFacts
-from mxfp8_plugin.layer_names import (
+from mxfp8_plugin.checkpoint.layer_names import (
     Part,
     all_or_none,
     experts_of,
     in_tower,
     layer_number,
 )
-from mxfp8_plugin.patterns import Patterns
+from mxfp8_plugin.checkpoint.model_facts import ModelFacts
+from mxfp8_plugin.checkpoint.patterns import Patterns
 
 
 class Reason(StrEnum):

@@ -7,9 +7,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from mxfp8_evals.cli import main
 from mxfp8_kernels import quantize
 from mxfp8_plugin.checkpoint import writer
+from mxfp8_plugin.cli.main import main
 from mxfp8_plugin.trainer import quantize_weights
 from support import dialects, more_models
 from support.dialects import edit_tensors

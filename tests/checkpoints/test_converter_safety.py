@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import save_file
 
 from mxfp8_plugin.checkpoint.writer import Writer
-from mxfp8_plugin.commands import interruption
+from mxfp8_plugin.cli import interruption
 from support.dialects import edit_tensors
 from support.updates import save, tensors_of
 
@@ -116,7 +116,7 @@ def test_a_source_that_changes_is_never_mixed(mxfp8, source, tmp_path, monkeypat
 
 @pytest.mark.parametrize("name", ["HUP", "INT", "QUIT", "TERM", "USR1", "ALRM", "XCPU", "RTMIN"])
 def test_any_terminating_signal_leaves_the_old_copy_alone(model, tmp_path, monkeypatch, name):
-    from mxfp8_evals.cli import main
+    from mxfp8_plugin.cli.main import main
 
     out, number = shutil.copytree(model, tmp_path / "out"), getattr(signal, f"SIG{name}")
     before = signal.signal(number, signal.SIG_DFL)
@@ -146,7 +146,7 @@ def test_a_signal_waits_for_a_step_that_must_finish_and_nohup_is_honoured():
 
 _KILLED = """
 import os, sys
-from mxfp8_evals.cli import main
+from mxfp8_plugin.cli.main import main
 from mxfp8_plugin.checkpoint.writer import Writer
 
 Writer._write_piece = lambda *_: os.kill(os.getpid(), 9)

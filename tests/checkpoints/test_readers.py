@@ -10,15 +10,15 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from mxfp8_evals.cli import main
 from mxfp8_kernels import quantize
-from mxfp8_plugin import layer_names, patterns
+from mxfp8_plugin.checkpoint import layer_names, patterns
 from mxfp8_plugin.checkpoint.dialects import read_dialect
 from mxfp8_plugin.checkpoint.dialects.base import Fields
 from mxfp8_plugin.checkpoint.encoded import Encoded, encode
 from mxfp8_plugin.checkpoint.files import CheckpointError, Entry
 from mxfp8_plugin.checkpoint.manifest import Matrix, read_manifest
-from mxfp8_plugin.patterns import Patterns
+from mxfp8_plugin.checkpoint.patterns import Patterns
+from mxfp8_plugin.cli.main import main
 from mxfp8_plugin.policy.coverage import Coverage
 from mxfp8_plugin.policy.rules import Decision, Layer, Policy, Reason
 from support import dialects

@@ -10,9 +10,10 @@ from triton.backends import backends
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from mxfp8_kernels import device, fused_moe, grouped_gemm, linear
-from mxfp8_kernels.backends.selection import select
-from mxfp8_kernels.packing import allocate
+from mxfp8_kernels import fused_moe, grouped_gemm, linear
+from mxfp8_kernels.backends.registry import select
+from mxfp8_kernels.core import device
+from mxfp8_kernels.ops.packing import allocate
 from support.meta_weights import formats_on
 
 META = torch.device("meta")

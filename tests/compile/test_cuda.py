@@ -12,12 +12,13 @@ import pytest
 import torch
 import triton
 
-from mxfp8_evals.cli import main
-from mxfp8_kernels import grouped_tiles
 from mxfp8_kernels.backends.cutlass import require_cutlass_kernels
-from mxfp8_kernels.cuda import build, library
-from mxfp8_kernels.cutlass import library as cutlass
-from mxfp8_kernels.hopper_tiles import KERNELS, kernels_for
+from mxfp8_kernels.cuda import jit
+from mxfp8_kernels.cuda.hopper import grouped_library as cutlass
+from mxfp8_kernels.cuda.hopper import library
+from mxfp8_kernels.tiles import hopper_grouped
+from mxfp8_kernels.tiles.hopper_dense import KERNELS, kernels_for
+from mxfp8_plugin.cli.main import main
 
 CUOBJDUMP = Path(triton.__file__).parent / "backends" / "nvidia" / "bin" / "cuobjdump"
 EMPTY = {"a.cu": 'extern "C" int answer() { return 42; }'}
@@ -45,19 +46,19 @@ def built(tmp_path_factory):
 
 def test_what_was_built_ahead_is_found_without_a_compiler(built, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(built[0].parents[1]))
-    monkeypatch.setattr(build, "find_nvcc", lambda: None)
+    monkeypatch.setattr(jit, "find_nvcc", lambda: None)
     assert [part.library_file(torch.bfloat16) for part in (library, cutlass)] == built
     for part in (library, cutlass) if not torch.cuda.is_available() else ():
-        with pytest.raises(build.BuildError, match=r"\.so cannot run"):
+        with pytest.raises(jit.BuildError, match=r"\.so cannot run"):
             part.load.__wrapped__(torch.bfloat16, False)
-    with pytest.raises(build.BuildError, match=r"cutlass cannot run experts: nvcc.*mxfp8 build"):
+    with pytest.raises(jit.BuildError, match=r"cutlass cannot run experts: nvcc.*mxfp8 build"):
         require_cutlass_kernels(torch.float16)
 
 
 def test_the_grouped_gemm_has_an_instruction_for_every_width(built):
     pattern = r"grouped_gemm_kernelILi(\d)ELi(\d)ELi(\d+)E(.*?)\.{10}"
     kernels = re.findall(pattern, machine_code(built[1]), re.DOTALL)
-    assert {tuple(map(int, kernel[:3])) for kernel in kernels} == set(grouped_tiles.KERNELS)
+    assert {tuple(map(int, kernel[:3])) for kernel in kernels} == set(hopper_grouped.KERNELS)
     for _, slabs, widest, code in kernels:
         assert "UTMALDG" in code and "LDGSTS" in code and "ACQBULK" in code
         products = re.findall(r"QGMMA\.64x(\d+)x32\.F32\.E4M3\.E4M3", code)
@@ -71,7 +72,7 @@ def test_headers_are_part_of_the_key_and_missing_ones_are_named(tmp_path, monkey
     for index, answer in enumerate([1, 1, 2]):
         (tmp_path / str(index)).mkdir()
         (tmp_path / str(index) / "a.h").write_text(f"int answer = {answer};")
-        paths.append(build.build("x", {"a.cu": "#include <a.h>"}, headers=tmp_path / str(index)))
+        paths.append(jit.build("x", {"a.cu": "#include <a.h>"}, headers=tmp_path / str(index)))
     assert paths[0] == paths[1] != paths[2]
     monkeypatch.setenv("CUTLASS_PATH", str(tmp_path))
     assert main(["build"]) == 1
@@ -101,7 +102,7 @@ def test_the_weight_only_gemms_multiply_from_registers_in_pairs(capsys, dtype, s
         r"gemm_kernelILi(\d)ELi(\d+)EL[bi](\d+)E(.*?)\.{10}", dense + grouped, re.S
     )
     built = {tuple(map(int, kernel[:3])) for kernel in kernels}
-    assert built == {*kernels_for(decodes=True), *grouped_tiles.DECODING_KERNELS}
+    assert built == {*kernels_for(decodes=True), *hopper_grouped.DECODING_KERNELS}
     for *_, code in kernels:
         products = re.findall(rf"HGMMA\.64x\d+x16\.F32{suffix}R\d+, R\d+, gdesc", code)
         assert len(products) == code.count("HGMMA") >= 2 * len(re.findall("HGMMA.*gsb0", code))
@@ -110,17 +111,17 @@ def test_the_weight_only_gemms_multiply_from_registers_in_pairs(capsys, dtype, s
 
 def test_a_library_is_built_once_and_again_when_its_source_changes(cache, monkeypatch, caplog):
     with ThreadPoolExecutor(2) as ranks:
-        paths = set(ranks.map(lambda _: build.build("x", EMPTY), range(2)))
+        paths = set(ranks.map(lambda _: jit.build("x", EMPTY), range(2)))
     assert len(paths) == caplog.text.count("Building") == 1
-    monkeypatch.setattr(build, "find_nvcc", lambda: None)
-    assert {build.build("x", EMPTY)} == paths
-    with pytest.raises(build.BuildError, match="nvcc is neither"):
-        build.build("x", {"a.cu": EMPTY["a.cu"] + " "})
+    monkeypatch.setattr(jit, "find_nvcc", lambda: None)
+    assert {jit.build("x", EMPTY)} == paths
+    with pytest.raises(jit.BuildError, match="nvcc is neither"):
+        jit.build("x", {"a.cu": EMPTY["a.cu"] + " "})
 
 
 def test_a_failed_build_says_why_and_leaves_no_library(cache):
-    with pytest.raises(build.BuildError, match="nonsense"):
-        build.build("x", {"a.cu": "nonsense"})
+    with pytest.raises(jit.BuildError, match="nonsense"):
+        jit.build("x", {"a.cu": "nonsense"})
     assert [path.suffix for path in cache.iterdir()] == [".lock"]
 
 
@@ -131,14 +132,14 @@ def test_having_nowhere_to_build_is_a_build_error(tmp_path, monkeypatch):
     monkeypatch.setattr(Path, "home", homeless)
     for folder in ("", "/proc/nowhere", "/" + "x" * 300):
         monkeypatch.setenv("XDG_CACHE_HOME", folder)
-        with pytest.raises(build.BuildError, match="set XDG_CACHE_HOME"):
-            build.build("x", EMPTY)
+        with pytest.raises(jit.BuildError, match="set XDG_CACHE_HOME"):
+            jit.build("x", EMPTY)
 
 
 def test_each_architecture_has_a_library_of_its_own():
     kernel = {"a.cu": "__global__ void kernel() {}"}
     for sm in (90, 120):
-        sass = machine_code(build.build("x", kernel, sm=sm))
+        sass = machine_code(jit.build("x", kernel, sm=sm))
         assert set(re.findall(r"code for (\w+)", sass)) == {f"sm_{sm}a"}
 
 
@@ -146,8 +147,8 @@ def test_a_compiler_older_than_the_gpu_is_named(tmp_path, monkeypatch):
     nvcc = tmp_path / "nvcc"
     nvcc.write_text("#!/bin/sh\necho sm_90 sm_100 sm_101 sm_120\n")  # CUDA 12.8's last four
     nvcc.chmod(0o755)
-    monkeypatch.setattr(build, "find_nvcc", lambda: str(nvcc))
-    with pytest.raises(build.BuildError, match=r"nvcc does not know SM121: .* CUDA 12\.9 or newer"):
-        build.build("x", EMPTY, sm=121)
-    with pytest.raises(build.BuildError, match="no CUDA kernels for SM80"):
-        build.build("x", EMPTY, sm=80)
+    monkeypatch.setattr(jit, "find_nvcc", lambda: str(nvcc))
+    with pytest.raises(jit.BuildError, match=r"nvcc does not know SM121: .* CUDA 12\.9 or newer"):
+        jit.build("x", EMPTY, sm=121)
+    with pytest.raises(jit.BuildError, match="no CUDA kernels for SM80"):
+        jit.build("x", EMPTY, sm=80)

@@ -12,11 +12,13 @@ import torch
 import triton
 
 from mxfp8_kernels import quantize
-from mxfp8_kernels.cuda import build
-from mxfp8_kernels.cutlass import block_scaled, blockwise, stock
-from mxfp8_kernels.cutlass.library import build_with_headers
-from mxfp8_kernels.device import Device
-from mxfp8_kernels.formats import E4M3, Operand, PackedTensor
+from mxfp8_kernels.core.device import Device
+from mxfp8_kernels.core.operands import Operand
+from mxfp8_kernels.core.packed import PackedTensor
+from mxfp8_kernels.cuda import jit
+from mxfp8_kernels.cuda.cutlass import block_scaled, blockwise, collective
+from mxfp8_kernels.cuda.jit import build_with_headers
+from mxfp8_kernels.formats import E4M3
 from support.numerics import activations, decode, weights, worst_row_error
 from support.scaled import EDGES, block_scaled_case, blockwise_case, ends_of, swizzled
 
@@ -51,17 +53,19 @@ def build_quickly(name, files, sm, level):
 
 
 def library_of(path, prefix):
-    functions = [getattr(ctypes.CDLL(path), f"{prefix}_{name}") for name in stock.Library._fields]
+    functions = [
+        getattr(ctypes.CDLL(path), f"{prefix}_{name}") for name in collective.Library._fields
+    ]
     for function in functions:
         function.argtypes, function.restype = [ctypes.c_char_p], ctypes.c_char_p
-    return stock.Library(*functions)
+    return collective.Library(*functions)
 
 
 def measure(library, width, n=256, k=256, address=0):
     """What went wrong, and the sizes."""
-    sizes = stock.Sizes()
+    sizes = collective.Sizes()
     pointers = address, *[0] * 7, ctypes.addressof(sizes), 0
-    return library.measure(stock._pack(*pointers, 3, 2, n, k, width, 0, 148)), sizes
+    return library.measure(collective._pack(*pointers, 3, 2, n, k, width, 0, 148)), sizes
 
 
 def dump(option, path):
@@ -70,7 +74,7 @@ def dump(option, path):
 
 
 def check_machine_code(part, sm, dtype, path, widths):
-    family, sass = stock.FAMILIES[sm], dump("-sass", path)
+    family, sass = collective.FAMILIES[sm], dump("-sass", path)
     assert set(re.findall(r"code for (\w+)", sass)) == {f"sm_{sm}a"}
     kernels = re.findall(r"Function : \S*device_kernel(.*?)\.{10}", sass, re.DOTALL)
     assert len(kernels) == len(widths) == len(re.findall(r"Function : \S*set_up_kernel", sass))
@@ -113,9 +117,9 @@ def test_the_narrowest_mxfp8_kernel_compiles(sm):
 )
 def test_every_library_compiles(part, sm, dtype):
     path = part.library_file(sm, dtype)
-    check_machine_code(part, sm, dtype, path, part.RECIPE.widths[stock.FAMILIES[sm]])
+    check_machine_code(part, sm, dtype, path, part.RECIPE.widths[collective.FAMILIES[sm]])
     if not torch.cuda.is_available():
-        with pytest.raises(build.BuildError, match=r"\.so cannot run"):
+        with pytest.raises(jit.BuildError, match=r"\.so cannot run"):
             part.load(sm, dtype)
 
 
@@ -139,9 +143,9 @@ def on_host(part, sm):
 def sm(request, monkeypatch):
     """Makes CPU tensors pass for that GPU's, with the host's library in place of its own."""
     pretended = SimpleNamespace(describe=lambda _: Device("cuda", "host", request.param, 148))
-    for module in (stock, block_scaled, blockwise):
+    for module in (collective, block_scaled, blockwise):
         monkeypatch.setattr(module, "device", pretended)
-    monkeypatch.setattr(stock, "current_stream", lambda _: 0)
+    monkeypatch.setattr(collective, "current_stream", lambda _: 0)
     for part in (block_scaled, blockwise):
         monkeypatch.setattr(part, "load", lambda sm, _, part=part: on_host(part, sm))
     return request.param
@@ -226,7 +230,7 @@ def test_other_gpus_and_types_are_refused():
     for gpu in (Device("cuda", "H100", 90), Device("cuda", "Thor", 110), Device("rocm", "MI300")):
         assert block_scaled.why_not(gpu, None) == "it needs SM100, SM103, SM120 or SM121"
     assert "multiple of 128" in blockwise.why_not(Device("cuda", "H100", 90), (2, 128, 160))
-    with pytest.raises(build.BuildError, match="no blockwise GEMM for SM89: it needs SM90, SM100"):
+    with pytest.raises(jit.BuildError, match="no blockwise GEMM for SM89: it needs SM90, SM100"):
         blockwise.library_file(89, BF16)
-    with pytest.raises(build.BuildError, match=r"not torch\.float32"):
+    with pytest.raises(jit.BuildError, match=r"not torch\.float32"):
         block_scaled.library_file(100, torch.float32)

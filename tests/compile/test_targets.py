@@ -13,21 +13,22 @@ from triton.runtime.jit import JITFunction
 
 from mxfp8_kernels import (
     PackedTensor,
-    device,
     fold,
-    folding,
     fused_moe,
     grouped_gemm,
     linear,
     per_token_group_quant,
     quantize,
-    tuning,
-    warm_up,
 )
 from mxfp8_kernels.backends import deep_gemm
-from mxfp8_kernels.backends.selection import BACKENDS, default_compute, select
-from mxfp8_kernels.formats import COMPUTE_MODES, Norm
-from mxfp8_kernels.packing import allocate
+from mxfp8_kernels.backends.registry import BACKENDS, default_compute, select
+from mxfp8_kernels.core import device
+from mxfp8_kernels.core.operands import Norm
+from mxfp8_kernels.formats import COMPUTE_MODES
+from mxfp8_kernels.host import warm_up
+from mxfp8_kernels.ops import folding
+from mxfp8_kernels.ops.packing import allocate
+from mxfp8_kernels.tiles import selection
 from support.meta_weights import formats_on
 
 META = torch.device("meta")
@@ -197,7 +198,7 @@ def test_quantizers_convert_in_hardware_from_hopper_on(sm, compiled):
 @pytest.mark.parametrize("k", [2560, 16384, 1120])
 @pytest.mark.parametrize("rows", [1, 4096])
 def test_hopper_gemms_load_16_bytes_at_a_time_asynchronously(compiled, rows, k):
-    assert tuning.choose(device.describe(META), "dense", "folded", rows, 4096, k).tile.stages > 2
+    assert selection.choose(device.describe(META), "dense", "folded", rows, 4096, k).tile.stages > 2
     linear(tokens(rows, k), packed("folded", 4096, k))
     (gemm,) = [kernel for kernel in compiled if kernel.name == "_dense_kernel"]
     copies = re.findall(

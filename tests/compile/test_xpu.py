@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from mxfp8_kernels import device
+from mxfp8_kernels.core import device
 
 
 @pytest.mark.slow

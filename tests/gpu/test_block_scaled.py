@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from mxfp8_kernels import device
-from mxfp8_kernels.cutlass import block_scaled, stock
+from mxfp8_kernels.core import device
+from mxfp8_kernels.cuda.cutlass import block_scaled, collective
 from support.numerics import worst_row_error
 from support.scaled import EDGES, block_scaled_case
 from support.targets import DEVICE, DTYPES
@@ -18,8 +18,8 @@ pytestmark = [
 
 @pytest.fixture(params=[0, 1], ids=["narrow", "wide"], autouse=True)
 def tile(request, monkeypatch):
-    width = block_scaled.RECIPE.widths[stock.FAMILIES[GPU.sm]][request.param]
-    monkeypatch.setattr(stock.Recipe, "width", lambda *_: width)
+    width = block_scaled.RECIPE.widths[collective.FAMILIES[GPU.sm]][request.param]
+    monkeypatch.setattr(collective.Recipe, "width", lambda *_: width)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

@@ -4,9 +4,10 @@ import json
 
 import pytest
 
-from mxfp8_evals.bench import contenders, kernels, problems
-from mxfp8_evals.cli import main
-from mxfp8_kernels import device, tables, tuning
+from mxfp8_evals.bench import baselines, kernels, problems
+from mxfp8_kernels.core import device
+from mxfp8_kernels.tiles import selection, tables
+from mxfp8_plugin.cli.main import main
 from support.targets import DEVICE
 
 GPU = device.describe(DEVICE)
@@ -20,9 +21,9 @@ def run(capsys, *arguments, status=0):
 
 @pytest.fixture(autouse=True)
 def in_this_process(monkeypatch):
-    monkeypatch.setattr("mxfp8_evals.timing.compile_in_parallel", lambda *_: None)
+    monkeypatch.setattr("mxfp8_evals.common.timing.compile_in_parallel", lambda *_: None)
     yield
-    tuning.use_tables(None)
+    selection.use_tables(None)
 
 
 def test_tuned_tables_add_up_and_are_used(tmp_path, capsys, monkeypatch):
@@ -33,17 +34,17 @@ def test_tuned_tables_add_up_and_are_used(tmp_path, capsys, monkeypatch):
     found = tables.read_folder(tmp_path)
     assert {*found["sm90_cuda.json"]} == {*found["sm90_layer.json"], "2048x1024"}
     assert {*found["sm90_layer.json"]} == {"768x256", "256x256", "1024x256", "256x512"}
-    tuning.use_tables(tmp_path)
-    assert list(tuning.choose_for_hopper(GPU, 40, 2048, 1024).tile) == result["cases"][0]["tile"]
+    selection.use_tables(tmp_path)
+    assert list(selection.choose_for_hopper(GPU, 40, 2048, 1024).tile) == result["cases"][0]["tile"]
 
     options = "--shape", "2048x1024", "--out", tmp_path, "--rows", 40, "--kernels", "weight-only"
     (case,) = run(capsys, "tune", *options)["cases"]
-    tuning.use_tables(tmp_path)
-    assert list(tuning.choose_for_hopper_decoding(GPU, 40, 2048, 1024)) == case["tile"]
+    selection.use_tables(tmp_path)
+    assert list(selection.choose_for_hopper_decoding(GPU, 40, 2048, 1024)) == case["tile"]
 
-    monkeypatch.setattr("mxfp8_evals.tile_search.ROWS", {"grouped": (2,)})
+    monkeypatch.setattr("mxfp8_evals.tune.tile_search.ROWS", {"grouped": (2,)})
     monkeypatch.setattr(
-        "mxfp8_evals.tile_search.triton_candidates",
+        "mxfp8_evals.tune.tile_search.triton_candidates",
         lambda *_: [tables.Tile(16, 64, 128, 4, 2, True)],
     )
     (tmp_path / "config.json").write_text(
@@ -75,14 +76,14 @@ def test_the_neighbouring_suites_check_and_time_each_of_ours(capsys, monkeypatch
 
 
 def test_doctor_finds_every_backend_right(capsys, monkeypatch):
-    monkeypatch.setattr("mxfp8_evals.doctor._why_inactive", lambda: None)
+    monkeypatch.setattr("mxfp8_plugin.cli.doctor._why_inactive", lambda: None)
     results = [choice.get("self_test") for choice in run(capsys, "doctor")["backends"]]
     assert set(results) == {None, "passed"}
 
 
 def test_a_wrong_kernel_is_reported_and_not_timed(tmp_path, capsys, monkeypatch):
-    dense = {name: contenders.DENSE[name] for name in ("bf16", "mxfp8")}
-    dense["wrong"] = contenders.Contender(lambda w: dense["mxfp8"].make(1.02 * w), ours=True)
+    dense = {name: baselines.DENSE[name] for name in ("bf16", "mxfp8")}
+    dense["wrong"] = baselines.Contender(lambda w: dense["mxfp8"].make(1.02 * w), ours=True)
     monkeypatch.setitem(kernels.SUITES, "dense", (dense, problems.dense))
     arguments = "bench", "dense", "--shape", "2048x1024", "--rows", 3, "--out", tmp_path
     result = run(capsys, *arguments, status=1)

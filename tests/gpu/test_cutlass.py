@@ -3,15 +3,17 @@
 import pytest
 import torch
 
-from mxfp8_kernels import device, fused_moe, grouped_tiles, pack, quantize, reference
-from mxfp8_kernels.backends import cutlass, fastest
-from mxfp8_kernels.cuda.build import BuildError
-from mxfp8_kernels.cuda.routing import route
-from mxfp8_kernels.cuda.rows import quantize_rows
-from mxfp8_kernels.cutlass import library
-from mxfp8_kernels.cutlass.grouped import grouped_gemm
-from mxfp8_kernels.formats import Operand, Projection
-from mxfp8_kernels.grouped_tiles import GroupedTile
+from mxfp8_kernels import fused_moe, pack, quantize, reference
+from mxfp8_kernels.backends import cutlass, hopper
+from mxfp8_kernels.core import device
+from mxfp8_kernels.core.operands import Operand, Projection
+from mxfp8_kernels.cuda.hopper import grouped_library
+from mxfp8_kernels.cuda.hopper.grouped import grouped_gemm
+from mxfp8_kernels.cuda.hopper.routing import route
+from mxfp8_kernels.cuda.hopper.rows import quantize_rows
+from mxfp8_kernels.cuda.jit import BuildError
+from mxfp8_kernels.tiles import hopper_grouped
+from mxfp8_kernels.tiles.hopper_grouped import GroupedTile
 from support.numerics import (
     activations,
     decode,
@@ -32,9 +34,9 @@ pytestmark = [
     pytest.mark.usefixtures("poisoned_outputs"),
 ]
 BUILDS = {
-    ("folded", "cutlass"): (grouped_tiles.KERNELS, [(256, 256), (592, 800), (64, 9728)]),
+    ("folded", "cutlass"): (hopper_grouped.KERNELS, [(256, 256), (592, 800), (64, 9728)]),
     ("weight-only", "cuda-a16"): (
-        grouped_tiles.DECODING_KERNELS,
+        hopper_grouped.DECODING_KERNELS,
         [(32, 64), (592, 832), (64, 9728)],
     ),
 }
@@ -101,8 +103,8 @@ def test_rows_past_two_billion_elements():
 
 def test_without_headers_auto_says_so_and_cutlass_refuses(monkeypatch, tmp_path, caplog):
     monkeypatch.setenv("CUTLASS_PATH", str(tmp_path))
-    monkeypatch.setattr(library, "load", library.load.__wrapped__)
-    monkeypatch.setattr(fastest, "has_cutlass_kernels", cutlass.has_cutlass_kernels.__wrapped__)
+    monkeypatch.setattr(grouped_library, "load", grouped_library.load.__wrapped__)
+    monkeypatch.setattr(hopper, "has_cutlass_kernels", cutlass.has_cutlass_kernels.__wrapped__)
     stacks = [quantize(weights(4, *shape, device=DEVICE)) for shape in ((128, 96), (96, 64))]
     x, chosen = activations(9, 96, torch.bfloat16, device=DEVICE), routes(9, 4, 2, device=DEVICE)
 

@@ -3,22 +3,16 @@
 import pytest
 import torch
 
-from mxfp8_kernels import (
-    MXTensor,
-    device,
-    fused_moe,
-    grouped_gemm,
-    linear,
-    pack,
-    quantize,
-)
-from mxfp8_kernels.backends import cuda_a16
-from mxfp8_kernels.cuda import build
-from mxfp8_kernels.cuda import library as cuda_library
-from mxfp8_kernels.cuda.dense import dense_gemm
-from mxfp8_kernels.cutlass import library as cutlass_library
-from mxfp8_kernels.formats import E4M3, Operand
-from mxfp8_kernels.hopper_tiles import DecodingTile, kernels_for
+from mxfp8_kernels import MXTensor, fused_moe, grouped_gemm, linear, pack, quantize
+from mxfp8_kernels.backends import hopper_w8a16
+from mxfp8_kernels.core import device
+from mxfp8_kernels.core.operands import Operand
+from mxfp8_kernels.cuda import jit
+from mxfp8_kernels.cuda.hopper import grouped_library as cutlass_library
+from mxfp8_kernels.cuda.hopper import library as cuda_library
+from mxfp8_kernels.cuda.hopper.dense import dense_gemm
+from mxfp8_kernels.formats import E4M3
+from mxfp8_kernels.tiles.hopper_dense import DecodingTile, kernels_for
 from support.low_bit import code_values
 from support.numerics import (
     activations,
@@ -81,11 +75,11 @@ def test_tokens_may_start_at_any_address(dtype):
 
 def test_without_a_compiler_triton_serves_and_says_so(dtype, tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(build, "find_nvcc", lambda: None)
+    monkeypatch.setattr(jit, "find_nvcc", lambda: None)
     for library in (cuda_library, cutlass_library):
         monkeypatch.setattr(library, "load", library.load.__wrapped__)
     for name in ("has_cuda_kernels", "has_cutlass_kernels"):
-        monkeypatch.setattr(cuda_a16, name, getattr(cuda_a16, name).__wrapped__)
+        monkeypatch.setattr(hopper_w8a16, name, getattr(hopper_w8a16, name).__wrapped__)
     shapes = (128, 128), (4, 128, 128), (4, 128, 64)
     stacks = [quantize(weights(*shape, device=DEVICE)) for shape in shapes]
     x, chosen = randn(9, 128, dtype=dtype, device=DEVICE), routes(9, 4, 2, device=DEVICE)

@@ -7,12 +7,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from mxfp8_kernels import device, linear, pack, quantize, reference
-from mxfp8_kernels.backends import cutlass, fastest
-from mxfp8_kernels.cuda import build, library
-from mxfp8_kernels.cuda.dense import dense_gemm, dense_gemm_in_two
-from mxfp8_kernels.cuda.rows import quantize_rows
-from mxfp8_kernels.hopper_tiles import KERNELS, HopperTile
+from mxfp8_kernels import linear, pack, quantize, reference
+from mxfp8_kernels.backends import cutlass, hopper
+from mxfp8_kernels.core import device
+from mxfp8_kernels.cuda import jit
+from mxfp8_kernels.cuda.hopper import library
+from mxfp8_kernels.cuda.hopper.dense import dense_gemm, dense_gemm_in_two
+from mxfp8_kernels.cuda.hopper.rows import quantize_rows
+from mxfp8_kernels.tiles.hopper_dense import KERNELS, HopperTile
 from support.numerics import (
     activations,
     as_bytes,
@@ -128,9 +130,9 @@ def test_a_tile_that_cannot_run_is_an_error():
 
 def test_without_a_compiler_auto_says_so_and_stays_right(tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(build, "find_nvcc", lambda: None)
+    monkeypatch.setattr(jit, "find_nvcc", lambda: None)
     monkeypatch.setattr(library, "load", library.load.__wrapped__)
-    for backend in (cutlass, fastest):
+    for backend in (cutlass, hopper):
         monkeypatch.setattr(backend, "has_cuda_kernels", UNCACHED)
     q = quantize(weights(6144, 2560, device=DEVICE))
     for rows in (3, 2000):

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from mxfp8_kernels import (
-    device,
     fused_moe,
     grouped_gemm,
     linear,
@@ -12,8 +11,9 @@ from mxfp8_kernels import (
     per_token_group_quant,
     quantize,
     reference,
-    tables,
 )
+from mxfp8_kernels.core import device
+from mxfp8_kernels.tiles import tables
 from mxfp8_kernels.triton.activations import prepare
 from support.numerics import (
     activations,

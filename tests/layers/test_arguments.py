@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from mxfp8_kernels import device
+from mxfp8_kernels.core import device
 from mxfp8_plugin.integration import compat
 from support.layers import on_rank, resolved_arguments
 

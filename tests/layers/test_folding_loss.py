@@ -7,8 +7,8 @@ import torch
 from sglang.srt.model_loader.loader import ShardedStateLoader
 
 from mxfp8_kernels import quantize
-from mxfp8_plugin.integration import review
-from mxfp8_plugin.integration.transaction import Refused
+from mxfp8_plugin.integration.loading import finalize
+from mxfp8_plugin.integration.updates.transaction import Refused
 from mxfp8_plugin.trainer import quantize_weights
 from support import zoo
 from support.additions import LARGE_COLUMNS, rescaled
@@ -34,14 +34,14 @@ def test_it_is_served_with_its_block_scales(tmp_path, monkeypatch, kind, caplog)
 
     def distance():
         with running(path, quantization="mxfp8") as runner:
-            unfolded = review.summarize(runner.model).unfolded
+            unfolded = finalize.summarize(runner.model).unfolded
             return typical_distance(served_logprobs(runner), truth), unfolded
 
     served, unfolded = distance()
     assert unfolded == [f"{LAYER}.self_attn.qkv_proj", first]
     assert "It is served in exact compute" in caplog.text
     with monkeypatch.context() as patch:
-        patch.setattr("mxfp8_kernels.folding.MAX_LOSS", 2.0)
+        patch.setattr("mxfp8_kernels.ops.folding.MAX_LOSS", 2.0)
         damaged, _ = distance()
     monkeypatch.setenv("MXFP8_COMPUTE", "exact")
     exact, _ = distance()

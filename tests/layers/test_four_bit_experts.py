@@ -8,12 +8,12 @@ from safetensors.torch import load_file, save_file
 from sglang.srt.layers.moe.fused_moe_triton import FusedMoE
 from transformers import AutoModelForCausalLM
 
-from mxfp8_evals.cli import main
-from mxfp8_kernels import device
-from mxfp8_kernels.formats import MXFP4, Packing
+from mxfp8_kernels.core import device
+from mxfp8_kernels.core.packed import MXFP4, Packing
 from mxfp8_plugin.checkpoint.encoded import encode
 from mxfp8_plugin.checkpoint.manifest import read_manifest
-from mxfp8_plugin.integration.transaction import Refused
+from mxfp8_plugin.cli.main import main
+from mxfp8_plugin.integration.updates.transaction import Refused
 from support import zoo
 from support.layers import differences, finish, live, on_rank, send, update
 from support.low_bit import random_weights

@@ -54,7 +54,7 @@ def test_each_rank_keeps_its_share(model, compute, rank, ep_size, serialized):
 def test_a_rank_quantizes_only_what_it_keeps(model, monkeypatch, ep_size):
     sizes = []
     monkeypatch.setattr(
-        "mxfp8_plugin.weights.quantize", lambda w: sizes.append(w.numel()) or quantize(w)
+        "mxfp8_plugin.weights.live.quantize", lambda w: sizes.append(w.numel()) or quantize(w)
     )
     with on_rank(model, 1, tp_size=2, ep_size=ep_size) as config:
         load(experts(config))

@@ -5,10 +5,11 @@ import torch
 from sglang.srt.layers.linear import QKVParallelLinear
 from sglang.srt.layers.moe.fused_moe_triton import FusedMoE
 
-from mxfp8_kernels import device, quantize, reference
-from mxfp8_kernels.backends.selection import Plan
-from mxfp8_kernels.formats import write_rows
-from mxfp8_kernels.packing import allocate, encode_rows
+from mxfp8_kernels import quantize, reference
+from mxfp8_kernels.backends.registry import Plan
+from mxfp8_kernels.core import device
+from mxfp8_kernels.core.packed import write_rows
+from mxfp8_kernels.ops.packing import allocate, encode_rows
 from support.layers import encoded, on_rank, send
 from support.numerics import as_bytes, weights
 
@@ -91,7 +92,7 @@ def test_kernels_that_have_never_run_serve_only_if_they_are_right(model, monkeyp
     plans, matmul = [(kind, Plan("exact", "reference"))], reference.matmul
     caplog.set_level("INFO")
     with on_rank(model) as config:
-        monkeypatch.setattr("mxfp8_kernels.self_check.has_been_run", lambda *_: False)
+        monkeypatch.setattr("mxfp8_kernels.host.self_check.has_been_run", lambda *_: False)
         config.check_kernels(plans)
         assert f"passed its self-check for {kind} layers" in caplog.text
         monkeypatch.setattr(reference, "matmul", lambda *arguments: matmul(*arguments).roll(1, 1))

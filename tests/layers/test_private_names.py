@@ -9,10 +9,12 @@ from pathlib import Path
 import pytest
 
 from mxfp8_plugin.checkpoint import stream
-from mxfp8_plugin.integration import arguments, compat, fusion
+from mxfp8_plugin.integration import compat
+from mxfp8_plugin.integration.fusion import models
+from mxfp8_plugin.integration.startup import flags
 from support.layers import resolved_arguments
 
-SOURCES = {path.name: path.read_text() for path in Path(compat.__file__).parent.glob("*.py")}
+SOURCES = {path: path.read_text() for path in Path(compat.__file__).parent.rglob("*.py")}
 NODES = [(name, node) for name, text in SOURCES.items() for node in ast.walk(ast.parse(text))]
 IMPORTED = {
     f"{node.module}:{alias.name}"
@@ -21,8 +23,8 @@ IMPORTED = {
     for alias in node.names
 }
 FLAGS = {
-    *(*arguments._BACKEND_FLAGS, *arguments._REFUSED_FLAGS, *arguments._ONLY_VALUES),
-    *(*arguments._DISPATCH_FLAGS, *arguments._LOAD_FORMAT_FLAGS, *fusion._PLAIN_FLAGS),
+    *(*flags._BACKEND_FLAGS, *flags._REFUSED_FLAGS, *flags._ONLY_VALUES),
+    *(*flags._DISPATCH_FLAGS, *flags._LOAD_FORMAT_FLAGS, *models._PLAIN_FLAGS),
     *re.findall(r"(?:\bflags|worker_flags\(\))\.(\w+)\b(?!\.)", "\n".join(SOURCES.values())),
 }
 
@@ -50,15 +52,15 @@ def test_instances_still_get_their_attributes(owner):
     assert set(compat.ATTRIBUTES[owner].split()) - given == set()
 
 
-@pytest.mark.parametrize("name", sorted(fusion._MODELS))
+@pytest.mark.parametrize("name", sorted(models._MODELS))
 def test_a_fused_model_is_still_there(name):
     assert inspect.isclass(pkgutil.resolve_name(f"sglang.srt.models.{name}"))
 
 
 def test_every_flag_that_we_read_is_still_there(model):
-    flags = compat.get("resolving_view")(resolved_arguments(model))
+    view = compat.get("resolving_view")(resolved_arguments(model))
     assert "moe_a2a_backend" in FLAGS
-    assert [flag for flag in sorted(FLAGS) if not hasattr(flags, flag)] == []
+    assert [flag for flag in sorted(FLAGS) if not hasattr(view, flag)] == []
 
 
 def test_streamed_tensors_still_carry_the_mark_that_we_look_for():
@@ -71,7 +73,7 @@ def test_no_other_file_uses_a_private_name_of_sglang():
     strays = [
         f"{file}: {ast.unparse(node)}"
         for file, node in NODES
-        if isinstance(node, ast.Attribute) and file != "compat.py"
+        if isinstance(node, ast.Attribute) and file.name != "compat.py"
         if re.match(r"_[a-z]", node.attr) and node.attr not in torchs
         if ast.unparse(node.value) != "self"
     ]

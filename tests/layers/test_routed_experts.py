@@ -5,10 +5,10 @@ import torch
 from safetensors.torch import save_file
 
 from mxfp8_kernels import quantize
-from mxfp8_kernels.device import Device
+from mxfp8_kernels.core.device import Device
 from mxfp8_plugin.integration import compat
-from mxfp8_plugin.integration.review import quantized_layers, review
-from mxfp8_plugin.integration.transaction import Refused
+from mxfp8_plugin.integration.loading.finalize import quantized_layers, review
+from mxfp8_plugin.integration.updates.transaction import Refused
 from mxfp8_plugin.trainer import quantize_weights
 from support import zoo
 from support.additions import add_prediction_head

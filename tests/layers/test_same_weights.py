@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from mxfp8_kernels import quantize
+from mxfp8_plugin.checkpoint.layer_names import in_tower
 from mxfp8_plugin.checkpoint.mapped import MappedCheckpoint
-from mxfp8_plugin.layer_names import in_tower
 from mxfp8_plugin.trainer import quantize_weights
 from support import more_models
 from support.layers import load, loaded_model, served_weights, update

@@ -7,7 +7,8 @@ import torch
 from huggingface_hub._tree_cache import TreeCacheEntry, write_tree_cache
 
 from mxfp8_plugin.checkpoint.mapped import MappedCheckpoint
-from mxfp8_plugin.integration import checkpoints, compat
+from mxfp8_plugin.integration import compat
+from mxfp8_plugin.integration.startup import checkpoints
 from support import dialects, more_models
 from support.dialects import EXAMPLES, edit_json, edit_tensors, plain
 from support.layers import load, loaded_model, resolved_arguments, served_weights, update

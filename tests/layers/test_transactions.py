@@ -14,13 +14,10 @@ import torch
 
 from mxfp8_kernels import quantize
 from mxfp8_plugin.checkpoint.mapped import MappedCheckpoint
-from mxfp8_plugin.integration import kv_scales
-from mxfp8_plugin.integration.transaction import (
-    Refused,
-    Transaction,
-)
+from mxfp8_plugin.integration.layers import kv_scales
+from mxfp8_plugin.integration.updates.transaction import Refused, Transaction
 from mxfp8_plugin.trainer import quantize_weights
-from mxfp8_plugin.update.architecture import Architecture
+from mxfp8_plugin.weights.update.architecture import Architecture
 from support import dialects
 from support.layers import differences, load, loaded_model, served_weights, update
 from support.models import (

@@ -1,6 +1,6 @@
 import pytest
 
-from mxfp8_kernels import device
+from mxfp8_kernels.core import device
 from support import interpreter
 from support.targets import DTYPES, INTERPRETED, PLANS, SLOW_PLANS
 

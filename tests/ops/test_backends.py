@@ -6,13 +6,16 @@ In the interpreter our own kernels run, and stand-ins take the place of DeepGEMM
 import pytest
 import torch
 
-from mxfp8_kernels import device, fused_moe, grouped_gemm, linear, pack, quantize, self_check
+from mxfp8_kernels import fused_moe, grouped_gemm, linear, pack, quantize
 from mxfp8_kernels.backends import deep_gemm
-from mxfp8_kernels.backends.selection import BACKENDS, Plan
-from mxfp8_kernels.cutlass import block_scaled, stock
-from mxfp8_kernels.formats import COMPUTE_MODES, Norm
-from mxfp8_kernels.moe import Experts
-from mxfp8_kernels.moe import mixture as our_mixture
+from mxfp8_kernels.backends.registry import BACKENDS, Plan
+from mxfp8_kernels.core import device
+from mxfp8_kernels.core.operands import Norm
+from mxfp8_kernels.cuda.cutlass import block_scaled, collective
+from mxfp8_kernels.formats import COMPUTE_MODES
+from mxfp8_kernels.host import self_check
+from mxfp8_kernels.ops.moe import Experts
+from mxfp8_kernels.ops.moe import mixture as our_mixture
 from support import stand_ins
 from support.numerics import (
     activations,
@@ -45,9 +48,9 @@ def plan(request, monkeypatch):
     if INTERPRETED:
         monkeypatch.setitem(deep_gemm._COMPUTE, 89, request.param.compute)
         monkeypatch.setattr(deep_gemm, "library", stand_ins.DeepGemm)
-        monkeypatch.setitem(stock.FAMILIES, 89, 120)
+        monkeypatch.setitem(collective.FAMILIES, 89, 120)
         monkeypatch.setattr(block_scaled, "load", lambda *_: None)
-        monkeypatch.setattr(stock, "multiply", stand_ins.cutlass_multiply)
+        monkeypatch.setattr(collective, "multiply", stand_ins.cutlass_multiply)
     return request.param
 
 

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from mxfp8_kernels import device
-from mxfp8_kernels.blockwise import blockwise_grouped_gemm
-from mxfp8_kernels.cutlass import blockwise
+from mxfp8_kernels.core import device
+from mxfp8_kernels.cuda.cutlass import blockwise
+from mxfp8_kernels.ops.blockwise import blockwise_grouped_gemm
 from support.numerics import worst_row_error
 from support.scaled import EDGES, blockwise_case
 from support.targets import DEVICE, INTERPRETED, ON_GPU

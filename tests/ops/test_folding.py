@@ -6,7 +6,8 @@ import pytest
 import torch
 from safetensors import safe_open
 
-from mxfp8_kernels import fold, folding, fused_moe, linear, pack, quantize
+from mxfp8_kernels import fold, fused_moe, linear, pack, quantize
+from mxfp8_kernels.ops import folding
 from support.models import real_weights_file
 from support.numerics import decode, mixture, randn, routes, weights, with_large_columns
 from support.targets import DEVICE, INTERPRETED, PLANS, slow_if_interpreted

@@ -5,12 +5,13 @@ import torch
 import torch.nn.functional as F
 
 from mxfp8_kernels import MXTensor, fused_moe, grouped_gemm, pack, quantize, reference
-from mxfp8_kernels.backends.selection import BACKENDS, Plan
-from mxfp8_kernels.formats import Activation, Projection, write_rows
-from mxfp8_kernels.layouts import Rows
-from mxfp8_kernels.moe import Experts
-from mxfp8_kernels.moe import mixture as our_mixture
-from mxfp8_kernels.packing import allocate
+from mxfp8_kernels.backends.registry import BACKENDS, Plan
+from mxfp8_kernels.core.layouts import Rows
+from mxfp8_kernels.core.operands import Activation, Projection
+from mxfp8_kernels.core.packed import write_rows
+from mxfp8_kernels.ops.moe import Experts
+from mxfp8_kernels.ops.moe import mixture as our_mixture
+from mxfp8_kernels.ops.packing import allocate
 from support.numerics import (
     activations,
     decode,

@@ -3,10 +3,11 @@
 import pytest
 import torch
 
-from mxfp8_kernels import device, fused_moe, grouped_gemm, linear, pack_weight_only
-from mxfp8_kernels.device import Device
-from mxfp8_kernels.tables import Tile
-from mxfp8_kernels.tuning import Choice
+from mxfp8_kernels import fused_moe, grouped_gemm, linear, pack_weight_only
+from mxfp8_kernels.core import device
+from mxfp8_kernels.core.device import Device
+from mxfp8_kernels.tiles.selection import Choice
+from mxfp8_kernels.tiles.tables import Tile
 from support.low_bit import code_values, random_weights, stored
 from support.numerics import (
     activations,
@@ -83,7 +84,7 @@ def test_four_bit_weights_are_exact_under_every_scale(elements, least, most):
 )
 def test_tiles_of_eight_tokens_keep_them_apart(monkeypatch, form):
     choice = Choice(Tile(8, 32, 512, 4, 3, True), False)
-    monkeypatch.setattr("mxfp8_kernels.tuning.choose_for_decoding", lambda *_: choice)
+    monkeypatch.setattr("mxfp8_kernels.tiles.selection.choose_for_decoding", lambda *_: choice)
     counts, (data, scales, values) = [0, 2, 9], random_weights(*form, 3, 40, 1536)
     boost = 0 if form[1] == torch.float16 else 40  # takes one row past the quick way of decoding
     scales[2, 5] = scales[2, 5] + boost if form[0] == "mxfp4" else scales[2, 5] * 2.0**boost
@@ -134,7 +135,7 @@ def test_dense(form, m, n, k):
 
 
 def test_a_weight_too_large_to_widen_at_once_is_done_in_parts(monkeypatch):
-    monkeypatch.setattr("mxfp8_kernels.layouts._ELEMENTS_AT_ONCE", 1)
+    monkeypatch.setattr("mxfp8_kernels.core.layouts._ELEMENTS_AT_ONCE", 1)
     packed, values = packed_and_values(("mxfp4", torch.uint8, 32), 200, 64)
     x = activations(1030, 64, torch.bfloat16, device=DEVICE)
     assert worst_row_error(linear(x, packed), x.double() @ values.T) <= tolerance(64)

@@ -51,7 +51,7 @@ def test_a_wheel_serves_outside_the_checkout(model, tmp_path):
     for root in (ROOT, ROOT / "kernels", ROOT / "configs", ROOT / "evals"):
         for file in (*root.glob("mxfp8_*/**/*.py"), *root.glob("mxfp8_*/*.json")):
             assert (site / file.relative_to(root)).is_file()
-    with (site / "mxfp8_plugin" / "summary.py").open("a") as summary:
+    with (site / "mxfp8_plugin" / "runtime" / "summary.py").open("a") as summary:
         summary.write("\n_plugin_version = lambda: 'of the wheel'\n")
     with serve(
         tmp_path, model, *MXFP8, env={**ahead_on_path(site), "MXFP8_COMPUTE": "folded"}

@@ -10,7 +10,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from mxfp8_evals.accuracy import runs
-from mxfp8_evals.cli import main
+from mxfp8_plugin.cli.main import main
 from support import drift
 from support.models import GRANITE, SMOLLM, download
 from support.server import serve
@@ -36,7 +36,7 @@ def check(tmp_path, name, flags, env, compute, layers):
     """Serve the model as published, then reload it converted. Returns that, and its logprobs."""
     path, converted = download(name), tmp_path / "converted"
     prompts = AutoTokenizer.from_pretrained(path)(PASSAGES).input_ids
-    convert = [sys.executable, "-m", "mxfp8_evals.cli", "quantize", path, converted]
+    convert = [sys.executable, "-m", "mxfp8_plugin.cli.main", "quantize", path, converted]
     subprocess.run(convert, check=True)
     with serve(tmp_path / "online", path, "--quantization", "mxfp8", *flags, env=env) as server:
         assert f"quantized at load; compute {compute}" in server.summary

@@ -140,7 +140,7 @@ def test_a_converted_checkpoint_gives_the_same_bits(served, tmp_path):
     server, path, launch = served
     converted = tmp_path / "converted"
     dialect = "modelopt" if launch.kind == "dense" else "compressed-tensors"
-    convert = [sys.executable, "-m", "mxfp8_evals.cli", "quantize", "--dialect", dialect]
+    convert = [sys.executable, "-m", "mxfp8_plugin.cli.main", "quantize", "--dialect", dialect]
     subprocess.run([*convert, path, converted], check=True)
     server.post("/flush_cache")
     online = server.logprobs(PROMPTS[1])

@@ -19,7 +19,7 @@ from mxfp8_kernels import quantize
 from mxfp8_plugin.checkpoint.encoded import encode
 from mxfp8_plugin.checkpoint.mapped import MappedCheckpoint
 from mxfp8_plugin.integration import compat
-from mxfp8_plugin.integration.transaction import Transaction, compare, current_transaction
+from mxfp8_plugin.integration.updates.transaction import Transaction, compare, current_transaction
 
 
 def resolved_arguments(model, **flags):
@@ -32,7 +32,7 @@ def resolved_arguments(model, **flags):
 @contextmanager
 def on_rank(model, rank=0, **flags):
     """Yields the quantization config to build layers with."""
-    from mxfp8_plugin.integration.config import Mxfp8Config
+    from mxfp8_plugin.integration.layers.config import Mxfp8Config
 
     arguments = resolved_arguments(model, quantization="mxfp8", **flags)
     publish(arguments, role="scheduler", ranks=SpawnRanks(world_rank=rank, gpu_id=rank))

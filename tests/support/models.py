@@ -84,7 +84,7 @@ def architecture_checkpoint(folder, kind, sizes, seed=0):
 
 
 def convert(source, target, *flags):
-    from mxfp8_evals.cli import main
+    from mxfp8_plugin.cli.main import main
 
     assert main(["quantize", str(source), str(target), "--device", "cpu", *flags]) == 0
     return target

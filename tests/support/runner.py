@@ -12,7 +12,7 @@ import torch
 from sglang.srt.distributed import bootstrap, parallel_state
 from sglang.srt.runtime_context import SpawnRanks, publish, reset_context
 
-from mxfp8_plugin.integration import cpu
+from mxfp8_plugin.integration.startup import cpu
 from support.host_kernels import host_kernels
 from support.layers import resolved_arguments
 from support.targets import ON_GPU

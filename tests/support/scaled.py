@@ -3,7 +3,9 @@
 import torch
 
 from mxfp8_kernels import per_token_group_quant, quantize
-from mxfp8_kernels.formats import E4M3, Operand, PackedTensor
+from mxfp8_kernels.core.operands import Operand
+from mxfp8_kernels.core.packed import PackedTensor
+from mxfp8_kernels.formats import E4M3
 from support.numerics import activations, decode, grouped_product, randn, weights
 
 EDGES = [0, 1, 257, 2049, 0, 3, 128, 129]

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 
 import requests
 
-from mxfp8_evals import servers
+from mxfp8_evals.common import servers
 from support.targets import ON_GPU
 
 _CPU_FLAGS = ["--device", "cpu"]

@@ -9,8 +9,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from mxfp8_kernels import device
-from mxfp8_kernels.backends.selection import BACKENDS
+from mxfp8_kernels.backends.registry import BACKENDS
+from mxfp8_kernels.core import device
 from mxfp8_kernels.formats import COMPUTE_MODES
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"

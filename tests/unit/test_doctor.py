@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from mxfp8_evals import doctor
-from mxfp8_evals.cli import main
 from mxfp8_kernels import reference
+from mxfp8_plugin.cli import doctor
+from mxfp8_plugin.cli.main import main
 
 ASK_SGLANG = doctor._why_inactive
 

@@ -12,10 +12,10 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from mxfp8_evals.accuracy import drift, pretrained, ranking, simulation
-from mxfp8_evals.cli import main
 from mxfp8_kernels import quantize
-from mxfp8_plugin.layer_names import expert_parts, linear_parts
-from mxfp8_plugin.patterns import Patterns
+from mxfp8_plugin.checkpoint.layer_names import expert_parts, linear_parts
+from mxfp8_plugin.checkpoint.patterns import Patterns
+from mxfp8_plugin.cli.main import main
 from mxfp8_plugin.policy.rules import Layer, Policy
 from support import dialects
 from support.dialects import edit_json, edit_tensors

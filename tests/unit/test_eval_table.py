@@ -8,10 +8,10 @@ from contextlib import contextmanager
 
 import pytest
 
-from mxfp8_evals import servers
 from mxfp8_evals.accuracy import provenance, recipes, table
-from mxfp8_evals.cli import main
+from mxfp8_evals.common import servers
 from mxfp8_plugin.checkpoint.manifest import read_manifest
+from mxfp8_plugin.cli.main import main
 from support.tokenizer import add_tokenizer
 
 

@@ -16,7 +16,7 @@ import yaml
 
 import mxfp8_configs
 from mxfp8_evals.accuracy import client, endpoint, problems, runs
-from mxfp8_evals.cli import main
+from mxfp8_plugin.cli.main import main
 
 # As commit 00122ac saved it: with no server, and with the second answer misread.
 OLD_RUN = r"""{"format": 1, "settings": {"prompt": "chat", "num_shots": 8, "max_tokens": 512, "platinum": false, "model": "toy", "examples": "edadeef896784622c594858f6ca5a9f94d374e5e81ba50d0854865ada9c6a64f"}}

@@ -7,9 +7,10 @@ import torch
 
 from mxfp8_kernels import MXTensor, quantize
 from mxfp8_kernels.backends.deep_gemm import _weight_pair
-from mxfp8_kernels.backends.selection import Plan
-from mxfp8_kernels.formats import decode_scales, layout_for, write_rows
-from mxfp8_kernels.packing import allocate, encode_rows
+from mxfp8_kernels.backends.registry import Plan
+from mxfp8_kernels.core.packed import layout_for, write_rows
+from mxfp8_kernels.formats import decode_scales
+from mxfp8_kernels.ops.packing import allocate, encode_rows
 from support.numerics import as_bytes, decode, weights, worst_row_error
 
 CPU = torch.device("cpu")

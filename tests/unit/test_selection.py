@@ -5,9 +5,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from mxfp8_kernels import fused_moe, linear, pack, quantize, tuning
-from mxfp8_kernels.backends.selection import select
-from mxfp8_kernels.device import Device
+from mxfp8_kernels import fused_moe, linear, pack, quantize
+from mxfp8_kernels.backends.registry import select
+from mxfp8_kernels.core.device import Device
+from mxfp8_kernels.tiles import selection
 from support.numerics import weights
 
 CPU = Device("cpu", "CPU")
@@ -91,7 +92,7 @@ def test_a_refusal_says_what_would_work(device, compute, backend, message):
 def test_every_tile_fits_its_gpu(sm, op):
     for n, k in [(32, 32), (1536, 2048), (2560, 9728), (6144, 2560), (57344, 8192), (8192, 28672)]:
         for rows in (1, 16, 17, 100, 129, 700, 1025, 100_000):
-            tile = tuning.choose(gpu(sm), op, "folded", rows, n, k).tile
+            tile = selection.choose(gpu(sm), op, "folded", rows, n, k).tile
             assert tile.stages >= 2
             assert tile.shared_memory <= gpu(sm).shared_memory
 

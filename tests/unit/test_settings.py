@@ -1,8 +1,8 @@
 import pytest
 
-from mxfp8_plugin import layer_names
+from mxfp8_plugin.checkpoint import layer_names
 from mxfp8_plugin.policy.rules import Layer, Policy, Reason
-from mxfp8_plugin.settings import read_settings
+from mxfp8_plugin.runtime.settings import read_settings
 
 QKV, MLP, EXPERTS = (
     "model.layers.1.self_attn.qkv_proj",

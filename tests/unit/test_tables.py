@@ -6,13 +6,13 @@ import xml.dom.minidom
 
 import pytest
 
-from mxfp8_evals import models
 from mxfp8_evals.bench import report
-from mxfp8_evals.cli import main
-from mxfp8_kernels import tables, tuning
-from mxfp8_kernels.device import Device
-from mxfp8_kernels.hopper_tiles import HopperTile
-from mxfp8_plugin.settings import read_settings
+from mxfp8_evals.common import models
+from mxfp8_kernels.core.device import Device
+from mxfp8_kernels.tiles import selection, tables
+from mxfp8_kernels.tiles.hopper_dense import HopperTile
+from mxfp8_plugin.cli.main import main
+from mxfp8_plugin.runtime.settings import read_settings
 
 H100 = Device("cuda", "H100", 90, 132, 227 * 1024)
 NARROW, FLIPPED = [1, 8, 0, 5, 1, 1, 1, 1, 1, 0], [2, 96, 1, 5, 1, 1, 1, 1, 1, 0]
@@ -27,23 +27,23 @@ def write(folder, op, entries, shape="6144x2560", **top):
 @pytest.fixture(autouse=True)
 def shipped_tables_afterwards():
     yield
-    tuning.use_tables(None)
+    selection.use_tables(None)
 
 
 def test_a_users_table_comes_before_the_shipped_one(tmp_path):
-    shipped = tuning.choose_for_hopper(H100, 8, 2560, 4096)
+    shipped = selection.choose_for_hopper(H100, 8, 2560, 4096)
     write(tmp_path, "cuda", [(1000, FLIPPED), (8, NARROW)])
     write(tmp_path, "dense", [(8, [32, 64, 128, 4, 2, True])])
-    tuning.use_tables(tmp_path)
+    selection.use_tables(tmp_path)
 
     def tile(rows, **options):
-        return list(tuning.choose_for_hopper(H100, rows, 6144, 2560, **options).tile)
+        return list(selection.choose_for_hopper(H100, rows, 6144, 2560, **options).tile)
 
     assert (tile(3), tile(900)) == (NARROW, FLIPPED)
     assert tile(3, in_layer=True) == NARROW
     assert FLIPPED not in (tile(100), tile(1001), tile(900, gated=True))
-    assert tuning.choose(H100, "dense", "folded", 99, 6144, 2560).tile.stages == 2
-    assert tuning.choose_for_hopper(H100, 8, 2560, 4096) == shipped
+    assert selection.choose(H100, "dense", "folded", 99, 6144, 2560).tile.stages == 2
+    assert selection.choose_for_hopper(H100, 8, 2560, 4096) == shipped
 
 
 def test_a_written_table_reads_back(tmp_path):
@@ -88,9 +88,9 @@ def test_every_shape_gets_a_tile_that_can_run(multiprocessors):
             32 * int(2000 ** rng.random()),
         )
         gated = rng.random() < 0.5
-        tile = tuning.choose_for_hopper(gpu, rows, n, k, gated).tile
+        tile = selection.choose_for_hopper(gpu, rows, n, k, gated).tile
         assert isinstance(tile, HopperTile) and tile.fits(k) and not (gated and tile.flipped)
-        decoding = tuning.choose_for_hopper_decoding(gpu, rows, n, k + k % 64)
+        decoding = selection.choose_for_hopper_decoding(gpu, rows, n, k + k % 64)
         assert decoding.decodes and decoding.fits(k + k % 64)
 
 

@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 from mxfp8_evals.accuracy import compare, drift, gsm8k, table
-from mxfp8_plugin.commands import console
+from mxfp8_plugin.cli import console
 
 _TASKS = {"gsm8k": gsm8k, "compare": compare, "drift": drift, "table": table}
 

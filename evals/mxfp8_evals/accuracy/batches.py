@@ -10,7 +10,7 @@ from typing import Any
 from mxfp8_evals.accuracy import pretrained, prompts
 from mxfp8_evals.accuracy.client import Reply
 from mxfp8_evals.accuracy.problems import Problem
-from mxfp8_evals.servers import Server
+from mxfp8_evals.common.servers import Server
 
 # Some chat templates tell the date, which would change the prompts overnight.
 _TODAY = date(2025, 1, 1)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from mxfp8_evals.accuracy import runs, scores
-from mxfp8_plugin.commands import console
+from mxfp8_plugin.cli import console
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -18,8 +18,8 @@ from mxfp8_evals.accuracy.simulation import Layer
 from mxfp8_kernels.formats import COMPUTE_MODES
 from mxfp8_plugin.checkpoint import files
 from mxfp8_plugin.checkpoint.dialects.base import text_config
-from mxfp8_plugin.commands import console
-from mxfp8_plugin.settings import read_settings
+from mxfp8_plugin.cli import console
+from mxfp8_plugin.runtime.settings import read_settings
 
 _TOKENS_AT_ONCE = 2048
 _MOST_BYTES_A_TOKEN = 64

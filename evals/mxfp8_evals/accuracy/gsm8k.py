@@ -14,7 +14,7 @@ from mxfp8_evals.accuracy.client import Asking, Client, Reply, RequestFailed
 from mxfp8_evals.accuracy.endpoint import Endpoint
 from mxfp8_evals.accuracy.problems import Problem
 from mxfp8_evals.accuracy.runs import Answer, Run
-from mxfp8_plugin.commands import console
+from mxfp8_plugin.cli import console
 
 _MOST_FAILURES_IN_A_ROW = 20
 _START_ANEW = "Give this run another --save"

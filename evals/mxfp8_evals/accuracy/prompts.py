@@ -8,7 +8,7 @@ from typing import Any
 
 from mxfp8_evals.accuracy import problems
 from mxfp8_evals.accuracy.problems import Problem
-from mxfp8_plugin.commands import console
+from mxfp8_plugin.cli import console
 
 STOP = ["Question:"]
 

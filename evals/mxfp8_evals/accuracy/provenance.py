@@ -10,7 +10,7 @@ import torch
 
 from mxfp8_evals.accuracy import prompts
 from mxfp8_plugin.checkpoint.weight_files import INDEX, weight_files
-from mxfp8_plugin.commands import console
+from mxfp8_plugin.cli import console
 
 _BESIDE_WEIGHTS = ("*config.json", "tokenizer*.json", "tokenizer*.model", "*.py", INDEX)
 _PACKAGES = ("sglang-mxfp8", "sglang", "torch")

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from mxfp8_evals.accuracy import simulation
 from mxfp8_evals.accuracy.simulation import Layer
-from mxfp8_plugin.commands import console
+from mxfp8_plugin.cli import console
 
 _TOKENS_AT_ONCE = 512  # their activations are all kept for the backward pass
 _DRAWS = 2

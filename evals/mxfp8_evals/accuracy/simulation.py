@@ -8,18 +8,19 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from mxfp8_kernels import PackedTensor, folding, fused_moe, linear, quantize
-from mxfp8_kernels.backends.selection import Plan
-from mxfp8_kernels.packing import check_finite, folding_loss, pack_for
-from mxfp8_plugin.checkpoint.manifest import Manifest
-from mxfp8_plugin.layer_names import (
+from mxfp8_kernels import PackedTensor, fused_moe, linear, quantize
+from mxfp8_kernels.backends.registry import Plan
+from mxfp8_kernels.ops import folding
+from mxfp8_kernels.ops.packing import check_finite, folding_loss, pack_for
+from mxfp8_plugin.checkpoint.layer_names import (
     experts_of,
     in_prediction_head,
     in_tower,
     layer_number,
     served_as,
 )
-from mxfp8_plugin.patterns import Patterns
+from mxfp8_plugin.checkpoint.manifest import Manifest
+from mxfp8_plugin.checkpoint.patterns import Patterns
 from mxfp8_plugin.policy.stored import decide_layers
 
 

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from mxfp8_evals import servers
 from mxfp8_evals.accuracy import (
     batches,
     identity,
@@ -26,10 +25,11 @@ from mxfp8_evals.accuracy import (
 )
 from mxfp8_evals.accuracy.problems import Problem
 from mxfp8_evals.accuracy.runs import Answer, Run
+from mxfp8_evals.common import servers
 from mxfp8_plugin.checkpoint import files
 from mxfp8_plugin.checkpoint.weight_files import weight_files
-from mxfp8_plugin.commands import console, quantize
-from mxfp8_plugin.settings import read_settings
+from mxfp8_plugin.cli import console, quantize
+from mxfp8_plugin.runtime.settings import read_settings
 
 _OWN_FLAGS = ("--host", "--port", "--model-path", "--quantization", "--load-format")
 

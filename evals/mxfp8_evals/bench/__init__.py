@@ -8,10 +8,10 @@ from typing import Any
 import torch
 import triton
 
-from mxfp8_evals import models, timing
 from mxfp8_evals.bench import kernels, report, serving
 from mxfp8_evals.bench.problems import Sizes
-from mxfp8_plugin.commands import console
+from mxfp8_evals.common import models, timing
+from mxfp8_plugin.cli import console
 
 _KERNEL_SUITES = tuple(kernels.SUITES)
 _DEFAULT_SUITES = ("dense", "grouped", "moe", "quantizers")

@@ -7,13 +7,13 @@ from functools import partial
 
 import torch
 
-from mxfp8_evals import timing
 from mxfp8_evals.bench import problems
-from mxfp8_evals.bench.contenders import DENSE, GROUPED, MOE, QUANTIZERS, Bind, Contender
-from mxfp8_evals.bench.neighbours import FORMATS, GROUP_QUANTIZERS, WEIGHT_ONLY
+from mxfp8_evals.bench.baselines import DENSE, GROUPED, MOE, QUANTIZERS, Bind, Contender
+from mxfp8_evals.bench.other_formats import FORMATS, GROUP_QUANTIZERS, WEIGHT_ONLY
 from mxfp8_evals.bench.problems import PEER_TOLERANCE, Problem, Sizes
 from mxfp8_evals.bench.report import Suite
-from mxfp8_plugin.commands import console
+from mxfp8_evals.common import timing
+from mxfp8_plugin.cli import console
 
 SUITES: dict[str, tuple[Mapping[str, Contender], Callable[[Sizes], Iterator[Problem]]]] = {
     "dense": (DENSE, problems.dense),

@@ -7,14 +7,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mxfp8_evals import timing
-from mxfp8_evals.bench.contenders import expert_stacks
-from mxfp8_evals.bench.neighbours import common_weights
+from mxfp8_evals.bench.baselines import expert_stacks
+from mxfp8_evals.bench.other_formats import common_weights
 from mxfp8_evals.bench.report import Case
-from mxfp8_evals.models import Experts
-from mxfp8_evals.timing import microseconds, random
+from mxfp8_evals.common import timing
+from mxfp8_evals.common.models import Experts
+from mxfp8_evals.common.timing import microseconds, random
 from mxfp8_kernels import quantize, reference
-from mxfp8_kernels.formats import SWIGLU
+from mxfp8_kernels.core.operands import SWIGLU
 
 _QUANTIZED_WIDTH = 8192
 # Against the unquantized result, two E4M3 operands are about 0.04 off.

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from mxfp8_plugin.commands import console
+from mxfp8_plugin.cli import console
 
 
 @dataclass

@@ -8,9 +8,9 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mxfp8_evals import servers
 from mxfp8_evals.bench.report import Case, Suite
-from mxfp8_plugin.commands import console
+from mxfp8_evals.common import servers
+from mxfp8_plugin.cli import console
 
 # Each at its best: without graphs for large batches, all of them wait for Python.
 _GRAPHS = "--cuda-graph-max-bs-decode 1280"

@@ -6,8 +6,9 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from mxfp8_kernels.device import Device
-from mxfp8_kernels.formats import Activation, Norm, Operand, PackedTensor, Projection, Routing
+from mxfp8_kernels.core.device import Device
+from mxfp8_kernels.core.operands import Activation, Norm, Operand, Projection, Routing
+from mxfp8_kernels.core.packed import PackedTensor
 
 
 class Backend(Protocol):

@@ -10,24 +10,18 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from mxfp8_kernels import grouped_tiles
 from mxfp8_kernels.backends.triton import TritonBackend
-from mxfp8_kernels.cuda import library as cuda_library
-from mxfp8_kernels.cuda import rows
-from mxfp8_kernels.cuda.build import BuildError
-from mxfp8_kernels.cuda.routing import MOST_EXPERTS, route
-from mxfp8_kernels.cutlass import library as cutlass_library
-from mxfp8_kernels.cutlass.grouped import grouped_gemm
-from mxfp8_kernels.device import Device
-from mxfp8_kernels.formats import (
-    MAX_FAST_ACCUMULATION,
-    Activation,
-    Norm,
-    Operand,
-    PackedTensor,
-    Projection,
-    Routing,
-)
+from mxfp8_kernels.core.device import Device
+from mxfp8_kernels.core.operands import Activation, Norm, Operand, Projection, Routing
+from mxfp8_kernels.core.packed import PackedTensor
+from mxfp8_kernels.cuda.hopper import grouped_library as cutlass_library
+from mxfp8_kernels.cuda.hopper import library as cuda_library
+from mxfp8_kernels.cuda.hopper import rows
+from mxfp8_kernels.cuda.hopper.grouped import grouped_gemm
+from mxfp8_kernels.cuda.hopper.routing import MOST_EXPERTS, route
+from mxfp8_kernels.cuda.jit import BuildError
+from mxfp8_kernels.formats import MAX_FAST_ACCUMULATION
+from mxfp8_kernels.tiles import hopper_grouped
 
 logger = logging.getLogger(__name__)
 
@@ -112,5 +106,5 @@ class CutlassBackend(TritonBackend):
             projection.result_shape(x.values, routing),
             projection.weight.shape,
         )
-        tile = grouped_tiles.choose(count, experts, k)
+        tile = hopper_grouped.choose(count, experts, k)
         return grouped_gemm(x, projection, routing, dtype, tile)

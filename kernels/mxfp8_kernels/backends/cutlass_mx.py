@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from mxfp8_kernels.backends.triton import BlockScaledBackend
-from mxfp8_kernels.cutlass import block_scaled
-from mxfp8_kernels.device import Device
-from mxfp8_kernels.formats import Operand, PackedTensor, Projection, Routing
+from mxfp8_kernels.core.device import Device
+from mxfp8_kernels.core.operands import Operand, Projection, Routing
+from mxfp8_kernels.core.packed import PackedTensor
+from mxfp8_kernels.cuda.cutlass import block_scaled
 
 
 class CutlassBlockScaledBackend(BlockScaledBackend):

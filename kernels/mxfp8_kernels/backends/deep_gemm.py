@@ -13,10 +13,11 @@ import torch
 from torch import Tensor
 
 from mxfp8_kernels.backends.triton import TritonBackend
-from mxfp8_kernels.device import Device
-from mxfp8_kernels.formats import Activation, Operand, PackedTensor, Projection, Routing
-from mxfp8_kernels.integers import ceil_div
-from mxfp8_kernels.layouts import TILE
+from mxfp8_kernels.core.device import Device
+from mxfp8_kernels.core.integers import ceil_div
+from mxfp8_kernels.core.layouts import TILE
+from mxfp8_kernels.core.operands import Activation, Operand, Projection, Routing
+from mxfp8_kernels.core.packed import PackedTensor
 from mxfp8_kernels.triton.activations import empty_words, prepare_words
 from mxfp8_kernels.triton.grouped import most_tiles
 from mxfp8_kernels.triton.padding import pad, unpad

@@ -5,16 +5,9 @@ from torch import Tensor
 
 from mxfp8_kernels import reference
 from mxfp8_kernels.backends.base import Backend
-from mxfp8_kernels.device import Device
-from mxfp8_kernels.formats import (
-    SWIGLU,
-    Activation,
-    Norm,
-    Operand,
-    PackedTensor,
-    Projection,
-    Routing,
-)
+from mxfp8_kernels.core.device import Device
+from mxfp8_kernels.core.operands import SWIGLU, Activation, Norm, Operand, Projection, Routing
+from mxfp8_kernels.core.packed import PackedTensor
 
 
 class ReferenceBackend(Backend):

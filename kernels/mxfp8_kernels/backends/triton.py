@@ -6,22 +6,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mxfp8_kernels import device, tuning
 from mxfp8_kernels.backends.base import Backend
-from mxfp8_kernels.device import Device
-from mxfp8_kernels.formats import (
-    SWIGLU,
-    Activation,
-    Norm,
-    Operand,
-    PackedTensor,
-    Projection,
-    Routing,
-)
-from mxfp8_kernels.layouts import elements_per_item, row_spans
+from mxfp8_kernels.core import device
+from mxfp8_kernels.core.device import Device
+from mxfp8_kernels.core.layouts import elements_per_item, row_spans
+from mxfp8_kernels.core.operands import SWIGLU, Activation, Norm, Operand, Projection, Routing
+from mxfp8_kernels.core.packed import PackedTensor
+from mxfp8_kernels.tiles import selection
 from mxfp8_kernels.triton.activations import normalize, prepare, prepare_mxfp8
-from mxfp8_kernels.triton.decoding import widen
 from mxfp8_kernels.triton.dense import dense_gemm
+from mxfp8_kernels.triton.dequant import widen
 from mxfp8_kernels.triton.grouped import grouped_gemm
 from mxfp8_kernels.triton.routing import combine, route
 
@@ -32,9 +26,9 @@ def _problem(rows: int, weight: PackedTensor) -> tuple[Device, str, tuple[int, i
     return device.describe(weight.data.device), op, (rows, n, k)
 
 
-def choice_for(rows: int, weight: PackedTensor) -> tuning.Choice:
+def choice_for(rows: int, weight: PackedTensor) -> selection.Choice:
     gpu, op, sizes = _problem(rows, weight)
-    return tuning.choose(gpu, op, weight.compute, *sizes)
+    return selection.choose(gpu, op, weight.compute, *sizes)
 
 
 class TritonBackend(Backend):
@@ -45,7 +39,7 @@ class TritonBackend(Backend):
             return "folded compute needs FP8 tensor cores, which came with SM89"
         return None
 
-    def _choose(self, rows: int, weight: PackedTensor) -> tuning.Choice:
+    def _choose(self, rows: int, weight: PackedTensor) -> selection.Choice:
         return choice_for(rows, weight)
 
     def variant(self, rows: int, weight: PackedTensor, dtype: torch.dtype) -> Hashable:
@@ -85,12 +79,14 @@ class TritonBackend(Backend):
 class BatchInvariantBackend(TritonBackend):
     """A row's result does not depend on the other rows, nor on how many there are."""
 
-    def _choose(self, rows: int, weight: PackedTensor) -> tuning.Choice:
+    def _choose(self, rows: int, weight: PackedTensor) -> selection.Choice:
         gpu, (*experts, n, k) = device.describe(weight.data.device), weight.data.shape
         if gpu.sm == 90:  # where every tile is known to sum in the same order
             choice = choice_for(rows, weight)
         else:
-            choice = tuning.choose(gpu, "grouped" if experts else "dense", weight.compute, 64, n, k)
+            choice = selection.choose(
+                gpu, "grouped" if experts else "dense", weight.compute, 64, n, k
+            )
         return choice._replace(split=None)
 
 
@@ -102,10 +98,10 @@ class DecodingBackend(TritonBackend):
             return "it needs an NVIDIA GPU of SM80 or newer, or an Intel one"
         return None if compute == "weight-only" else "it runs weight-only compute alone"
 
-    def _choose(self, rows: int, weight: PackedTensor) -> tuning.Choice:
+    def _choose(self, rows: int, weight: PackedTensor) -> selection.Choice:
         (gpu, op, sizes), dtype = _problem(rows, weight), weight.data.dtype
         bits = 8 * dtype.itemsize // elements_per_item(dtype)
-        return tuning.choose_for_decoding(gpu, op, bits, *sizes)
+        return selection.choose_for_decoding(gpu, op, bits, *sizes)
 
     def product(
         self, x: Operand, weight: PackedTensor, bias: Tensor | None, dtype: torch.dtype
@@ -136,9 +132,9 @@ class BlockScaledBackend(TritonBackend):
             return "it needs an NVIDIA GPU of SM89 or newer"
         return None if compute == "exact" else "it runs exact compute alone"
 
-    def _choose(self, rows: int, weight: PackedTensor) -> tuning.Choice:
+    def _choose(self, rows: int, weight: PackedTensor) -> selection.Choice:
         gpu, op, sizes = _problem(rows, weight)
-        return tuning.choose_for_block_scales(gpu, op, *sizes)
+        return selection.choose_for_block_scales(gpu, op, *sizes)
 
     def operand(self, x: Tensor, compute: str, activation: Activation | None = None) -> Operand:
         return prepare_mxfp8(x, activation)

@@ -5,9 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mxfp8_kernels.formats import Operand, PackedTensor
-from mxfp8_kernels.integers import ceil_div
-from mxfp8_kernels.tables import Tile
+from mxfp8_kernels.core.integers import ceil_div
+from mxfp8_kernels.core.operands import Operand
+from mxfp8_kernels.core.packed import PackedTensor
+from mxfp8_kernels.tiles.tables import Tile
 from mxfp8_kernels.triton.launch import await_inputs, launch
 from mxfp8_kernels.triton.tile import band_of_scales, product, tile_options, weight_items
 

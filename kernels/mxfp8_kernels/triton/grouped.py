@@ -5,9 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mxfp8_kernels.formats import Operand, Projection, Routing
-from mxfp8_kernels.integers import ceil_div, power_of_two_above
-from mxfp8_kernels.tables import Tile
+from mxfp8_kernels.core.integers import ceil_div, power_of_two_above
+from mxfp8_kernels.core.operands import Operand, Projection, Routing
+from mxfp8_kernels.tiles.tables import Tile
 from mxfp8_kernels.triton.launch import await_inputs, launch
 from mxfp8_kernels.triton.tile import band_of_scales, product, tile_options, weight_items
 

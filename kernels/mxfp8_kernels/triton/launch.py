@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from mxfp8_kernels import device
+from mxfp8_kernels.core import device
 
 # Intel's Triton may lack these, and looks up even the names that are not reached.
 _nvidia = getattr(tl.extra, "cuda", None)

@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mxfp8_kernels.formats import Operand, Projection, Routing
-from mxfp8_kernels.integers import ceil_div, power_of_two_above
+from mxfp8_kernels.core.integers import ceil_div, power_of_two_above
+from mxfp8_kernels.core.operands import Operand, Projection, Routing
 from mxfp8_kernels.triton.activations import empty_words
 from mxfp8_kernels.triton.grouped import find_tile, most_tiles
 from mxfp8_kernels.triton.launch import await_inputs, launch

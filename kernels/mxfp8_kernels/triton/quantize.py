@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from mxfp8_kernels.core.integers import ceil_div, power_of_two_above
 from mxfp8_kernels.formats import (
     BLOCK,
     E4M3,
@@ -13,7 +14,6 @@ from mxfp8_kernels.formats import (
     FoldedTensor,
     MXTensor,
 )
-from mxfp8_kernels.integers import ceil_div, power_of_two_above
 from mxfp8_kernels.triton.launch import await_inputs, launch
 from mxfp8_kernels.triton.numerics import (
     decode_e4m3,

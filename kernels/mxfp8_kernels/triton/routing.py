@@ -5,9 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mxfp8_kernels import device
-from mxfp8_kernels.formats import Routing
-from mxfp8_kernels.integers import ceil_div, power_of_two_above
+from mxfp8_kernels.core import device
+from mxfp8_kernels.core.integers import ceil_div, power_of_two_above
+from mxfp8_kernels.core.operands import Routing
 from mxfp8_kernels.triton.launch import await_inputs, launch
 
 _LINE = tl.constexpr(64)  # of L2, in 16-bit elements

@@ -7,15 +7,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mxfp8_kernels import device
-from mxfp8_kernels.formats import PackedTensor, layout_for
-from mxfp8_kernels.layouts import Interleaved, Swizzled
-from mxfp8_kernels.tables import Tile
+from mxfp8_kernels.core import device
+from mxfp8_kernels.core.layouts import Interleaved, Swizzled
+from mxfp8_kernels.core.packed import PackedTensor, layout_for
+from mxfp8_kernels.tiles.selection import accumulation_span
+from mxfp8_kernels.tiles.tables import Tile
 from mxfp8_kernels.triton.block_scaled import block_scaled_product
-from mxfp8_kernels.triton.decoded import decoded_product
-from mxfp8_kernels.triton.decoding import encoding_of
+from mxfp8_kernels.triton.dequant import encoding_of
+from mxfp8_kernels.triton.mainloop_a16 import decoded_product
 from mxfp8_kernels.triton.numerics import decode_e4m3, scale_value
-from mxfp8_kernels.tuning import accumulation_span
 
 
 def weight_items(weight: PackedTensor) -> Tensor:

@@ -3,7 +3,7 @@
 import re
 
 from mxfp8_plugin.checkpoint.dialects.base import Dialect, Fields
-from mxfp8_plugin.patterns import Patterns
+from mxfp8_plugin.checkpoint.patterns import Patterns
 
 
 def read(config: Fields) -> Dialect | None:

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from mxfp8_plugin.checkpoint.files import CheckpointError
+from mxfp8_plugin.checkpoint.patterns import Patterns
 from mxfp8_plugin.checkpoint.storage import MX_BLOCK
-from mxfp8_plugin.patterns import Patterns
 
 T = TypeVar("T")
 

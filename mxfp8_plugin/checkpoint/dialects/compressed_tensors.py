@@ -1,7 +1,7 @@
 """compressed-tensors, as llm-compressor and AutoRound write it."""
 
 from mxfp8_plugin.checkpoint.dialects.base import Dialect, Fields
-from mxfp8_plugin.patterns import Patterns
+from mxfp8_plugin.checkpoint.patterns import Patterns
 
 
 def _is_mxfp8(arguments: Fields) -> bool:

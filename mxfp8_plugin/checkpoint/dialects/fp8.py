@@ -1,8 +1,8 @@
 """`quant_method` "mxfp8" (miles, MiniMax), and "fp8" with blocks (Fireworks, DeepSeek)."""
 
 from mxfp8_plugin.checkpoint.dialects.base import Dialect, Fields
+from mxfp8_plugin.checkpoint.patterns import Patterns
 from mxfp8_plugin.checkpoint.storage import COARSE_BLOCKS, MX_BLOCK
-from mxfp8_plugin.patterns import Patterns
 
 _FOUR_BIT = ("fp4", "mxfp4", "int4")
 

@@ -1,7 +1,7 @@
 """Apple's MLX, which names no method and quantizes weights only."""
 
 from mxfp8_plugin.checkpoint.dialects.base import Dialect, Fields
-from mxfp8_plugin.patterns import Patterns
+from mxfp8_plugin.checkpoint.patterns import Patterns
 
 
 def read(config: Fields) -> Dialect | None:

@@ -1,7 +1,7 @@
 """NVIDIA ModelOpt, inline or in its side file, where the keys sit under "quantization"."""
 
 from mxfp8_plugin.checkpoint.dialects.base import Dialect, Fields
-from mxfp8_plugin.patterns import Patterns
+from mxfp8_plugin.checkpoint.patterns import Patterns
 
 
 def read(config: Fields) -> Dialect | None:

@@ -1,8 +1,8 @@
 """AMD Quark."""
 
 from mxfp8_plugin.checkpoint.dialects.base import Dialect, Fields
+from mxfp8_plugin.checkpoint.patterns import Patterns
 from mxfp8_plugin.checkpoint.storage import COARSE_BLOCKS, MX_BLOCK
-from mxfp8_plugin.patterns import Patterns
 
 
 def _block(scheme: Fields) -> tuple[int, int] | None:

@@ -1,0 +1,260 @@
+"""Each kernel that is timed, ours and the peers', behind one interface.
+
+A contender takes bfloat16 weights, keeps its own form of them, and gives a function. That takes the
+inputs, does what is not to be timed, and gives the call to time.
+"""
+
+import importlib
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mxfp8_kernels import fold, fused_moe, linear, pack, per_token_group_quant, quantize, reference
+from mxfp8_kernels.backends.registry import BACKENDS, select
+from mxfp8_kernels.core import device
+from mxfp8_kernels.core.integers import ceil_div
+from mxfp8_kernels.core.operands import Operand, Projection, Routing
+from mxfp8_kernels.formats import E4M3, E4M3_MAX, FoldedTensor, decode_scales
+
+Bind = Callable[..., Callable[[], Any]]
+
+
+class Contender(NamedTuple):
+    make: Callable[[Tensor], Bind]
+    ours: bool = False  # then it is held to our tolerances, on the values that it multiplies
+    module: str | None = None  # that has to be installed
+    compiles: bool = False
+    needs_hopper: bool = False
+    # Turns its result into floats, if it is not that already.
+    decode: Callable[[Any], Tensor] = Tensor.float
+
+
+def _bf16(w: Tensor) -> Bind:
+    return lambda x: partial(F.linear, x, w)
+
+
+def _layer(backend: str, w: Tensor) -> Bind:
+    packed = pack(quantize(w), "folded", backend)
+    return lambda x: partial(linear, x, packed)
+
+
+def _gemm_alone(w: Tensor) -> Bind:
+    packed = pack(quantize(w), "folded", "auto")
+    backend = BACKENDS[packed.backend]
+    return lambda x: partial(backend.product, backend.operand(x, "folded"), packed, None, x.dtype)
+
+
+def _stock_fp8(w: Tensor) -> Bind:
+    """What --quantization fp8 multiplies with."""
+    multiply, rows = importlib.import_module("sgl_kernel").fp8_scaled_mm, reference.quantize_rows(w)
+
+    def bind(x: Tensor) -> Callable[[], Any]:
+        q = reference.quantize_rows(x)
+        return partial(
+            multiply, q.data, rows.data.t(), q.scales[:, None], rows.scales[:, None], x.dtype
+        )
+
+    return bind
+
+
+def _for_deep_gemm(w: Tensor) -> tuple[Any, tuple[Tensor, Tensor]]:
+    """The module, and the weights under a scale per 128 x 128."""
+    deep_gemm = importlib.import_module("deep_gemm")
+    deep_gemm.set_pdl(True)
+    blocks = w.unflatten(-1, (-1, 128)).unflatten(-3, (-1, 128))
+    scales = blocks.abs().amax((-3, -1), keepdim=True).float() / E4M3_MAX
+    return deep_gemm, ((blocks / scales).to(E4M3).view(w.shape), scales.squeeze((-3, -1)))
+
+
+def _deep_gemm_operand(x: Tensor) -> tuple[Tensor, Tensor]:
+    """With the scales as it reads them, or it would transpose them on every call."""
+    values, groups = per_token_group_quant(x.flatten(0, -2), 128)
+    *stack, rows, _ = x.shape
+    aligned = groups.new_empty((*stack, groups.shape[1], ceil_div(rows, 4) * 4)).mT[..., :rows, :]
+    return values.view(x.shape), aligned.copy_(groups.view(aligned.shape))
+
+
+def _deep_gemm(w: Tensor) -> Bind:
+    deep_gemm, weight = _for_deep_gemm(w)
+    n = len(w)
+
+    def bind(x: Tensor) -> Callable[[], Any]:
+        operand = _deep_gemm_operand(x)
+
+        def call() -> Tensor:
+            out = x.new_empty((len(x), n))
+            deep_gemm.fp8_gemm_nt(operand, weight, out, compiled_dims="nk")
+            return out
+
+        return call
+
+    return bind
+
+
+def _humming_layer(w: Tensor) -> Any:
+    scheme = {"dtype": "float8e4m3", "group_size": 32, "scale_dtype": "float8e8m0"}
+    make, experts = importlib.import_module("humming.layer").HummingLayer, w.shape[:-2]
+    layer = make(*w.shape[-2:], scheme, num_experts=next(iter(experts), None), torch_dtype=w.dtype)
+    layer.to(w.device).load_from_unquantized(w)
+    layer.transform()
+    return layer
+
+
+def _humming(w: Tensor) -> Bind:
+    layer = _humming_layer(w)
+    return lambda x: partial(layer, x)
+
+
+DENSE = {
+    "bf16": Contender(_bf16),
+    "mxfp8": Contender(partial(_layer, "auto"), ours=True),
+    "mxfp8 GEMM": Contender(_gemm_alone, ours=True),
+    "mxfp8 triton": Contender(partial(_layer, "triton"), ours=True, compiles=True),
+    "stock fp8 GEMM": Contender(_stock_fp8, module="sgl_kernel"),
+    "DeepGEMM GEMM": Contender(_deep_gemm, module="deep_gemm", compiles=True),
+    "Humming": Contender(_humming, module="humming", compiles=True),
+}
+
+
+def _grouped_bf16(w: Tensor) -> Bind:
+    return lambda x, ends: partial(torch._grouped_mm, x, w.transpose(1, 2), ends)
+
+
+def _grouped(name: str, w: Tensor) -> Bind:
+    backend, experts = BACKENDS[name], len(w)
+    projection = Projection(pack(quantize(w), "folded", name))
+    return lambda x, ends: partial(
+        backend.grouped, backend.operand(x, "folded"), projection, Routing(experts, ends), x.dtype
+    )
+
+
+def _grouped_torch(w: Tensor) -> Bind:
+    rows = fold(quantize(w))
+
+    def bind(x: Tensor, ends: Tensor) -> Callable[[], Any]:
+        q = reference.quantize_rows(x)
+        operands = q.data, rows.data.mT, q.scales, rows.scales, ends
+        return partial(torch._scaled_grouped_mm, *operands, out_dtype=x.dtype, use_fast_accum=True)
+
+    return bind
+
+
+def _grouped_deep_gemm(w: Tensor) -> Bind:
+    """Its masked form, in which each expert has room for the busiest one's rows."""
+    deep_gemm, weight = _for_deep_gemm(w)
+    experts, n, k = w.shape
+
+    def bind(x: Tensor, ends: Tensor) -> Callable[[], Any]:
+        counts = ends.diff(prepend=ends.new_zeros(1))
+        room = ceil_div(int(counts.max()), 128) * 128
+        used = torch.arange(room, device=x.device) < counts[:, None]
+        operand = _deep_gemm_operand(x.new_zeros((experts, room, k)).index_put_((used,), x))
+
+        def call() -> tuple[Tensor, Tensor]:
+            out, mean = x.new_empty((experts, room, n)), ceil_div(len(x), experts)
+            deep_gemm.fp8_m_grouped_gemm_nt_masked(operand, weight, out, counts, mean)
+            return out, used
+
+        return call
+
+    return bind
+
+
+def _grouped_humming(w: Tensor) -> Bind:
+    layer, form = _humming_layer(w), {"gemm_type": "grouped_contiguous"}
+    # Its own choice for one size. Left to itself, it would first compile those for every size.
+    choose = importlib.import_module("humming.tune").get_heuristics_config
+    return lambda x, ends: partial(
+        layer,
+        x,
+        expert_layout=F.pad(ends, (1, 0)).long(),
+        valid_shape_m=len(x),
+        compute_config=form,
+        tuning_config=choose(layer.humming_config, len(x), **form),
+    )
+
+
+GROUPED = {
+    "bf16": Contender(_grouped_bf16),
+    "mxfp8 cutlass": Contender(partial(_grouped, "cutlass"), ours=True, needs_hopper=True),
+    "mxfp8 triton": Contender(partial(_grouped, "triton"), ours=True, compiles=True),
+    "torch fp8": Contender(_grouped_torch, module="torch", needs_hopper=True),
+    "DeepGEMM": Contender(
+        _grouped_deep_gemm, module="deep_gemm", compiles=True, decode=lambda r: r[0][r[1]].float()
+    ),
+    "Humming": Contender(_grouped_humming, module="humming", compiles=True),
+}
+
+
+def expert_stacks(w: Tensor) -> tuple[Tensor, Tensor]:
+    """w13 and w2, from the gate's rows, the up projection's, and the down projection's columns."""
+    gate_up, down = w.split(2 * w.shape[1] // 3, 1)
+    return gate_up.contiguous(), down.mT.contiguous()
+
+
+def _stock_moe(fused: bool, w: Tensor) -> Bind:
+    """`fused` is what SGLANG_OPT_FUSE_SWIGLU_INTERLEAVED turns on."""
+    from mxfp8_evals.bench.upstream import fused_experts
+
+    w13, w2 = expert_stacks(w)
+    if fused:
+        w13 = torch.stack(w13.chunk(2, 1), 2).view(w13.shape)
+    run = partial(fused_experts(), fuse_swiglu_interleaved=fused)
+    return lambda x, *choices: partial(run, x, w13, w2, *choices)
+
+
+def _moe(backend: str, w: Tensor) -> Bind:
+    w13, w2 = (pack(quantize(stack), "folded", backend) for stack in expert_stacks(w))
+    return lambda x, *choices: partial(fused_moe, x, w13, w2, *choices)
+
+
+MOE = {
+    "SGLang bf16": Contender(partial(_stock_moe, False), module="sglang", compiles=True),
+    "SGLang bf16 fused": Contender(partial(_stock_moe, True), module="sglang", compiles=True),
+    "mxfp8": Contender(partial(_moe, "auto"), ours=True),
+    "mxfp8 triton": Contender(partial(_moe, "triton"), ours=True, compiles=True),
+}
+
+
+def _decode_rows(result: Operand) -> Tensor:
+    values, scales = result
+    assert scales is not None
+    return FoldedTensor(values, scales.flatten()).dequantize()
+
+
+def decode_groups(result: tuple[Tensor, Tensor]) -> Tensor:
+    """Of 128, under floats or under E8M0 bytes in words."""
+    values, scales = result
+    if scales.dtype == torch.int32:
+        scales = decode_scales(scales.flatten().view(torch.uint8)).view(len(values), -1)
+    return values.float() * scales.repeat_interleave(128, 1)
+
+
+def on_input(function: Callable[[Tensor], Any]) -> Callable[[Tensor], Bind]:
+    """A quantizer's input is what has to be cold, so it takes the place of the weights."""
+    return lambda x: lambda: partial(function, x)
+
+
+def _rows(backend: str, x: Tensor) -> Operand:
+    plan = select(device.describe(x.device), "folded", backend)
+    return BACKENDS[plan.backend].operand(x, "folded")
+
+
+def _stock_rows(x: Tensor) -> Operand:
+    out = Operand(torch.empty_like(x, dtype=E4M3), x.new_empty((len(x), 1), dtype=torch.float32))
+    importlib.import_module("sgl_kernel").sgl_per_token_quant_fp8(x, *out)
+    return out
+
+
+QUANTIZERS = {
+    "bf16 copy": Contender(on_input(lambda x: x * 1)),
+    "rows": Contender(on_input(partial(_rows, "auto")), decode=_decode_rows),
+    "rows triton": Contender(on_input(partial(_rows, "triton")), decode=_decode_rows),
+    "stock rows": Contender(on_input(_stock_rows), module="sgl_kernel", decode=_decode_rows),
+    "MXFP8": Contender(on_input(quantize), decode=lambda q: q.dequantize()),
+    "groups of 128": Contender(on_input(per_token_group_quant), decode=decode_groups),
+}

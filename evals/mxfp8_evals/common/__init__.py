@@ -1,0 +1,1 @@
+"""Model shapes, servers and timers for the benchmarks and the tuner."""

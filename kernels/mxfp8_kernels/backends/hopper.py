@@ -1,0 +1,78 @@
+"""`auto` on Hopper: our CUDA and CUTLASS kernels, or cuBLASLt where that is faster."""
+
+from collections.abc import Hashable
+
+import torch
+from torch import Tensor
+
+from mxfp8_kernels.backends.cutlass import CutlassBackend, has_cuda_kernels, has_cutlass_kernels
+from mxfp8_kernels.backends.triton import TritonBackend, choice_for
+from mxfp8_kernels.core import device
+from mxfp8_kernels.core.operands import Operand, Projection, Routing
+from mxfp8_kernels.core.packed import PackedTensor
+from mxfp8_kernels.cuda.hopper import rows
+from mxfp8_kernels.cuda.hopper.dense import CUT_MULTIPLE, dense_gemm, dense_gemm_in_two
+from mxfp8_kernels.formats import MAX_FAST_ACCUMULATION
+from mxfp8_kernels.tiles import selection
+
+
+def cublas_product(
+    x: Operand, weight: PackedTensor, bias: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    assert x.scales is not None
+    return torch._scaled_mm(
+        x.values,
+        weight.data.t(),
+        x.scales[:, None],
+        weight.scales[None, :],
+        bias=bias,
+        out_dtype=dtype,
+        use_fast_accum=x.values.shape[1] <= MAX_FAST_ACCUMULATION,
+    )
+
+
+class FastestBackend(CutlassBackend):
+    """Runs wherever CUTLASS does, since the others ask for no more."""
+
+    def __init__(self, in_layer: bool = False) -> None:
+        self._in_layer = in_layer
+
+    def _choice(self, x: Operand, weight: PackedTensor, gated: bool) -> selection.HopperChoice:
+        values, (n, k) = x.values, weight.data.shape
+        gpu = device.describe(values.device)
+        return selection.choose_for_hopper(gpu, values.shape[0], n, k, gated, self._in_layer)
+
+    def variant(self, rows: int, weight: PackedTensor, dtype: torch.dtype) -> Hashable:
+        return None if has_cuda_kernels(dtype) else choice_for(rows, weight)
+
+    def product(
+        self, x: Operand, weight: PackedTensor, bias: Tensor | None, dtype: torch.dtype
+    ) -> Tensor:
+        if has_cuda_kernels(dtype):
+            tile, library_is_faster = self._choice(x, weight, False)
+            if not library_is_faster:
+                return dense_gemm(x, weight, bias, dtype, tile)
+        elif not choice_for(x.values.shape[0], weight).library_is_faster:
+            return TritonBackend.product(self, x, weight, bias, dtype)
+        return cublas_product(x, weight, bias, dtype)
+
+    def product_in_two(
+        self, x: Operand, weight: PackedTensor, bias: Tensor | None, dtype: torch.dtype, cut: int
+    ) -> tuple[Tensor, Tensor]:
+        if not has_cuda_kernels(dtype) or cut % CUT_MULTIPLE:
+            return super().product_in_two(x, weight, bias, dtype, cut)
+        return dense_gemm_in_two(x, weight, bias, dtype, self._choice(x, weight, False).tile, cut)
+
+    def gated_product(
+        self, x: Operand, weight: PackedTensor, bias: Tensor | None, dtype: torch.dtype
+    ) -> Operand:
+        if not has_cuda_kernels(dtype) or weight.data.shape[0] > 2 * rows.LONGEST_ROW:
+            return super().gated_product(x, weight, bias, dtype)
+        tile = self._choice(x, weight, True).tile
+        return rows.quantize_rows(dense_gemm(x, weight, bias, dtype, tile, True))
+
+    def grouped(
+        self, x: Operand, projection: Projection, routing: Routing, dtype: torch.dtype
+    ) -> Tensor:
+        backend = CutlassBackend if has_cutlass_kernels(dtype) else TritonBackend
+        return backend.grouped(self, x, projection, routing, dtype)

@@ -1,0 +1,183 @@
+"""Where each backend keeps a weight's elements and scales, so that rows can be written in place.
+
+Experts' rows are numbered end to end. `store` and `load` are each other's inverse. Offloading may
+leave the scales on another device than the elements.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mxfp8_kernels.core.integers import ceil_div
+
+TILE = 128  # rows and columns, of a tile of swizzled scales and of a folded block
+_ELEMENTS_AT_ONCE = 1 << 26
+_FOUR_BIT_ITEMS = {torch.uint8: 2, torch.int32: 8}  # E2M1 comes in bytes, and INT4 in words
+
+
+class Rows(NamedTuple):
+    """Some of a weight's rows with their elements in order, and their scales [rows, groups]."""
+
+    data: Tensor
+    scales: Tensor
+
+
+def row_spans(rows: int, k: int) -> list[slice]:
+    """They bound a work space, and hold whole blocks of any layout."""
+    step = TILE * max(1, _ELEMENTS_AT_ONCE // (TILE * k))
+    return [slice(start, min(start + step, rows)) for start in range(0, rows, step)]
+
+
+def elements_per_item(dtype: torch.dtype) -> int:
+    return _FOUR_BIT_ITEMS.get(dtype, 1)
+
+
+def nibbles(data: Tensor) -> Tensor:
+    """The low one of each byte comes first."""
+    raw = data.view(torch.uint8)
+    return torch.stack((raw & 15, raw >> 4), -1).flatten(-2)
+
+
+class Plain:
+    """E8M0 bytes [..., N, K / 32]."""
+
+    row_multiple = 1  # rows that share a scale, and are written together
+
+    def new_scales(self, shape: tuple[int, ...], where: torch.device) -> Tensor:
+        return torch.zeros((*shape[:-1], shape[-1] // 32), dtype=torch.uint8, device=where)
+
+    def check_place(self, data: Tensor, place: slice) -> None:
+        """Raise ValueError if these rows share scales with others."""
+        step = self.row_multiple
+        if place.start % step or (place.stop % step and place.stop != data.shape[:-1].numel()):
+            raise ValueError(
+                f"rows {place.start} to {place.stop} arrive by themselves, but on Hopper backend "
+                f"deep_gemm gives every {step} rows one scale. Use backend auto"
+            )
+
+    def store(self, data: Tensor, scales: Tensor, first: int, rows: Rows) -> None:
+        place = slice(first, first + len(rows.data))
+        self.check_place(data, place)
+        self._store_scales(data, scales, place, rows.scales)
+        data.flatten(0, -2)[place].copy_(self._reorder(rows.data, back=False))
+
+    def load(self, data: Tensor, scales: Tensor, place: slice) -> Rows:
+        elements = self._reorder(data.flatten(0, -2)[place], back=True)
+        return Rows(elements, self._load_scales(data, scales, place).to(data.device))
+
+    def _reorder(self, data: Tensor, back: bool) -> Tensor:
+        return data
+
+    def _store_scales(self, data: Tensor, scales: Tensor, place: slice, new: Tensor) -> None:
+        self._load_scales(data, scales, place).copy_(new)
+
+    def _load_scales(self, data: Tensor, scales: Tensor, place: slice) -> Tensor:
+        return scales.flatten(0, -2)[place]
+
+
+class Folded(Plain):
+    """One float32 per row: [..., N]."""
+
+    def new_scales(self, shape: tuple[int, ...], where: torch.device) -> Tensor:
+        return torch.ones(shape[:-1], dtype=torch.float32, device=where)
+
+    def _load_scales(self, data: Tensor, scales: Tensor, place: slice) -> Tensor:
+        return scales.view(-1, 1)[place]
+
+
+class FoldedBlocks(Plain):
+    """One float32 per 128 x 128: [..., ceil(N / 128), K / 128]. Experts hold whole blocks."""
+
+    row_multiple = TILE
+
+    def new_scales(self, shape: tuple[int, ...], where: torch.device) -> Tensor:
+        *experts, n, k = shape
+        blocks = (*experts, ceil_div(n, TILE), k // TILE)
+        return torch.ones(blocks, dtype=torch.float32, device=where)
+
+    def _store_scales(self, data: Tensor, scales: Tensor, place: slice, new: Tensor) -> None:
+        scales.flatten(0, -2)[place.start // TILE : ceil_div(place.stop, TILE)].copy_(new[::TILE])
+
+    def _load_scales(self, data: Tensor, scales: Tensor, place: slice) -> Tensor:
+        rows = torch.arange(place.start, place.stop, device=scales.device)
+        return scales.flatten(0, -2)[rows // TILE]
+
+
+class _Scattered(Plain):
+    """E8M0 bytes in words of four along K, which is padded with zeros to whole words."""
+
+    def _words(self, scales: Tensor, expert: Tensor, row: Tensor) -> tuple[Tensor, Any]:
+        """A view, and the index into it that gives those rows as [rows, words, 4]."""
+        raise NotImplementedError
+
+    def _find(self, data: Tensor, scales: Tensor, place: slice) -> tuple[Tensor, Any]:
+        rows, n = torch.arange(place.start, place.stop, device=scales.device), data.shape[-2]
+        return self._words(scales if data.ndim == 3 else scales[None], rows // n, rows % n)
+
+    def _store_scales(self, data: Tensor, scales: Tensor, place: slice, new: Tensor) -> None:
+        view, index = self._find(data, scales, place)
+        view[index] = F.pad(new, (0, -new.shape[1] % 4)).view(len(new), -1, 4).to(view.device)
+
+    def _load_scales(self, data: Tensor, scales: Tensor, place: slice) -> Tensor:
+        view, index = self._find(data, scales, place)
+        return view[index].flatten(1)[:, : data.shape[-1] // 32]
+
+
+class Swizzled(_Scattered):
+    """As Blackwell's tensor cores read them: [..., N / 128, K / 128, row % 32, row // 32, 4]."""
+
+    def new_scales(self, shape: tuple[int, ...], where: torch.device) -> Tensor:
+        *experts, n, k = shape
+        tiles = (*experts, ceil_div(n, TILE), ceil_div(k, TILE), 32, 4, 4)
+        return torch.zeros(tiles, dtype=torch.uint8, device=where)
+
+    def _words(self, scales: Tensor, expert: Tensor, row: Tensor) -> tuple[Tensor, Any]:
+        return scales.permute(0, 1, 4, 3, 2, 5), (expert, row // TILE, row % TILE // 32, row % 32)
+
+
+class Transposed(_Scattered):
+    """As DeepGEMM reads them on Blackwell: [..., K / 128, N, 4], with N padded to 16 bytes."""
+
+    def new_scales(self, shape: tuple[int, ...], where: torch.device) -> Tensor:
+        *experts, n, k = shape
+        words = (*experts, ceil_div(k, TILE), 4 * ceil_div(n, 4), 4)
+        return torch.zeros(words, dtype=torch.uint8, device=where)
+
+    def _words(self, scales: Tensor, expert: Tensor, row: Tensor) -> tuple[Tensor, Any]:
+        return scales.transpose(1, 2), (expert, row)
+
+
+class Interleaved(Plain):
+    """Plain scales, and elements in the order in which a tensor core's threads want them.
+
+    Of every four 32-bit words, slot j in half h of word i holds element 8 j + 2 i + h. One shift
+    and mask of a word then gives one register of the 16-bit operand.
+    """
+
+    def _reorder(self, data: Tensor, back: bool) -> Tensor:
+        if data.itemsize == 2:
+            return data
+        packed = elements_per_item(data.dtype) > 1
+        codes, slots = (nibbles(data), 4) if packed else (data.view(torch.uint8), 2)
+        groups = codes.reshape(len(data), -1, *((8, slots) if back else (slots, 8)))
+        codes = groups.transpose(2, 3).flatten(1)
+        if packed:
+            codes = codes[:, ::2] | codes[:, 1::2] << 4
+        return codes.view(data.dtype)
+
+
+_BY_MODE = {"exact": Plain(), "weight-only": Plain(), "folded": Folded()}
+_BY_PLAN = {
+    ("exact", "triton-mx"): Swizzled(),
+    ("exact", "cutlass-mx"): Swizzled(),
+    ("exact", "deep_gemm"): Transposed(),
+    ("folded", "deep_gemm"): FoldedBlocks(),
+    ("weight-only", "triton-a16"): Interleaved(),
+    ("weight-only", "cuda-a16"): Interleaved(),
+}
+
+
+def layout_of(compute: str, backend: str) -> Plain:
+    return _BY_PLAN.get((compute, backend)) or _BY_MODE[compute]

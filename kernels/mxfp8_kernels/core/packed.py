@@ -1,0 +1,89 @@
+"""Weights in the form in which a backend reads them."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from mxfp8_kernels.core.layouts import Plain, Rows, elements_per_item, layout_of, nibbles
+from mxfp8_kernels.formats import BLOCK, E4M3, decode_scales
+
+_E2M1_VALUES = [sign * size for sign in (1, -1) for size in (0.0, 0.5, 1, 1.5, 2, 3, 4, 6)]
+
+
+def decode_rows(rows: Rows, dtype: torch.dtype = torch.float32) -> Tensor:
+    """Elements of any format times their scales, which are E8M0 bytes or floats, if any."""
+    data, scales = rows
+    wide = torch.promote_types(dtype, torch.float32)
+    if data.dtype == torch.uint8:
+        values = torch.tensor(_E2M1_VALUES, dtype=wide, device=data.device)[nibbles(data).int()]
+    elif data.dtype == torch.int32:
+        values = nibbles(data).to(wide).sub_(8)
+    else:
+        values = data.to(wide, copy=True)
+    if groups := scales.shape[1]:
+        factors = decode_scales(scales) if scales.dtype == torch.uint8 else scales
+        values.view(len(values), groups, -1).mul_(factors[..., None])
+    return values.to(dtype)
+
+
+@dataclass(frozen=True, eq=False)
+class PackedTensor:
+    """Weights [N, K] or [experts, N, K] as a backend reads them. From `pack` or `pack_weight_only`.
+
+    The layout of `data` and `scales` is private and may change between releases: store MXTensors.
+    """
+
+    data: Tensor
+    scales: Tensor
+    compute: str
+    backend: str
+
+    @property
+    def shape(self) -> torch.Size:
+        shape, per_item = self.data.shape, elements_per_item(self.data.dtype)
+        return shape if per_item == 1 else torch.Size((*shape[:-1], per_item * shape[-1]))
+
+    @property
+    def nbytes(self) -> int:
+        return self.data.nbytes + self.scales.nbytes
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        """The weights that the kernels multiply by."""
+        everything = slice(0, self.shape[:-1].numel())
+        return decode_rows(read_rows(self, everything), dtype).view(self.shape)
+
+
+class Packing(NamedTuple):
+    """A format of weights: the types of its items and scales, and the columns under a scale."""
+
+    items: torch.dtype = E4M3
+    scales: torch.dtype = torch.uint8
+    group: int = BLOCK
+
+    def __str__(self) -> str:
+        return _PACKING_NAMES[self.items]
+
+    def within(self, *widths: int) -> "Packing":
+        """With groups that divide those too."""
+        return self._replace(group=math.gcd(self.group, *widths))
+
+
+MXFP8, MXFP4 = Packing(), Packing(torch.uint8)
+_PACKING_NAMES = {E4M3: "MXFP8", torch.uint8: "MXFP4", torch.int32: "INT4"}
+
+
+def layout_for(weight: PackedTensor) -> Plain:
+    return layout_of(weight.compute, weight.backend)
+
+
+def read_rows(weight: PackedTensor, place: slice) -> Rows:
+    """Experts' rows are numbered end to end. The result may share the weight's memory."""
+    return layout_for(weight).load(weight.data.detach(), weight.scales.detach(), place)
+
+
+def write_rows(weight: PackedTensor, first: int, rows: Rows) -> None:
+    """In place. Raises ValueError, and writes nothing, if they share scales with other rows."""
+    layout_for(weight).store(weight.data.detach(), weight.scales.detach(), first, rows)

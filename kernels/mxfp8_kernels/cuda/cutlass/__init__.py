@@ -1,0 +1,1 @@
+"""Grouped GEMMs built from CUTLASS's collective builders."""

@@ -1,0 +1,102 @@
+"""Builds and calls CUTLASS's stock grouped GEMMs: csrc/stock.cuh."""
+
+import ctypes
+import struct
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from mxfp8_kernels.core import device
+from mxfp8_kernels.core.device import Device
+from mxfp8_kernels.cuda.jit import SHARED_SOURCES, BuildError, build_with_headers, type_flags
+from mxfp8_kernels.cuda.loading import Function, current_stream, functions_in
+
+SOURCES = Path(__file__).parent / "csrc"
+
+# Members of a family share their source, but each needs its own machine code.
+FAMILIES = {90: 90, 100: 100, 103: 100, 120: 120, 121: 120}
+DTYPES = (torch.bfloat16, torch.float16)
+
+_pack = struct.Struct("10P7i4x").pack
+
+
+class Library(NamedTuple):
+    run: Function
+    measure: Function
+
+
+class Sizes(ctypes.Structure):
+    _fields_ = (("workspace", ctypes.c_int64), ("shared_memory", ctypes.c_int64))
+
+
+class Recipe(NamedTuple):
+    """A kind of scales: its header in csrc/, its template there, and its tiles' widths."""
+
+    name: str
+    template: str
+    widths: Mapping[int, tuple[int, ...]]  # by family, in tokens, narrowest first
+
+    def why_not(self, gpu: Device) -> str | None:
+        if gpu.kind == "cuda" and FAMILIES.get(gpu.sm) in self.widths:
+            return None
+        *others, last = (f"SM{sm}" for sm, family in FAMILIES.items() if family in self.widths)
+        return f"it needs {', '.join(others)} or {last}"
+
+    def sources(self, sm: int, widths: Sequence[int]) -> dict[str, str]:
+        """One unit holds every width, since reading CUTLASS takes longer than a kernel does."""
+        paths = SHARED_SOURCES / "common.cuh", SOURCES / "stock.cuh", SOURCES / f"{self.name}.cuh"
+        kernels = ", ".join(f"mxfp8::{self.template}<{FAMILIES[sm]}, {width}>" for width in widths)
+        unit = f'#include "{self.name}.cuh"\nusing Library = mxfp8::StockLibrary<{kernels}>;\n'
+        for name in (*Library._fields, "probe"):
+            unit += f"MXFP8_EXPORT const char* mxfp8_{name}(const void* call) "
+            unit += f"{{ return Library::{name}(call); }}\n"
+        return {path.name: path.read_text() for path in paths} | {"library.cu": unit}
+
+    def library_file(self, sm: int, dtype: torch.dtype) -> Path:
+        if reason := self.why_not(Device("cuda", "", sm)):
+            raise BuildError(f"there is no {self.name} GEMM for SM{sm}: {reason}")
+        if dtype not in DTYPES:
+            raise BuildError(f"the {self.name} GEMM writes bfloat16 or float16, not {dtype}")
+        files = self.sources(sm, self.widths[FAMILIES[sm]])
+        return build_with_headers(f"{self.name}-sm{sm}", files, type_flags(dtype), sm)
+
+    def width(self, sm: int, rows: int, experts: int) -> int:
+        """The narrowest tile that holds the mean expert's rows."""
+        widths = self.widths[FAMILIES[sm]]
+        return next((width for width in widths if rows <= width * experts), widths[-1])
+
+
+def library_in(path: Path) -> Library:
+    return Library(*functions_in(path, Library._fields))
+
+
+def multiply(
+    library: Library,
+    width: int,
+    x: tuple[Tensor, Tensor],
+    weight: tuple[Tensor, Tensor],
+    ends: Tensor,
+    gather: Tensor | None,
+    dtype: torch.dtype,
+) -> Tensor:
+    """x and weight are contiguous values and scales, in the layouts of the library's recipe."""
+    where, (experts, n, k) = ends.device, weight[0].shape
+    rows = len(x[0] if gather is None else gather)
+    out = torch.empty((rows, n), dtype=dtype, device=where)
+    if rows == 0:
+        return out
+    tensors = [0 if part is None else part.data_ptr() for part in (*x, *weight, ends, gather, out)]
+    sizes, stream, gpu = Sizes(), current_stream(where.index), device.describe(where)
+    numbers = rows, experts, n, k, width, out.get_device(), gpu.multiprocessors
+
+    def call(function: Function, workspace: int) -> None:
+        if fault := function(_pack(*tensors, workspace, ctypes.addressof(sizes), stream, *numbers)):
+            raise RuntimeError(f"grouped GEMM of {rows} x {experts} x {n} x {k}: {fault.decode()}")
+
+    call(library.measure, 0)
+    workspace = torch.empty(sizes.workspace, dtype=torch.uint8, device=where)
+    call(library.run, workspace.data_ptr())
+    return out

@@ -1,0 +1,81 @@
+"""The dense GEMM on Hopper: csrc/dense.cuh."""
+
+import struct
+
+import torch
+from torch import Tensor
+
+from mxfp8_kernels.core import device
+from mxfp8_kernels.core.operands import Operand
+from mxfp8_kernels.core.packed import PackedTensor
+from mxfp8_kernels.cuda.hopper.library import load
+from mxfp8_kernels.cuda.loading import current_stream
+from mxfp8_kernels.formats import MAX_FAST_ACCUMULATION
+from mxfp8_kernels.tiles.hopper_dense import HopperTile
+
+_pack = struct.Struct("8P18i").pack
+CUT_MULTIPLE = 64
+
+
+def _launch(
+    x: Operand,
+    weight: PackedTensor,
+    bias: Tensor | None,
+    tile: HopperTile,
+    gated: bool,
+    out: Tensor,
+    rest: Tensor | None = None,
+) -> None:
+    (values, scales), data = x, weight.data
+    decodes = scales is None
+    m, (n, k), where = values.shape[0], data.shape, values.device
+    call = _pack(
+        values.data_ptr(), 0 if scales is None else scales.data_ptr(),
+        data.data_ptr(), weight.scales.data_ptr(),
+        0 if bias is None else bias.data_ptr(), out.data_ptr(),
+        0 if rest is None else rest.data_ptr(), current_stream(where.index),
+        m, n, k, gated, 0 if rest is None else out.shape[1],
+        where.index, device.describe(where).multiprocessors,
+        k if decodes else MAX_FAST_ACCUMULATION, *tile,
+    )  # fmt: skip
+    if error := load(out.dtype, decodes).dense(call):
+        raise RuntimeError(f"dense GEMM of {m} x {n} x {k} with {tile}: {error.decode()}")
+
+
+def dense_gemm(
+    x: Operand,
+    weight: PackedTensor,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    tile: HopperTile,
+    gated: bool = False,
+) -> Tensor:
+    """x [M, K] @ weight [N, K].T + bias [N], rounded once to `dtype`.
+
+    Both are folded, or x has that type and the weight is interleaved MXFP8 with K in whole blocks.
+    If `gated`, the result is [M, N / 2]: silu of its first half times its second. Everything is
+    contiguous, M > 0, and N is a multiple of 16. The order of the sum is fixed, so repeats are
+    bit-identical. Safe under CUDA graph capture.
+
+    The weight is read while earlier kernels still run, so whatever wrote it must have finished.
+    """
+    m, n = x.values.shape[0], weight.data.shape[0]
+    out = torch.empty((m, n // 2 if gated else n), dtype=dtype, device=x.values.device)
+    _launch(x, weight, bias, tile, gated, out)
+    return out
+
+
+def dense_gemm_in_two(
+    x: Operand,
+    weight: PackedTensor,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    tile: HopperTile,
+    cut: int,
+) -> tuple[Tensor, Tensor]:
+    """The first `cut` columns of `dense_gemm` and the rest, each contiguous."""
+    m, n, where = x.values.shape[0], weight.data.shape[0], x.values.device
+    first = torch.empty((m, cut), dtype=dtype, device=where)
+    rest = torch.empty((m, n - cut), dtype=dtype, device=where)
+    _launch(x, weight, bias, tile, False, first, rest)
+    return first, rest

@@ -1,0 +1,51 @@
+"""The grouped GEMM on Hopper: csrc/grouped.cuh."""
+
+import struct
+
+import torch
+from torch import Tensor
+
+from mxfp8_kernels.core import device
+from mxfp8_kernels.core.operands import Operand, Projection, Routing
+from mxfp8_kernels.cuda.hopper.grouped_library import load
+from mxfp8_kernels.cuda.loading import current_stream
+from mxfp8_kernels.formats import MAX_FAST_ACCUMULATION
+from mxfp8_kernels.tiles.hopper_grouped import GroupedTile
+
+_pack = struct.Struct("9P17i4x").pack
+
+
+def grouped_gemm(
+    x: Operand, projection: Projection, routing: Routing, dtype: torch.dtype, tile: GroupedTile
+) -> Tensor:
+    """Each row times its expert's weight [N, K], plus its bias, rounded to `dtype`.
+
+    Both are folded, or x has that type and the weight is interleaved MXFP8 with K in whole blocks.
+    Everything is contiguous, N is a multiple of 16, and there are from 1 to 2^25 rows; those that
+    meet no expert are left unwritten. The order of the sum does not depend on the tile, and repeats
+    are bit-identical. Safe under CUDA graph capture: each block works out its tiles on the device.
+
+    The weight is read while earlier kernels still run, so whatever wrote it must have finished.
+    """
+    (values, scales), (weight, bias, place, swiglu), ids = x, projection, routing.ids
+    routes, gather = (routing.ends, routing.tokens) if ids is None else (ids, None)
+    assert routes is not None
+    decodes = scales is None
+    (experts, n, k), where, first = weight.data.shape, values.device, place == "first"
+    rows, width = projection.result_shape(values, routing)
+    out = torch.empty((rows, width), dtype=dtype, device=where)
+    call = _pack(
+        values.data_ptr(), 0 if scales is None else scales.data_ptr(),
+        weight.data.data_ptr(), weight.scales.data_ptr(),
+        0 if bias is None else bias.data_ptr(), out.data_ptr(), routes.data_ptr(),
+        gather.data_ptr() if first and gather is not None else 0, current_stream(where.index),
+        rows, experts, n, k, 0 if ids is None else ids.element_size(),
+        ids.shape[1] if first and ids is not None else 1, place == "second", swiglu,
+        where.index, device.describe(where).multiprocessors,
+        k if decodes else MAX_FAST_ACCUMULATION, *tile,
+    )  # fmt: skip
+    if error := load(dtype, decodes)(call):
+        raise RuntimeError(
+            f"grouped GEMM of {rows} x {experts} x {n} x {k} with {tile}: {error.decode()}"
+        )
+    return out

@@ -1,0 +1,35 @@
+"""Where CUTLASS's headers are, and what is built from them."""
+
+from functools import cache
+from pathlib import Path
+
+import torch
+
+from mxfp8_kernels.cuda.hopper.library import SOURCES
+from mxfp8_kernels.cuda.jit import SHARED_SOURCES, build_with_headers, type_flags
+from mxfp8_kernels.cuda.loading import Function, functions_in
+from mxfp8_kernels.tiles.hopper_grouped import DECODING_KERNELS, KERNELS
+
+
+def _instantiation(groups: int, slabs: int, widest: int) -> str:
+    return f"""#include "grouped.cuh"
+namespace mxfp8 {{
+static const bool registered =
+    (register_grouped_kernel(describe_grouped_kernel<{groups}, {slabs}, {widest}>()), true);
+}}
+"""
+
+
+def library_file(dtype: torch.dtype, decodes: bool = False) -> Path:
+    kernels = DECODING_KERNELS if decodes else KERNELS
+    files = {"grouped_{}_{}_{}.cu".format(*k): _instantiation(*k) for k in kernels}
+    shared = SHARED_SOURCES / "common.cuh", SOURCES / "decoding.cuh", SOURCES / "gemm.cuh"
+    files |= {path.name: path.read_text() for path in (*SOURCES.glob("grouped*"), *shared)}
+    name = "cutlass-a16" if decodes else "cutlass"
+    return build_with_headers(name, files, type_flags(dtype, decodes), 90)
+
+
+@cache
+def load(dtype: torch.dtype, decodes: bool) -> Function:
+    """For results of this type. Raises BuildError."""
+    return functions_in(library_file(dtype, decodes), ["grouped"])[0]

@@ -1,0 +1,64 @@
+"""What goes into the library of Hopper kernels, and how its functions are called."""
+
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from mxfp8_kernels.cuda.jit import SHARED_SOURCES, build, type_flags
+from mxfp8_kernels.cuda.loading import Function, functions_in
+from mxfp8_kernels.tiles.hopper_dense import kernels_for
+
+SOURCES = Path(__file__).parent / "csrc"
+
+
+class Library(NamedTuple):
+    dense: Function
+    rows: Function
+    route: Function
+
+
+def _instantiation(width: int, decodes_to: torch.dtype | None) -> str:
+    """The product of one width, which has to name each of its registers, and the kernels on it."""
+    count = width // 2
+    registers = ", ".join(f"%{i}" for i in range(count))
+    outputs = ", ".join(f'"+f"(sum[{i}])' for i in range(count))
+    if decodes_to is None:
+        types, a, inputs = "k32.f32.e4m3.e4m3", "uint64_t a", '"l"(a)'
+        operands = f"%{count + 1}, %{count}, 1, 1, 1"
+    else:
+        types = "k16.f32.f16.f16" if decodes_to == torch.float16 else "k16.f32.bf16.bf16"
+        a, inputs = "const uint32_t (&a)[4]", ", ".join(f'"r"(a[{i}])' for i in range(4))
+        operands = f"{{{', '.join(f'%{count + i}' for i in range(1, 5))}}}, %{count}, 1, 1, 1, 0"
+    kernels = "".join(
+        f"register_dense_kernel(describe_dense_kernel<{groups}, {width}, {flipped}>()), "
+        for groups, own_width, flipped in kernels_for(decodes_to is not None)
+        if own_width == width
+    )
+    return f"""#include "dense.cuh"
+namespace mxfp8 {{
+template <>
+__device__ __forceinline__
+void multiply<{width}>(float (&sum)[{count}], {a}, uint64_t b) {{
+  asm volatile("wgmma.mma_async.sync.aligned.m64n{width}{types} {{{registers}}}, {operands};"
+               : {outputs} : "l"(b), {inputs});
+}}
+static const bool registered = ({kernels}true);
+}}
+"""
+
+
+def library_file(dtype: torch.dtype, decodes: bool = False) -> Path:
+    """With `decodes` its GEMM takes 16-bit activations and MXFP8 weights, and else folded ones."""
+    own = (path for path in SOURCES.iterdir() if not path.name.startswith("grouped"))
+    files = {path.name: path.read_text() for path in (*own, *SHARED_SOURCES.iterdir())}
+    for width in sorted({width for _, width, _ in kernels_for(decodes)}, reverse=True):
+        files[f"dense_{width}.cu"] = _instantiation(width, dtype if decodes else None)
+    return build("hopper-a16" if decodes else "hopper", files, type_flags(dtype, decodes))
+
+
+@cache
+def load(dtype: torch.dtype, decodes: bool) -> Library:
+    """For activations of this type. Raises BuildError."""
+    return Library(*functions_in(library_file(dtype, decodes), Library._fields))

@@ -1,0 +1,33 @@
+"""Sorts slots by expert on Hopper: csrc/route.cu."""
+
+import struct
+
+import torch
+from torch import Tensor
+
+from mxfp8_kernels.core.operands import Routing
+from mxfp8_kernels.cuda.hopper.library import load
+from mxfp8_kernels.cuda.loading import current_stream
+
+MOST_EXPERTS = 1023
+
+_pack = struct.Struct("5P5i4x").pack
+
+
+def route(topk_ids: Tensor, experts: int, dtype: torch.dtype, decodes: bool = False) -> Routing:
+    """topk_ids is int32 or int64 [T, top_k], contiguous, T > 0. Safe under CUDA graph capture.
+
+    `dtype` and `decodes` only say which of the libraries to use.
+    """
+    slots, where = topk_ids.numel(), topk_ids.device
+    ends = torch.empty(experts, dtype=torch.int32, device=where)
+    tokens = torch.empty(slots, dtype=torch.int32, device=where)
+    rows = torch.empty(topk_ids.shape, dtype=torch.int32, device=where)
+    call = _pack(
+        topk_ids.data_ptr(), ends.data_ptr(), tokens.data_ptr(), rows.data_ptr(),
+        current_stream(where.index),
+        slots, topk_ids.shape[1], experts, topk_ids.element_size(), where.index,
+    )  # fmt: skip
+    if error := load(dtype, decodes).route(call):
+        raise RuntimeError(f"sorting {slots} slots among {experts} experts: {error.decode()}")
+    return Routing(experts, ends, tokens, rows)

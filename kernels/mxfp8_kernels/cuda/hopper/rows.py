@@ -1,0 +1,49 @@
+"""Activations to a folded operand on Hopper: csrc/rows.cu."""
+
+import struct
+
+import torch
+from torch import Tensor
+
+from mxfp8_kernels.core.operands import Norm, Operand
+from mxfp8_kernels.cuda.hopper.library import load
+from mxfp8_kernels.cuda.loading import current_stream
+from mxfp8_kernels.formats import E4M3
+
+LONGEST_ROW = 65536
+
+_pack = struct.Struct("7Pq3if").pack
+
+
+def can_read(x: Tensor, norm: Norm | None = None) -> bool:
+    """The kernel moves 16 bytes at a time, and keeps a row in registers."""
+    addresses = x.data_ptr() | 2 * x.stride(0)
+    if norm is not None:
+        addresses |= norm.weight.data_ptr()
+        addresses |= 0 if norm.residual is None else norm.residual.data_ptr()
+        addresses |= 0 if norm.out is None else norm.out.data_ptr()
+    return addresses % 16 == 0 and x.shape[1] <= LONGEST_ROW
+
+
+def quantize_rows(x: Tensor, norm: Norm | None = None) -> Operand:
+    """E4M3 under one power of two per row, for x [M, K] or, with `norm`, for its RMSNorm.
+
+    x is 16-bit and passes `can_read`, with unit stride along K, and M > 0. The norm's tensors are
+    contiguous and of x's type. Its result is rounded to that type first, as an unfused norm's would
+    be. Safe under CUDA graph capture.
+    """
+    (rows, k), where = x.shape, x.device
+    values = torch.empty((rows, k), dtype=E4M3, device=where)
+    scales = torch.empty(rows, dtype=torch.float32, device=where)
+    residual, weight, out, epsilon = 0, 0, 0, 0.0
+    if norm is not None:
+        residual = 0 if norm.residual is None else norm.residual.data_ptr()
+        out = 0 if norm.out is None else norm.out.data_ptr()
+        weight, epsilon = norm.weight.data_ptr(), norm.epsilon
+    call = _pack(
+        x.data_ptr(), residual, weight, out, values.data_ptr(), scales.data_ptr(),
+        current_stream(where.index), x.stride(0), rows, k, where.index, epsilon,
+    )  # fmt: skip
+    if error := load(x.dtype, False).rows(call):
+        raise RuntimeError(f"quantizing {rows} rows of {k}: {error.decode()}")
+    return Operand(values, scales)

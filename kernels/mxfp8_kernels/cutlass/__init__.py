@@ -1,1 +1,0 @@
-"""Grouped GEMMs for Hopper and Blackwell, which nvcc builds from CUTLASS on first use."""

@@ -1,0 +1,1 @@
+"""What a serving adapter may import beyond the public names."""

@@ -1,0 +1,112 @@
+"""Runs a backend on small problems, and holds it to float64 results from the CPU."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mxfp8_kernels import reference
+from mxfp8_kernels.backends.registry import BACKENDS, Plan
+from mxfp8_kernels.core.device import Device
+from mxfp8_kernels.core.operands import Norm
+from mxfp8_kernels.core.packed import PackedTensor
+from mxfp8_kernels.ops.linear import grouped_gemm, linear
+from mxfp8_kernels.ops.moe import fused_moe
+from mxfp8_kernels.ops.packing import pack
+from mxfp8_kernels.ops.quantization import quantize
+
+KINDS = ("dense", "MoE")
+_GEMM_TOLERANCE = 5e-3
+# Where a last bit flips a rounding to E4M3 further on. A misplaced scale or row gives about 1.
+_CHAINED_TOLERANCE = 0.08
+# Not deep_gemm, whose library has been run in an older version than SGLang installs.
+_RUN_ON_HOPPER = (
+    *("auto", "triton", "cutlass", "batch-invariant"),
+    *("cuda-a16", "triton-a16", "triton-mx"),
+)
+_CPU = torch.device("cpu")
+
+
+class WrongResult(ValueError):
+    pass
+
+
+class _Case(NamedTuple):
+    name: str
+    tolerance: float
+    got: Tensor
+    want: Tensor
+
+
+def has_been_run(device: Device, backend: str) -> bool:
+    """Whether the project has tested these kernels on that architecture."""
+    return backend == "reference" or (device.sm == 90 and backend in _RUN_ON_HOPPER)
+
+
+class _Problems:
+    """Their sizes reach each height of tile."""
+
+    def __init__(self, where: torch.device, plan: Plan, dtype: torch.dtype) -> None:
+        self._where, self._plan, self._dtype = where, plan, dtype
+        self._generator = torch.Generator(_CPU).manual_seed(0)
+
+    def _normal(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._generator, dtype=torch.float32, device=_CPU)
+
+    def _uneven(self, *shape: int) -> Tensor:
+        """With blocks of different sizes, so that a misplaced scale shows."""
+        sizes = self._normal(*shape[:-1], shape[-1] // 32).exp2().repeat_interleave(32, -1)
+        return (self._normal(*shape) * sizes / 8).to(self._dtype)
+
+    def _moved(self, *tensors: Tensor) -> list[Tensor]:
+        return [tensor.to(self._where) for tensor in tensors]
+
+    def _weight(self, *shape: int) -> tuple[PackedTensor, Tensor]:
+        w = self._uneven(*shape)
+        packed = pack(quantize(w.to(self._where)), *self._plan)
+        return packed, reference.quantize(w).dequantize(torch.float64).mT
+
+    def _rounded(self, x: Tensor) -> Tensor:
+        return reference.round_activations(x, self._plan.compute, self._dtype).double()
+
+    def dense(self) -> Iterator[_Case]:
+        (packed, w), bias = self._weight(384, 1024), self._uneven(384)
+        for rows in (1, 24, 50, 200, 1100):
+            x = self._uneven(rows, 1024)
+            got = linear(x.to(self._where), packed, bias.to(self._where))
+            yield _Case(f"linear of {rows} rows", _GEMM_TOLERANCE, got, self._rounded(x) @ w + bias)
+        if self._plan.compute == "folded":
+            backend, x, gain = BACKENDS[packed.backend], self._uneven(24, 1024), self._uneven(1024)
+            operand = backend.normalized(x.to(self._where), Norm(gain.to(self._where), 1e-6))
+            want = self._rounded(F.rms_norm(x.double(), [1024], gain.double(), 1e-6)) @ w
+            got = backend.product(operand, packed, None, self._dtype)
+            yield _Case("the fused norm", _CHAINED_TOLERANCE, got, want)
+
+    def experts(self) -> Iterator[_Case]:
+        (first, w13), (second, w2) = self._weight(8, 256, 256), self._weight(8, 256, 128)
+        for times in (1, 4, 9, 60):
+            counts = times * torch.tensor([0, 1, 17, 0, 3, 5, 2, 1], device=_CPU)
+            x, bias = self._uneven(29 * times, 256), self._uneven(8, 256)
+            got = grouped_gemm(x.to(self._where), first, *self._moved(counts, bias))
+            parts = enumerate(self._rounded(x).split(counts.tolist()))
+            want = torch.cat([part @ w13[expert] + bias[expert] for expert, part in parts])
+            yield _Case(f"grouped_gemm of {len(x)} rows", _GEMM_TOLERANCE, got, want)
+        for tokens in (1, 40):
+            x, (shares, ids) = self._uneven(tokens, 256), self._normal(tokens, 8).softmax(1).topk(2)
+            got = fused_moe(x.to(self._where), first, second, *self._moved(shares, ids))
+            gate, up = (self._rounded(x) @ w13).chunk(2, -1)
+            results = self._rounded(F.silu(gate) * up) @ w2
+            chosen = results[ids, torch.arange(tokens, device=_CPU)[:, None]]
+            want = (chosen * shares[..., None]).sum(1)
+            yield _Case(f"fused_moe of {tokens} tokens", _CHAINED_TOLERANCE, got, want)
+
+
+def check(where: torch.device, plan: Plan, kind: str, dtype: torch.dtype) -> None:
+    """Raises WrongResult. A kernel that cannot build or start raises what it will."""
+    problems = _Problems(where, plan, dtype)
+    for name, tolerance, got, want in problems.dense() if kind == "dense" else problems.experts():
+        error = float(((got.cpu() - want).norm(dim=1) / want.norm(dim=1)).max())
+        if not error <= tolerance:
+            raise WrongResult(f"{name} is off by {error:.2g}, where {tolerance} is allowed")

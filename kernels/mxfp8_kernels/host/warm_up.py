@@ -1,0 +1,38 @@
+"""Sizes that between them reach every variant of a layer's kernels, so that none compiles later."""
+
+import torch
+from torch import Tensor
+
+from mxfp8_kernels.backends.registry import BACKENDS
+from mxfp8_kernels.core.packed import PackedTensor
+
+QUANTIZER_ROW_COUNTS = (1, 257)
+# Past this many rows, in all or per expert, no kernel changes any more.
+_MOST_ROWS, _MOST_ROWS_PER_EXPERT = 20000, 600
+
+
+def dense_row_counts(weight: PackedTensor, dtype: torch.dtype) -> list[int]:
+    rising, backend = (*range(1, 257), *range(257, _MOST_ROWS, 16)), BACKENDS[weight.backend]
+    first = {backend.variant(rows, weight, dtype): rows for rows in reversed(rising)}
+    return sorted({*QUANTIZER_ROW_COUNTS, *first.values()})
+
+
+def expert_token_counts(
+    weight: PackedTensor, dtype: torch.dtype, top_k: int, most_tokens: int
+) -> list[int]:
+    """No class of our own kernels is narrower than the doubling steps. A library's may be."""
+    last = min(most_tokens, max(_MOST_ROWS_PER_EXPERT * len(weight.data) // top_k, 4096))
+    steps = (start << i for i in range(last.bit_length()) for start in (1, 3))
+    counts = {min(count, last) for count in steps}
+    if weight.backend == "deep_gemm":
+        falling, variant = range(most_tokens, 0, -1), BACKENDS[weight.backend].variant
+        counts.update({variant(count * top_k, weight, dtype): count for count in falling}.values())
+    return sorted(counts)
+
+
+def even_routes(
+    tokens: int, experts: int, top_k: int, where: torch.device
+) -> tuple[Tensor, Tensor]:
+    """Weights and ids, in the types that SGLang's routers give."""
+    ids = torch.arange(tokens * top_k, dtype=torch.int32, device=where).view(tokens, top_k)
+    return torch.ones(ids.shape, dtype=torch.float32, device=where), ids % experts

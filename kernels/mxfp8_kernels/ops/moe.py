@@ -1,0 +1,144 @@
+"""A mixture of experts: route, GEMM, activation, GEMM, combine. As safe to capture as `linear`."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from mxfp8_kernels.backends.registry import BACKENDS
+from mxfp8_kernels.core.contexts import without_autocast
+from mxfp8_kernels.core.operands import SWIGLU, Activation, Operand, Projection, Routing
+from mxfp8_kernels.core.packed import PackedTensor
+from mxfp8_kernels.formats import ACTIVATIONS, FLOAT_DTYPES
+from mxfp8_kernels.ops.checks import INDEX_DTYPES, checked, checked_rows
+
+_MOST_UNSORTED_SLOTS = 32
+
+
+class Experts(NamedTuple):
+    w13: PackedTensor
+    w2: PackedTensor
+    activation: Activation = SWIGLU
+    scale: float = 1.0
+    weights_on_input: bool = False  # whether the router's weights multiply x, not the results
+    w13_bias: Tensor | None = None  # float32 [experts, rows], as is the next
+    w2_bias: Tensor | None = None
+
+
+def fused_moe(
+    x: Tensor,
+    w13: PackedTensor,
+    w2: PackedTensor,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    *,
+    activation: str = "silu",
+    routed_scaling_factor: float = 1.0,
+) -> Tensor:
+    """A gated mixture of experts: per token, the weighted sum of down(act(gate(x)) * up(x)).
+
+    x is [T, H]. w13 is [experts, 2I, H] with the gate's rows first, and w2 is [experts, H, I].
+    `topk_weights` (float) and `topk_ids` (int32 or int64) are [T, top_k]; an id outside the
+    experts, such as -1, is skipped. `activation` is "silu", "gelu" (the erf form), "gelu_tanh" or
+    "relu2". The sum is taken in float32 and multiplied by `routed_scaling_factor`. Returns [T, H]
+    in x's type.
+    """
+    experts = Experts(w13, w2, Activation(activation), float(routed_scaling_factor))
+    return mixture(x, experts, topk_weights, topk_ids)
+
+
+@without_autocast
+def mixture(
+    x: Tensor, experts: Experts, weights: Tensor, ids: Tensor, operand: Operand | None = None
+) -> Tensor:
+    """`fused_moe` with every option, for a caller that may have x quantized already."""
+    w13, w2, activation = experts.w13, experts.w2, experts.activation
+    if torch.compiler.is_compiling():
+        with torch.no_grad():  # the operator has no derivative
+            compiled: Tensor = _mixture_op(
+                x, weights, ids, [w13.data, w13.scales, w2.data, w2.scales],
+                experts.w13_bias, experts.w2_bias,
+                f"{w13.compute} {w13.backend} {w2.compute} {w2.backend} {activation.function}",
+                [experts.weights_on_input, *activation[1:3]], [experts.scale, *activation[3:]],
+            )  # fmt: skip
+        return compiled
+    if x.ndim != 2 or ids.ndim != 2 or ids.shape[1] == 0:
+        raise ValueError(
+            f"x must be [T, H] and topk_ids [T, top_k], not {list(x.shape)} and {list(ids.shape)}"
+        )
+    x = checked_rows(x, w13, 3)
+    _check_experts(experts)
+    choices = (x.shape[0], ids.shape[1])
+    ids = checked("topk_ids", ids, x, choices, INDEX_DTYPES)
+    weights = checked("topk_weights", weights, x, choices, FLOAT_DTYPES)
+    if x.shape[0] == 0:
+        return x.new_empty(x.shape)
+    if experts.weights_on_input:  # each slot becomes a token
+        x = (x[:, None] * weights[..., None]).to(x.dtype).flatten(0, 1)
+        weights, ids, operand = torch.ones_like(weights), ids.view(-1, 1), None
+    return _mix(x, experts, weights, ids, operand)
+
+
+def _mix(
+    x: Tensor, experts: Experts, weights: Tensor, ids: Tensor, operand: Operand | None
+) -> Tensor:
+    w13, w2, count = experts.w13, experts.w2, experts.w13.shape[0]
+    first, second = BACKENDS[w13.backend], BACKENDS[w2.backend]
+    operand = operand or first.operand(x, w13.compute)
+    routing = Routing(count, ids=ids)
+    if worth_sorting(ids, count) or not (first.takes_unsorted and second.takes_unsorted):
+        routing = first.route(ids, count, x.dtype)
+    swiglu = experts.activation == SWIGLU and first.fuses_swiglu
+    up = Projection(w13, experts.w13_bias, "first", swiglu)
+    hidden = first.grouped(operand, up, routing, x.dtype)
+    operand = second.operand(hidden, w2.compute, None if swiglu else experts.activation)
+    del hidden
+    y = second.grouped(operand, Projection(w2, experts.w2_bias, "second"), routing, x.dtype)
+    return second.combine(y, routing, weights, experts.scale)
+
+
+def worth_sorting(ids: Tensor, experts: int) -> bool:
+    """Sorting takes a launch. Without it, two slots that chose the same expert read it twice."""
+    slots = ids.numel()
+    return slots > _MOST_UNSORTED_SLOTS or (len(ids) > 1 and 8 * slots > experts)
+
+
+def _check_experts(experts: Experts) -> None:
+    w13, w2, activation = experts[:3]
+    if activation.function not in ACTIVATIONS:
+        raise ValueError(
+            f"unknown activation {activation.function!r}; use {', '.join(ACTIVATIONS)}"
+        )
+    if not isinstance(w2, PackedTensor):
+        raise TypeError(f"w2 must come from pack(), not be a {type(w2).__name__}")
+    (count, rows, hidden), parts = w13.shape, 2 if activation.gated else 1
+    if w2.shape != (count, hidden, rows // parts) or rows % parts:
+        raise ValueError(
+            f"w13 must be [experts, {'2I' if activation.gated else 'I'}, H] and w2 "
+            f"[experts, H, I], not {list(w13.shape)} and {list(w2.shape)}"
+        )
+    if w2.data.device != w13.data.device:
+        raise ValueError(f"w13 is on {w13.data.device}, but w2 is on {w2.data.device}")
+
+
+# To torch.compile the whole mixture is one opaque operator, which takes only plain values.
+@torch.library.custom_op("mxfp8::fused_moe", mutates_args=())
+def _mixture_op(
+    x: Tensor,
+    weights: Tensor,
+    ids: Tensor,
+    stacks: list[Tensor],
+    w13_bias: Tensor | None,
+    w2_bias: Tensor | None,
+    words: str,
+    switches: list[bool],
+    numbers: list[float],
+) -> Tensor:
+    names = words.split(" ", 4)
+    w13, w2 = (PackedTensor(stacks[i], stacks[i + 1], names[i], names[i + 1]) for i in (0, 2))
+    activation = Activation(names[4], switches[1], switches[2], *numbers[1:])
+    experts = Experts(w13, w2, activation, numbers[0], switches[0], w13_bias, w2_bias)
+    return mixture(x, experts, weights, ids)
+
+
+_mixture_op.register_fake(lambda x, *_: x.new_empty(x.shape))

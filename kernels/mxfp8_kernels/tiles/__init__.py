@@ -1,0 +1,1 @@
+"""Chooses tile shapes, from measured tables or a cost model."""

@@ -1,0 +1,116 @@
+"""A new checkpoint's folder appears whole or not at all, and replaces nothing unasked."""
+
+import errno
+import os
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+from mxfp8_plugin.cli.interruption import uninterrupted
+
+_MOST_LINKS = 40  # as Linux follows
+_SYNC_THREADS = 8
+
+
+def _places_on_the_way(path: Path) -> Iterator[Path]:
+    """Every entry that opening this path goes through, links and what they lead to included."""
+    pending, here, links = list(reversed(path.absolute().parts)), Path("/"), 0
+    while pending and links <= _MOST_LINKS:
+        part = pending.pop()
+        yield (entry := here.parent if part == ".." else here / part)
+        if entry.is_symlink():
+            links += 1
+            pending += reversed(entry.readlink().parts)
+        else:
+            here = entry
+
+
+def _check_apart(target: Path, source: Path, files: Iterable[Path]) -> None:
+    real = source.resolve()
+    if real.is_relative_to(target) or target.is_relative_to(real):
+        raise ValueError(f"{target} and the source {source} overlap; choose another folder")
+    if not target.exists():
+        return
+    status = target.stat()  # by identity, since a bind mount gives a folder a second name
+    for file in (source, *files):
+        inside = (place for place in _places_on_the_way(file) if place.exists())
+        if any(os.path.samestat(place.lstat(), status) for place in inside):
+            raise ValueError(
+                f"{file} is a link into {target}, so replacing that would destroy the source; "
+                "choose another folder"
+            )
+
+
+def _check_replaceable(target: Path, overwrite: bool) -> None:
+    if target.exists() and not target.is_dir():
+        raise ValueError(f"{target} is a file, not a folder")
+    if target.is_dir() and any(target.iterdir()):
+        if not overwrite:
+            raise ValueError(f"{target} is not empty; pass --overwrite to replace it")
+        if not (target / "config.json").is_file() or not any(target.glob("*.safetensors")):
+            raise ValueError(f"{target} is no checkpoint, so --overwrite will not delete it")
+    if os.path.ismount(target) or target == Path.cwd():
+        raise ValueError(f"{target} cannot be replaced by renaming; choose a folder inside it")
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL or not path.is_dir():  # some file systems sync no folders
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def _replace(target: Path, new: Path) -> None:
+    """At every step the disk holds a whole copy, under the target's name or a visible one."""
+    if not target.exists():
+        new.rename(target)
+        _sync(target.parent)
+        return
+    old = Path(tempfile.mkdtemp(prefix=f"{target.name}.old-", dir=target.parent))
+    try:
+        target.rename(old)
+        new.rename(target)
+    except OSError:
+        old.rmdir() if target.exists() else old.rename(target)
+        raise
+    _sync(target.parent)
+    shutil.rmtree(old)
+
+
+@contextmanager
+def staged(
+    destination: Path, source: Path, files: Sequence[Path], overwrite: bool, nbytes: int
+) -> Iterator[Path]:
+    """Yields a hidden folder beside the destination, which takes its name if all goes well.
+
+    `files` are all that the source holds, none of which may be lost with the destination.
+    """
+    target = Path(os.path.expanduser(destination)).resolve()
+    _check_apart(target, source, files)
+    _check_replaceable(target, overwrite)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    if (free := shutil.disk_usage(target.parent).free) < nbytes:
+        raise ValueError(f"{target.parent} has {free:,} bytes free, and {nbytes:,} are needed")
+    scratch = None
+    try:
+        with uninterrupted():
+            scratch = Path(tempfile.mkdtemp(prefix=f".{target.name}.partial-", dir=target.parent))
+        (new := scratch / "new").mkdir()
+        yield new
+        with ThreadPoolExecutor(_SYNC_THREADS) as pool:
+            list(pool.map(_sync, [*new.rglob("*"), new]))
+        _check_apart(target, source, files)  # something may have changed meanwhile
+        _check_replaceable(target, overwrite)
+        with uninterrupted():
+            _replace(target, new)
+    finally:
+        with uninterrupted():
+            if scratch is not None:
+                shutil.rmtree(scratch)

@@ -1,1 +1,0 @@
-"""The subcommands of `mxfp8` that work on checkpoints."""

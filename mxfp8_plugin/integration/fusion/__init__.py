@@ -1,0 +1,1 @@
+"""Fuses activation quantizers into the adjacent norms and activations."""

@@ -1,0 +1,1 @@
+"""The quantization config, and the methods that it gives SGLang's layers."""

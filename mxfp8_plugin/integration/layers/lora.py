@@ -1,0 +1,31 @@
+"""LoRA adds to a linear layer's result, but runs experts through SGLang's own kernels."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from mxfp8_plugin.integration import compat
+from mxfp8_plugin.integration.layers.method import Mxfp8Method
+from mxfp8_plugin.weights import guard
+
+
+def install() -> None:
+    compat.wrap("wrap_for_lora", _wrap_for_lora)
+
+
+def _wrap_for_lora(
+    original: Callable[..., None], wrapper: nn.Module, base_layer: Any, *args: Any, **kwargs: Any
+) -> None:
+    method = vars(base_layer).get("quant_method")
+    if not isinstance(method, Mxfp8Method):
+        original(wrapper, base_layer, *args, **kwargs)
+        return
+    if method.kind == "MoE":
+        raise ValueError(
+            f"{method.name}: mxfp8 does not support LoRA on quantized experts. Leave gate_up_proj "
+            "or down_proj out of --lora-target-modules, or set MXFP8_IGNORE=experts"
+        )
+    with guard.unsealed(base_layer):  # the wrapper lists the parameter, under its old name
+        original(wrapper, base_layer, *args, **kwargs)
+    vars(wrapper).update(guard.seals_of(base_layer))

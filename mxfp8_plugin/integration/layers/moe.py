@@ -1,0 +1,135 @@
+"""The method for SGLang's fused MoE layers."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from sglang.srt.layers.moe.token_dispatcher import StandardCombineInput
+from sglang.srt.layers.quantization.base_config import FusedMoEMethodBase
+from sglang.srt.layers.quantization.unquant import UnquantizedFusedMoEMethod
+from torch import Tensor, nn
+
+from mxfp8_kernels.backends.cutlass import require_cutlass_kernels
+from mxfp8_kernels.formats import BLOCK
+from mxfp8_kernels.host import warm_up
+from mxfp8_kernels.ops.moe import Experts, mixture
+from mxfp8_plugin.integration import compat
+from mxfp8_plugin.integration.layers.method import Mxfp8Method
+from mxfp8_plugin.integration.layers.moe_options import UnsupportedOption, read_activation
+from mxfp8_plugin.integration.layers.parameters import Shard
+from mxfp8_plugin.integration.layers.shapes import check_shape, expert_shape
+from mxfp8_plugin.runtime.fused import Handover
+
+_BIASES = ("w13_weight_bias", "w2_weight_bias")
+
+
+# Not an Fp8MoEMethod: SGLang would reorder the weights and move the routed scaling factor.
+class Mxfp8MoEMethod(Mxfp8Method, FusedMoEMethodBase):
+    kind = "MoE"
+    handover: Handover | None = None  # set if the norm before quantizes for this layer
+    applies_routed_scaling = True  # unless the model does
+
+    def create_weights(
+        self,
+        layer: Any,
+        num_experts: int,
+        hidden_size: int,
+        intermediate_size_per_partition: int,
+        params_dtype: torch.dtype,
+        **extra: Any,
+    ) -> None:
+        hidden, intermediate = hidden_size, intermediate_size_per_partition
+        if hidden % BLOCK or intermediate % BLOCK:
+            sizes = num_experts, hidden, intermediate
+            self._leave_unquantized(
+                layer, UnquantizedFusedMoEMethod(), *sizes, params_dtype, **extra
+            )
+            return
+        stock_loader, with_bias = extra["weight_loader"], bool(extra.get("with_bias"))
+        whole_stacks = stock_loader != layer.weight_loader
+        try:
+            self.activation = read_activation(layer.moe_runner_config, with_bias, whole_stacks)
+            if with_bias and not whole_stacks:  # SGLang's loader of single experts takes no bias
+                raise UnsupportedOption(with_bias=True, use_weight_loader_fused=False)
+        except UnsupportedOption as option:
+            raise ValueError(
+                f"{self.name}: mxfp8 does not support experts with {option}. "
+                "MXFP8_IGNORE=experts leaves them unquantized"
+            ) from None
+        self.packing = self.quant_config.coverage.packing(self.name)
+        load = partial(self._load, layer, stock_loader)
+        rows = (2 if self.activation.gated else 1) * intermediate
+        self._create(layer, "w13_weight", (num_experts, rows, hidden), load)
+        self._create(layer, "w2_weight", (num_experts, hidden, intermediate), load)
+        for name, width in zip(_BIASES, (rows, hidden), strict=True) if with_bias else ():
+            bias = torch.zeros((num_experts, width), dtype=torch.float32)
+            layer.register_parameter(name, nn.Parameter(bias, requires_grad=False))
+            vars(getattr(layer, name))["weight_loader"] = load
+        if self.weights[0].packed().backend == "cutlass":
+            require_cutlass_kernels(params_dtype)  # now, and not after the weights have loaded
+
+    def _load(
+        self,
+        layer: Any,
+        stock_loader: Callable[..., None],
+        param: nn.Parameter,
+        loaded_weight: Tensor,
+        weight_name: str,
+        shard_id: str,
+        expert_id: int | None = None,
+    ) -> None:
+        """Without `expert_id`, the tensor is a stack of every expert's."""
+        expert, shape = [expert_id], expert_shape(layer, shard_id)
+        name = f"{self.name} expert {expert_id} {shard_id}"
+        if expert_id is None:
+            expert, name = [], f"{self.name} {shard_id}"
+            shape = shape and (layer.num_local_experts, *shape)
+
+        def load(target: nn.Parameter, tensor: Tensor) -> None:
+            stock_loader(target, tensor, "weight", shard_id, *expert)
+
+        if param.ndim == 2:
+            unpadded = self.quant_config.unpadded_sizes
+            check_shape(f"the bias of {name}", loaded_weight.shape, shape and shape[:-1], unpadded)
+            load(param, loaded_weight)
+        else:
+            self.weights[shard_id == "w2"].load(Shard(name, shape, load), loaded_weight)
+
+    def create_moe_runner(self, layer: nn.Module, moe_runner_config: Any) -> None:
+        """No runner is made, so routing arrives as plain top-k weights and local expert ids."""
+        self.moe_runner_config = moe_runner_config
+
+    def apply(self, layer: nn.Module, dispatch_output: Any) -> Any:
+        top_k = dispatch_output.topk_output
+        out = self._mix(layer, dispatch_output.hidden_states, top_k.topk_weights, top_k.topk_ids)
+        return StandardCombineInput(hidden_states=out)
+
+    def _mix(self, layer: nn.Module, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
+        config = self.moe_runner_config
+        factor = config.routed_scaling_factor if self.applies_routed_scaling else None
+        experts = Experts(
+            self.weights[0].packed(),
+            self.weights[1].packed(),
+            self.activation,
+            1.0 if factor is None else float(factor),
+            bool(config.apply_router_weight_on_input),
+            layer._parameters.get(_BIASES[0]),
+            layer._parameters.get(_BIASES[1]),
+        )
+        operand = None if self.handover is None else self.handover.take(x)
+        return mixture(x, experts, weights, ids, operand)
+
+    def warm_up(self, layer: Any, dtype: torch.dtype) -> None:
+        # Some models tell only their router.
+        top_k = self.moe_runner_config.top_k or self.quant_config.architecture.experts_per_token
+        if top_k is None:
+            return
+        weight = self.weights[0].packed()
+        (experts, _, hidden), where = weight.shape, weight.data.device
+        flags = compat.worker_flags()
+        chunk = flags.chunked_prefill_size or 0
+        most = (chunk if chunk > 0 else flags.max_prefill_tokens) * flags.attn_dp_size
+        for tokens in warm_up.expert_token_counts(weight, dtype, top_k, max(most, 2048)):
+            x = torch.zeros((tokens, hidden), dtype=dtype, device=where)
+            self._mix(layer, x, *warm_up.even_routes(tokens, experts, top_k, where))

@@ -1,0 +1,1 @@
+"""Hooks around SGLang's building and first loading of a model."""

@@ -1,0 +1,1 @@
+"""Runs SGLang's weight updates as transactions."""

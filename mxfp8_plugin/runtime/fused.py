@@ -1,0 +1,125 @@
+"""Layers that hand each other quantized activations, so that quantizing is no step of its own."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mxfp8_kernels import PackedTensor, linear
+from mxfp8_kernels.backends.registry import IN_LAYER
+from mxfp8_kernels.core.operands import Norm, Operand
+from mxfp8_kernels.host import warm_up
+
+
+class Quantized:
+    """Activations [rows, K] for one certain layer. No tensor, so that any other reader fails."""
+
+    __slots__ = ("dtype", "operand", "shape")
+
+    def __init__(self, operand: Operand, dtype: torch.dtype) -> None:
+        self.operand, self.dtype, self.shape = operand, dtype, operand.values.shape
+
+
+class QueriesAndRest:
+    """qkv_proj's output, which the model only splits. Attention would copy strided queries."""
+
+    __slots__ = ("_queries", "_rest")
+
+    def __init__(self, queries: Tensor, rest: Tensor) -> None:
+        self._queries, self._rest = queries, rest
+
+    def split(self, sizes: list[int], dim: int) -> tuple[Tensor, ...]:
+        if dim not in (1, -1) or sizes[0] != self._queries.shape[1]:
+            raise ValueError(f"qkv cannot be split into {sizes} along {dim}; set MXFP8_FUSE=0")
+        return self._queries, *self._rest.split_with_sizes(sizes[1:], 1)
+
+
+class Chain:
+    """A linear layer on folded weights."""
+
+    def __init__(self, storage: Callable[[], PackedTensor]) -> None:
+        self._storage, self.backend = storage, storage().backend
+        self.gated = False  # whether it returns silu(gate) * up, quantized for the next layer
+        self.queries = 0  # if not 0, how many of its columns are returned apart from the rest
+
+    def __call__(self, x: Tensor | Quantized, bias: Tensor | None) -> Any:
+        weight, backend = self._storage(), IN_LAYER[self.backend]
+        if isinstance(x, Quantized):
+            operand = x.operand
+        elif is_plain(x, weight.shape[1]):
+            operand = backend.operand(x, "folded")
+        else:
+            return linear(x, weight, bias)
+        dtype = x.dtype
+        if self.gated:
+            return Quantized(backend.gated_product(operand, weight, bias, dtype), dtype)
+        if self.queries:
+            return QueriesAndRest(
+                *backend.product_in_two(operand, weight, bias, dtype, self.queries)
+            )
+        return backend.product(operand, weight, bias, dtype)
+
+
+def is_plain(x: Tensor, width: int) -> bool:
+    shape = x.shape
+    return len(shape) == 2 and shape[0] > 0 and shape[1] == width and x.is_contiguous()
+
+
+class Handover:
+    """Carries a norm's quantized output to the experts, past a router that wants the plain one."""
+
+    def __init__(self) -> None:
+        self._held: tuple[Tensor, Operand] | None = None
+
+    def put(self, x: Tensor, operand: Operand) -> None:
+        self._held = x, operand
+
+    def take(self, x: Tensor) -> Operand | None:
+        held, self._held = self._held, None
+        if held is None or x.data_ptr() != held[0].data_ptr() or x.shape != held[0].shape:
+            return None
+        return held[1]
+
+
+class FusedNorm:
+    """Stands in for an RMSNorm's `forward`, which still gets the calls that are not plain."""
+
+    def __init__(
+        self, norm: nn.Module, epsilon: float, backend: str, handover: Handover | None = None
+    ) -> None:
+        self._unfused, self._epsilon = norm.forward, epsilon
+        self._parameters: Any = norm._parameters
+        self._backend, self._handover = IN_LAYER[backend], handover
+        self.hands_over = handover is not None
+
+    def __call__(
+        self, x: Tensor, residual: Tensor | None = None, addition: Any = None, **others: Any
+    ) -> Any:
+        weight = self._parameters["weight"]
+        plain = addition is None and not others and x.dtype == weight.dtype
+        if residual is not None:
+            plain = plain and residual.shape == x.shape and residual.dtype == x.dtype
+            plain = plain and residual.is_contiguous()
+        if not plain or not is_plain(x, weight.shape[0]):
+            extra = () if addition is None else (addition,)
+            return self._unfused(x, residual, *extra, **others)
+        out: Any = None if self._handover is None else torch.empty_like(x)
+        operand = self._backend.normalized(x, Norm(weight, self._epsilon, residual, out))
+        if self._handover is None:
+            out = Quantized(operand, x.dtype)
+        else:
+            self._handover.put(out, operand)
+        return out if residual is None else (out, residual)
+
+    def warm_up(self) -> None:
+        weight = self._parameters["weight"]
+        for rows in warm_up.QUANTIZER_ROW_COUNTS:
+            x = weight.new_zeros((rows, len(weight)))
+            self(x)
+            self(x, torch.zeros_like(x))
+
+
+def skip_if_quantized(activation: Callable[[Tensor], Tensor], x: Any) -> Any:
+    """Stands in for an activation's `forward` after a gated chain, which has applied it."""
+    return x if isinstance(x, Quantized) else activation(x)

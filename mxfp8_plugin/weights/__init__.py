@@ -1,0 +1,1 @@
+"""The storage of a served weight, and the ways in which it is written."""

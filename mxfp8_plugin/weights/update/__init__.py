@@ -1,0 +1,1 @@
+"""Checks a weight update before it is written, and records what it wrote."""
