@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mxfp8_kernels.core.layouts import TILE, Rows
 from mxfp8_kernels.core.operands import SWIGLU, Activation, Norm, Projection, Routing
-from mxfp8_kernels.core.packed import PackedTensor, decode_rows, read_rows
+from mxfp8_kernels.core.packed import PackedTensor, dequantize_rows, read_rows
 from mxfp8_kernels.formats import (
     BLOCK,
     E4M3,
@@ -23,7 +23,7 @@ from mxfp8_kernels.formats import (
 )
 
 # Weights are decoded this many at a time, so that the float32 copy stays in the CPU's cache.
-_DECODE_CHUNK = 1 << 18
+_DEQUANTIZE_CHUNK = 1 << 18
 
 
 def _scale_bytes(amax: Tensor, rounding: str) -> Tensor:
@@ -140,7 +140,7 @@ def _decode_over_256(rows: Rows) -> Tensor:
     """For finite E4M3, shifting the bits into a float16 beats torch's own cast."""
     data, scales = rows
     if data.dtype != E4M3:
-        return decode_rows(rows).div_(256.0)
+        return dequantize_rows(rows).div_(256.0)
     bits = data.view(torch.int8).to(torch.int16).bitwise_left_shift_(7).bitwise_and_(~0x4000)
     decoded = bits.view(torch.float16).float()
     factors = decode_scales(scales) if scales.dtype == torch.uint8 else scales
@@ -151,7 +151,7 @@ def _decode_over_256(rows: Rows) -> Tensor:
 def matmul(x: Tensor, weight: PackedTensor, expert: int = 0) -> Tensor:
     """x [M, K] times the transpose of the weight, or of one expert's, all in float32."""
     n, k = weight.shape[-2:]
-    step, out = max(16, _DECODE_CHUNK // k), x.new_empty(x.shape[0], n)
+    step, out = max(16, _DEQUANTIZE_CHUNK // k), x.new_empty(x.shape[0], n)
     for start in range(0, n, step):
         place = slice(expert * n + start, expert * n + min(start + step, n))
         out[:, start : start + step] = F.linear(x, _decode_over_256(read_rows(weight, place)))

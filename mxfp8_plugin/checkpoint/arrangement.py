@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import Tensor
 
-from mxfp8_plugin.checkpoint.encoded import Encoded, Transposed
 from mxfp8_plugin.checkpoint.files import CheckpointError
 from mxfp8_plugin.checkpoint.layer_names import JOINED, expert_slices, stacked_projections
 from mxfp8_plugin.checkpoint.model_facts import ModelFacts, Stacks
+from mxfp8_plugin.checkpoint.quantized_tensor import QuantizedTensor, Transposed
 from mxfp8_plugin.checkpoint.skeleton import Skeleton, skeleton_of
 
 Named = tuple[str, Tensor]
@@ -84,8 +84,8 @@ class Arrangement:
 
     def unstacked(self, name: str, stack: Tensor, transposed: bool) -> Iterator[Named]:
         """`transposed` says whether such a stack is as floats. A quantized one never is."""
-        family, quantized = self.facts.family, isinstance(stack, Encoded)
-        if family.takes_only_stacks and isinstance(stack, Encoded) and transposed:
+        family, quantized = self.facts.family, isinstance(stack, QuantizedTensor)
+        if family.takes_only_stacks and isinstance(stack, QuantizedTensor) and transposed:
             yield name, Transposed(stack)
         elif family.takes_only_stacks or name.endswith("put_linear.weight"):  # Granite's own
             yield name, stack

@@ -62,12 +62,12 @@ def missing_tensors(config: Mapping[str, Any], shapes: Shapes) -> Missing:
 def check_whole(manifest: Manifest) -> list[str]:
     """Add a fault if the checkpoint lacks a tensor. Returns notes on what it may do without."""
     notes = [f"{path.name} is no part of the checkpoint's weights" for path in manifest.strays]
-    if manifest.faults:  # tensors that could not be read would count as missing
+    if manifest.errors:  # tensors that could not be read would count as missing
         return notes
     missing = missing_tensors(manifest.config, manifest.shapes())
     has_tower = any(map(in_tower, manifest.entries))
     if names := missing.language_model + missing.towers * has_tower:
-        manifest.faults.append(f"{manifest.folder} lacks {some(names)}")
+        manifest.errors.append(f"{manifest.folder} lacks {some(names)}")
     elif missing.towers:
         notes.append(f"the language model is whole, but it lacks {some(missing.towers)}")
     return notes

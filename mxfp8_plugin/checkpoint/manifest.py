@@ -9,15 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mxfp8_kernels.core.packed import MXFP8, Packing
+from mxfp8_kernels.core.packed import MXFP8, WeightFormat
 from mxfp8_plugin.checkpoint import files, storage
 from mxfp8_plugin.checkpoint.declaration import declared_dialect
 from mxfp8_plugin.checkpoint.dialects import SIDE_FILE
 from mxfp8_plugin.checkpoint.dialects.base import Dialect, Fields
-from mxfp8_plugin.checkpoint.encoded import encode
 from mxfp8_plugin.checkpoint.files import CheckpointError, Entry, Stamp
 from mxfp8_plugin.checkpoint.layer_names import all_or_none, module_of, served_as
 from mxfp8_plugin.checkpoint.model_facts import ModelFacts
+from mxfp8_plugin.checkpoint.quantized_tensor import encode
 from mxfp8_plugin.checkpoint.weight_files import INDEX, weight_files
 
 _UNDECLARED = "is for {}, but the config does not declare that beside MXFP8"
@@ -41,12 +41,12 @@ class Matrix:
         return self.scales is not None
 
     @property
-    def packing(self) -> Packing:
+    def weight_format(self) -> WeightFormat:
         """Raises ValueError for 4-bit elements whose scales do not fit."""
         if self.scales is None or not storage.is_four_bit(self.weight.dtype):
             return MXFP8
         scales = self.scales.dtype, self.scales.shape
-        return storage.four_bit_packing(self.weight.dtype, self.shape, *scales)
+        return storage.four_bit_format(self.weight.dtype, self.shape, *scales)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -71,7 +71,7 @@ class Manifest:
     config: dict[str, Any] = field(default_factory=dict)
     entries: dict[str, Entry] = field(default_factory=dict)
     matrices: list[Matrix] = field(default_factory=list)
-    faults: list[str] = field(default_factory=list)
+    errors: list[str] = field(default_factory=list)
     strays: list[Path] = field(default_factory=list)  # safetensors files that are no part of it
     repeated: set[str] = field(default_factory=set)  # tensors that several files hold alike
     stamps: dict[Path, Stamp | None] = field(default_factory=dict)  # from before each was read
@@ -95,11 +95,11 @@ class Manifest:
         """Where each quantized weight and its scales are stored, for errors."""
         return {m.name: (str(m.weight), str(m.scales)) for m in self.matrices if m.quantized}
 
-    def raise_faults(self) -> None:
-        if self.faults:
-            more = len(self.faults) - 1
+    def raise_errors(self) -> None:
+        if self.errors:
+            more = len(self.errors) - 1
             rest = f" (and {more} more: `mxfp8 inspect` lists them)" if more else ""
-            raise CheckpointError(self.faults[0] + rest)
+            raise CheckpointError(self.errors[0] + rest)
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -109,7 +109,7 @@ def read_manifest(folder: Path) -> Manifest:
         manifest.config = files.read_json(config_file)
         manifest.dialect = declared_dialect(Fields(manifest.config, str(config_file)), folder)
     except CheckpointError as error:
-        manifest.faults.append(str(error))
+        manifest.errors.append(str(error))
     read_tensors(manifest)
     return manifest
 
@@ -122,16 +122,16 @@ def read_tensors(manifest: Manifest, as_update: bool = False) -> None:
     try:
         whole = read_headers(manifest)
     except CheckpointError as error:
-        manifest.faults.append(str(error))
+        manifest.errors.append(str(error))
         return
     _pair(manifest, whole)
     if not as_update:
-        manifest.faults += split_layers(manifest.folder, manifest.matrices)
+        manifest.errors += split_layers(manifest.folder, manifest.matrices)
 
 
 def read_headers(manifest: Manifest) -> bool:
     """Fill in the entries. Returns whether every file could be read."""
-    folder, entries, faults = manifest.folder, manifest.entries, manifest.faults
+    folder, entries, errors = manifest.folder, manifest.entries, manifest.errors
     manifest.stamps[folder / INDEX] = files.stamp(folder / INDEX)
     paths, index, manifest.strays = weight_files(folder)
     manifest.stamps.update((path, files.stamp(path)) for path in paths)
@@ -140,7 +140,7 @@ def read_headers(manifest: Manifest) -> bool:
         try:
             header = files.read_header(path)
         except CheckpointError as error:
-            faults.append(str(error))
+            errors.append(str(error))
             unreadable.add(path)
             continue
         for entry in header:
@@ -148,8 +148,8 @@ def read_headers(manifest: Manifest) -> bool:
                 continue
             manifest.repeated.add(entry.name)
             if not _same_values(first, entry):
-                faults.append(f"{entry} is in {first.path.name} too, with other values")
-    faults += [
+                errors.append(f"{entry} is in {first.path.name} too, with other values")
+    errors += [
         f"{path}: {name} is listed in {INDEX}, but is not there"
         for name, path in index.items()
         if name not in entries and path not in unreadable and not _is_tied_head(manifest, name)
@@ -190,26 +190,28 @@ def _pair(manifest: Manifest, whole: bool) -> None:
             if group.setdefault(plain, entry) is not entry:
                 raise ValueError(f"is extra: {group[plain].name} is there too")
         except ValueError as error:
-            manifest.faults.append(f"{entry} {error}")
+            manifest.errors.append(f"{entry} {error}")
     for name, weight in weights.items():
         if name in scales:
             matrix = Matrix(name, weight, scales.pop(name))
-            if fault := _misfit(matrix, manifest.dialect):
-                manifest.faults.append(f"{matrix.scales} {fault}")
+            if failure := _misfit(matrix, manifest.dialect):
+                manifest.errors.append(f"{matrix.scales} {failure}")
             else:
                 manifest.matrices.append(matrix)
         elif whole:
-            manifest.faults.append(f"{weight} is FP8, but its scales are missing")
+            manifest.errors.append(f"{weight} is FP8, but its scales are missing")
     if whole:
-        manifest.faults += [f"{e} is extra: {name} is no FP8 weight" for name, e in scales.items()]
+        manifest.errors += [f"{e} is extra: {name} is no FP8 weight" for name, e in scales.items()]
 
 
 def _misfit(matrix: Matrix, dialect: Dialect | None) -> str | None:
     assert matrix.scales is not None
     try:
-        if matrix.packing != MXFP8:
+        if matrix.weight_format != MXFP8:
             return (
-                None if dialect is None or dialect.four_bit else _UNDECLARED.format(matrix.packing)
+                None
+                if dialect is None or dialect.four_bit
+                else _UNDECLARED.format(matrix.weight_format)
             )
         layout = storage.scale_layout(matrix.shape, matrix.scales.dtype, matrix.scales.shape)
     except ValueError as error:
@@ -248,12 +250,14 @@ def transposed_stacks(matrices: Iterable[Matrix]) -> set[str]:
 
 def split_layers(folder: Path, matrices: Iterable[Matrix]) -> list[str]:
     """A fault for each layer that SGLang serves as one, but that is quantized only in part."""
-    faults = []
+    errors = []
     for layer, parts in by_served_layer(matrices).items():
         try:
             all_or_none(layer, "quantized", {m.module: m.quantized for m in parts})
-            first = parts[0].packing
-            all_or_none(layer, str(first), {m.module: m.packing[:2] == first[:2] for m in parts})
+            first = parts[0].weight_format
+            all_or_none(
+                layer, str(first), {m.module: m.weight_format[:2] == first[:2] for m in parts}
+            )
         except ValueError as error:
-            faults.append(f"{folder}: {error}")
-    return faults
+            errors.append(f"{folder}: {error}")
+    return errors

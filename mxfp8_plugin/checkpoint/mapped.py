@@ -69,7 +69,7 @@ class MappedCheckpoint:
             manifest.config = files.read_json(config_file)
         manifest.dialect = declared_dialect(Fields(manifest.config, str(config_file)), folder)
         read_tensors(manifest, as_update=True)
-        manifest.raise_faults()
+        manifest.raise_errors()
         with ExitStack() as opened:
             paths = {entry.path for entry in manifest.entries.values()}
             self._files = {path: _MappedFile(path, opened) for path in sorted(paths)}

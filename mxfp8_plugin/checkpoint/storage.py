@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mxfp8_kernels.core.packed import MXFP4, Packing
+from mxfp8_kernels.core.packed import MXFP4, WeightFormat
 from mxfp8_kernels.formats import BLOCK, E4M3, E8M0_NAN, FLOAT_DTYPES, decode_scales
 from mxfp8_plugin.checkpoint.layer_names import experts_of, module_of
 
@@ -82,9 +82,9 @@ def element_shape(dtype: torch.dtype, shape: Sequence[int]) -> tuple[int, ...]:
     return (*shape[:-1], shape[-1] * dtype.itemsize * (2 if is_four_bit(dtype) else 1))
 
 
-def four_bit_packing(
+def four_bit_format(
     items: torch.dtype, weight: Sequence[int], dtype: torch.dtype, shape: Sequence[int]
-) -> Packing:
+) -> WeightFormat:
     """The format of a weight of that many elements, with such scales. Raises ValueError."""
     *rows, k = weight
     groups = shape[-1] if list(shape[:-1]) == rows else 0
@@ -100,7 +100,7 @@ def four_bit_packing(
             f"is {list(shape)} of {dtype}, but INT4 of {list(weight)} needs floats for each row, "
             f"in groups of a multiple of {BLOCK}"
         )
-    return Packing(items, dtype, k // groups)
+    return WeightFormat(items, dtype, k // groups)
 
 
 def scale_layout(weight: Sequence[int], dtype: torch.dtype, shape: Sequence[int]) -> Layout:

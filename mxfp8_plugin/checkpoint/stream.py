@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 
 from mxfp8_plugin.checkpoint.arrangement import Arrangement, Named, is_stack
-from mxfp8_plugin.checkpoint.encoded import Encoded, encode, moved
 from mxfp8_plugin.checkpoint.files import CheckpointError
 from mxfp8_plugin.checkpoint.layer_names import stack_is_transposed
 from mxfp8_plugin.checkpoint.model_facts import Stacks
+from mxfp8_plugin.checkpoint.quantized_tensor import QuantizedTensor, encode, moved
 from mxfp8_plugin.checkpoint.storage import is_redundant, quantized_name, scale_owner
 
 # SGLang marks the tensors whose memory its streaming reader is about to reuse.
@@ -137,25 +137,25 @@ class WeightStream:
 
     def unfinished(self) -> dict[str, str]:
         """By plain name, why each tensor that still waits cannot load."""
-        faults = {n: f"{w.label} came without its scales" for n, w in self._weights.items()}
-        faults |= {n: f"{s.label} came without an FP8 weight" for n, s in self._scales.items()}
+        errors = {n: f"{w.label} came without its scales" for n, w in self._weights.items()}
+        errors |= {n: f"{s.label} came without an FP8 weight" for n, s in self._scales.items()}
         for name in self._parts:
             others = [other for other in self.arrangement.partners(name) if other != name]
-            faults[name] = f"{name} came without {' and '.join(others)}, which it is joined with"
+            errors[name] = f"{name} came without {' and '.join(others)}, which it is joined with"
         for name in self._square_stacks:
-            faults[name] = (
+            errors[name] = (
                 f"{name} is square, and came without the other stack of its layer, whose shape "
                 "would show whether it is transposed"
             )
-        return faults
+        return errors
 
     def finish(self) -> None:
         """End a load. Raises CheckpointError if a tensor still waits."""
-        faults = self.unfinished()
+        errors = self.unfinished()
         self.discard_waiting()
         self.labels = {}
-        if faults:
-            raise CheckpointError(next(iter(faults.values())))
+        if errors:
+            raise CheckpointError(next(iter(errors.values())))
 
     def _paired(self, name: str, tensor: Tensor) -> Iterator[Named]:
         if is_redundant(name):
@@ -177,7 +177,7 @@ class WeightStream:
             return
         facts = self.arrangement.facts
         self._square_stacks.pop(name, None)
-        if facts.family.stacks is not Stacks.EITHER or isinstance(tensor, Encoded):
+        if facts.family.stacks is not Stacks.EITHER or isinstance(tensor, QuantizedTensor):
             transposed = facts.family.stacks is Stacks.TRANSPOSED
             yield from self.arrangement.unstacked(name, tensor, transposed)
             return

@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     sm = device.imagine(args.arch).sm
     find_headers()  # before anything slow
     parts: list[Callable[[torch.dtype], Path]] = [
-        partial(part.library_file, decodes=args.weight_only) for part in (cuda, cutlass)
+        partial(part.library_file, w8a16=args.weight_only) for part in (cuda, cutlass)
     ]
     if sm != 90:
         if args.weight_only:

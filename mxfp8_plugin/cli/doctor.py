@@ -52,12 +52,12 @@ def _why_inactive() -> str | None:
     return reason
 
 
-def _self_test(where: torch.device, plan: Plan, dtype: torch.dtype, faults: list[str]) -> str:
+def _self_test(where: torch.device, plan: Plan, dtype: torch.dtype, errors: list[str]) -> str:
     try:
         for kind in self_check.KINDS:
             self_check.check(where, plan, kind, dtype)
     except self_check.WrongResult as error:
-        faults.append(f"backend {plan.backend} is wrong in compute {plan.compute}: {error}")
+        errors.append(f"backend {plan.backend} is wrong in compute {plan.compute}: {error}")
         return f"wrong: {error}"
     except Exception as error:  # a compiler or driver may fail in any way, and the rest still count
         return f"cannot run: {' '.join(str(error).split())[:300] or type(error).__name__}"
@@ -82,31 +82,31 @@ def _choices(gpu: device.Device) -> list[dict[str, Any]]:
 def run(args: argparse.Namespace) -> dict[str, Any]:
     where = None if args.arch is not None else console.chosen_device(args.device)
     gpu = device.imagine(args.arch) if where is None else device.describe(where)
-    faults: list[str] = []
+    errors: list[str] = []
     try:
         default, choices = default_compute(gpu), _choices(gpu)
     except ValueError as error:
         default, choices = None, []
-        faults.append(str(error))
+        errors.append(str(error))
     if where is not None:
         working = [choice for choice in choices if choice["works"]]
         plans = [Plan(choice["compute"], choice["kernels"]) for choice in working]
         dtype, distinct = getattr(torch, args.dtype), list(dict.fromkeys(plans))
-        tests = {p: _self_test(where, p, dtype, faults) for p in console.steps("testing", distinct)}
+        tests = {p: _self_test(where, p, dtype, errors) for p in console.steps("testing", distinct)}
         for choice, plan in zip(working, plans, strict=True):
             choice |= {"self_test": tests[plan], "works": tests[plan] == _PASSED}
     if choices and not any(choice["works"] for choice in choices):
-        faults.append(f"no backend works on {gpu}")
+        errors.append(f"no backend works on {gpu}")
     print("asking SGLang about its plugins", file=sys.stderr)
     if inactive := _why_inactive():
-        faults.append(f"the plugin is not active: {inactive}")
+        errors.append(f"the plugin is not active: {inactive}")
     return {
         "versions": _versions(),
         "plugin_active": inactive is None,
         "device": str(gpu),
         "default_compute": default,
         "backends": choices,
-        "faults": faults,
+        "faults": errors,
     }
 
 

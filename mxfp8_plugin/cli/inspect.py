@@ -13,17 +13,17 @@ from torch import Tensor
 
 from mxfp8_kernels import quantize, reference
 from mxfp8_kernels.core.layouts import Rows
-from mxfp8_kernels.core.packed import MXFP8, decode_rows
+from mxfp8_kernels.core.packed import MXFP8, dequantize_rows
 from mxfp8_kernels.formats import FLOAT_DTYPES
 from mxfp8_kernels.ops import folding
 from mxfp8_plugin.checkpoint import files
 from mxfp8_plugin.checkpoint.completeness import check_whole
 from mxfp8_plugin.checkpoint.declaration import UNDECLARED
-from mxfp8_plugin.checkpoint.encoded import Encoded
 from mxfp8_plugin.checkpoint.files import CheckpointError
 from mxfp8_plugin.checkpoint.layer_names import expert_slices, in_any_layer, served_as
 from mxfp8_plugin.checkpoint.manifest import Manifest, Matrix, read_manifest, transposed_stacks
 from mxfp8_plugin.checkpoint.patterns import Patterns
+from mxfp8_plugin.checkpoint.quantized_tensor import QuantizedTensor
 from mxfp8_plugin.checkpoint.transfer import row_chunks
 from mxfp8_plugin.cli import console
 from mxfp8_plugin.policy.rules import Decision, Reason
@@ -66,7 +66,7 @@ class _Originals:
 
     def __init__(self, path: str) -> None:
         manifest = read_manifest(files.locate(path))
-        manifest.raise_faults()
+        manifest.raise_errors()
         self._folder = manifest.folder
         self._transposed = transposed_stacks(manifest.matrices)
         self._read = lru_cache(maxsize=2)(self._read_turned)
@@ -109,20 +109,20 @@ def _measure(matrix: Matrix, originals: _Originals | None, device: torch.device)
     found, stored = _Measures(), matrix.read()
     for name, at in _pieces(matrix):
         piece = stored[at]
-        assert isinstance(piece, Encoded)
+        assert isinstance(piece, QuantizedTensor)
         data, scales = piece.checked(device)
         original = originals.get(name, piece.shape).flatten(0, -2) if originals else None
-        errors, k = [], piece.shape[-1]
+        relative_errors, k = [], piece.shape[-1]
         for rows in row_chunks(len(data), k, device):
-            values = decode_rows(Rows(data[rows], scales[rows]))
-            if piece.packing == MXFP8:
+            values = dequantize_rows(Rows(data[rows], scales[rows]))
+            if piece.weight_format == MXFP8:
                 folded = reference.quantize_rows(values).dequantize()
                 found.folding.add(folded, values)
-                errors.append(reference.block_errors(values, folded))
+                relative_errors.append(reference.block_errors(values, folded))
             if original is not None:
                 found.against.add(values[:, :k], original[rows].to(device))
-        if errors:
-            found.folding_loss = max(found.folding_loss, folding.loss(torch.cat(errors)))
+        if relative_errors:
+            found.folding_loss = max(found.folding_loss, folding.loss(torch.cat(relative_errors)))
     if not math.isfinite(found.against.total):
         raise CheckpointError(f"the original of {matrix.name} holds NaN or Inf")
     return found
@@ -137,8 +137,8 @@ def _loss_of_floats(matrix: Matrix, transposed: bool, device: torch.device) -> f
             return None
         n, k = piece.shape
         chunks = (piece[rows].to(device) for rows in row_chunks(n, k, device))
-        errors = torch.cat([folding.row_errors(quantize(chunk)) for chunk in chunks])
-        loss = max(loss, folding.loss(errors))
+        relative_errors = torch.cat([folding.row_errors(quantize(chunk)) for chunk in chunks])
+        loss = max(loss, folding.loss(relative_errors))
     return loss
 
 
@@ -166,7 +166,7 @@ def _decide(manifest: Manifest) -> dict[Matrix, Decision]:
     try:
         decisions = decide_layers(manifest, Patterns())
     except ValueError as error:  # the config takes only part of a layer
-        manifest.faults.append(f"{manifest.folder}: {error}")
+        manifest.errors.append(f"{manifest.folder}: {error}")
         decisions = decide_layers(replace(manifest, dialect=None), Patterns())
     in_order = sorted(manifest.matrices, key=lambda matrix: matrix.name)
     return {matrix: decisions[served_as(matrix.module)] for matrix in in_order}
@@ -180,7 +180,7 @@ def _describe(manifest: Manifest, matrix: Matrix, decision: Decision) -> dict[st
         "quantized": matrix.quantized,
     }
     if matrix.quantized:
-        return layer | {"format": str(matrix.packing)}
+        return layer | {"format": str(matrix.weight_format)}
     return layer | {"reason": str(_why_not(manifest, matrix, decision.reason))}
 
 
@@ -194,7 +194,7 @@ def _notes(
         name, listed = matrix.module, dialect is not None and not dialect.quantizes(matrix.module)
         if matrix.quantized and not decision.quantized:
             yield f"{name} is stored quantized, but is served in 16 bits ({decision.reason})"
-        elif matrix.quantized and matrix.packing == MXFP8 and listed:
+        elif matrix.quantized and matrix.weight_format == MXFP8 and listed:
             yield f"{name} is stored as MXFP8, though the config leaves it out"
         if (loss := layers[matrix].get("folding_loss", 0.0)) > folding.MAX_LOSS:
             yield f"{name} is served in exact compute, never folded: {folding.describe(loss)}"
@@ -205,10 +205,10 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     manifest = read_manifest(files.locate(args.path))
     originals = _Originals(args.against) if args.against else None
     notes, decisions = check_whole(manifest), _decide(manifest)
-    dialect, faults = manifest.dialect, manifest.faults
+    dialect, errors = manifest.dialect, manifest.errors
     layers = {matrix: _describe(manifest, matrix, decisions[matrix]) for matrix in decisions}
     quantized = [matrix for matrix in layers if matrix.quantized]
-    if originals and not quantized and not faults:
+    if originals and not quantized and not errors:
         raise ValueError(f"{args.path} has no quantized layer to compare --against another")
     transposed, unread = transposed_stacks(manifest.matrices), dict(manifest.entries)
     total_bytes, folding_error = sum(entry.nbytes for entry in unread.values()), _Error()
@@ -218,7 +218,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
                 try:
                     found = _measure(matrix, originals, device)
                 except CheckpointError as error:
-                    faults.append(str(error))
+                    errors.append(str(error))
                 else:
                     folding_error.merge(found.folding)
                     layer |= {
@@ -228,7 +228,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
                     layer |= {"error": found.against.overall} if originals else {}
                 del unread[matrix.scales.name]
             else:
-                would_be = decisions[matrix].quantized and not faults
+                would_be = decisions[matrix].quantized and not errors
                 loss = (
                     _loss_of_floats(matrix, matrix.name in transposed, device) if would_be else None
                 )
@@ -239,7 +239,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
             bar.update(matrix.nbytes)
         for entry in unread.values():
             if _non_finite(entry):
-                faults.append(f"{entry} holds NaN or Inf")
+                errors.append(f"{entry} holds NaN or Inf")
             bar.update(entry.nbytes)
     manifest.check_unchanged()
     return {
@@ -253,7 +253,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         "folding_loss": max((row.get("folding_loss", 0.0) for row in layers.values()), default=0.0),
         "layers": sorted(layers.values(), key=lambda row: -row.get("error", -1.0)),
         "notes": [*notes, *_notes(manifest, decisions, layers)],
-        "faults": faults,
+        "faults": errors,
     }
 
 
@@ -292,9 +292,11 @@ def _render_layers(layers: list[dict[str, Any]]) -> str:
 
 def render(report: dict[str, Any]) -> str:
     sections = [_render_totals(report), _render_layers(report["layers"])]
-    errors = [(row["name"], f"{row['error']:.3e}") for row in report["layers"] if "error" in row]
-    if errors:
-        sections.append(console.table(("Layer, worst first", "Relative error"), errors))
+    relative_errors = [
+        (row["name"], f"{row['error']:.3e}") for row in report["layers"] if "error" in row
+    ]
+    if relative_errors:
+        sections.append(console.table(("Layer, worst first", "Relative error"), relative_errors))
     for kind in ("notes", "faults"):
         if report[kind]:
             lines = map(console.printable, report[kind])

@@ -93,7 +93,7 @@ def _read_source(source: str) -> tuple[Manifest, list[str]]:
     """The checkpoint, which is whole and unquantized, and notes on it."""
     manifest = read_manifest(files.locate(source, wanted=files.WITH_DOCUMENTS))
     notes = check_whole(manifest)
-    manifest.raise_faults()
+    manifest.raise_errors()
     if quantized_already := next((m for m in manifest.matrices if m.quantized), None):
         raise ValueError(f"{quantized_already.weight} is quantized already")
     return manifest, notes

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from itertools import takewhile
 
-from mxfp8_kernels.core.packed import MXFP8, Packing
+from mxfp8_kernels.core.packed import MXFP8, WeightFormat
 from mxfp8_plugin.checkpoint.layer_names import all_or_none, experts_of, module_of
 from mxfp8_plugin.checkpoint.manifest import Matrix
 from mxfp8_plugin.policy.rules import Decision, Layer, Policy
@@ -76,10 +76,14 @@ class Coverage:
         # A config's lists have the checkpoint's names, and the user's patterns have SGLang's.
         return self._policy.decide(layer._replace(stored_as=[matrix.module for matrix in stored]))
 
-    def packing(self, experts: str) -> Packing:
+    def weight_format(self, experts: str) -> WeightFormat:
         """How that layer of experts is stored, under groups that divide all of its own."""
-        stored = [matrix.packing for matrix in self._nearest(experts_of(experts) or experts)]
-        return stored[0].within(*(packing.group for packing in stored)) if stored else MXFP8
+        stored = [matrix.weight_format for matrix in self._nearest(experts_of(experts) or experts)]
+        return (
+            stored[0].within(*(weight_format.group for weight_format in stored))
+            if stored
+            else MXFP8
+        )
 
     def _find(self, layer: Layer) -> list[Matrix]:
         if experts := experts_of(layer.name):

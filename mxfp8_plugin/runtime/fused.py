@@ -12,7 +12,7 @@ from mxfp8_kernels.core.operands import Norm, Operand
 from mxfp8_kernels.host import warm_up
 
 
-class Quantized:
+class QuantizedActivation:
     """Activations [rows, K] for one certain layer. No tensor, so that any other reader fails."""
 
     __slots__ = ("dtype", "operand", "shape")
@@ -35,7 +35,7 @@ class QueriesAndRest:
         return self._queries, *self._rest.split_with_sizes(sizes[1:], 1)
 
 
-class Chain:
+class FusedLinear:
     """A linear layer on folded weights."""
 
     def __init__(self, storage: Callable[[], PackedTensor]) -> None:
@@ -43,9 +43,9 @@ class Chain:
         self.gated = False  # whether it returns silu(gate) * up, quantized for the next layer
         self.queries = 0  # if not 0, how many of its columns are returned apart from the rest
 
-    def __call__(self, x: Tensor | Quantized, bias: Tensor | None) -> Any:
+    def __call__(self, x: Tensor | QuantizedActivation, bias: Tensor | None) -> Any:
         weight, backend = self._storage(), IN_LAYER[self.backend]
-        if isinstance(x, Quantized):
+        if isinstance(x, QuantizedActivation):
             operand = x.operand
         elif is_plain(x, weight.shape[1]):
             operand = backend.operand(x, "folded")
@@ -53,12 +53,12 @@ class Chain:
             return linear(x, weight, bias)
         dtype = x.dtype
         if self.gated:
-            return Quantized(backend.gated_product(operand, weight, bias, dtype), dtype)
+            return QuantizedActivation(backend.gemm_swiglu(operand, weight, bias, dtype), dtype)
         if self.queries:
             return QueriesAndRest(
-                *backend.product_in_two(operand, weight, bias, dtype, self.queries)
+                *backend.gemm_split_output(operand, weight, bias, dtype, self.queries)
             )
-        return backend.product(operand, weight, bias, dtype)
+        return backend.gemm(operand, weight, bias, dtype)
 
 
 def is_plain(x: Tensor, width: int) -> bool:
@@ -66,7 +66,7 @@ def is_plain(x: Tensor, width: int) -> bool:
     return len(shape) == 2 and shape[0] > 0 and shape[1] == width and x.is_contiguous()
 
 
-class Handover:
+class PrequantizedInput:
     """Carries a norm's quantized output to the experts, past a router that wants the plain one."""
 
     def __init__(self) -> None:
@@ -86,12 +86,16 @@ class FusedNorm:
     """Stands in for an RMSNorm's `forward`, which still gets the calls that are not plain."""
 
     def __init__(
-        self, norm: nn.Module, epsilon: float, backend: str, handover: Handover | None = None
+        self,
+        norm: nn.Module,
+        epsilon: float,
+        backend: str,
+        prequantized: PrequantizedInput | None = None,
     ) -> None:
         self._unfused, self._epsilon = norm.forward, epsilon
         self._parameters: Any = norm._parameters
-        self._backend, self._handover = IN_LAYER[backend], handover
-        self.hands_over = handover is not None
+        self._backend, self._prequantized = IN_LAYER[backend], prequantized
+        self.feeds_experts = prequantized is not None
 
     def __call__(
         self, x: Tensor, residual: Tensor | None = None, addition: Any = None, **others: Any
@@ -104,12 +108,12 @@ class FusedNorm:
         if not plain or not is_plain(x, weight.shape[0]):
             extra = () if addition is None else (addition,)
             return self._unfused(x, residual, *extra, **others)
-        out: Any = None if self._handover is None else torch.empty_like(x)
+        out: Any = None if self._prequantized is None else torch.empty_like(x)
         operand = self._backend.normalized(x, Norm(weight, self._epsilon, residual, out))
-        if self._handover is None:
-            out = Quantized(operand, x.dtype)
+        if self._prequantized is None:
+            out = QuantizedActivation(operand, x.dtype)
         else:
-            self._handover.put(out, operand)
+            self._prequantized.put(out, operand)
         return out if residual is None else (out, residual)
 
     def warm_up(self) -> None:
@@ -122,4 +126,4 @@ class FusedNorm:
 
 def skip_if_quantized(activation: Callable[[Tensor], Tensor], x: Any) -> Any:
     """Stands in for an activation's `forward` after a gated chain, which has applied it."""
-    return x if isinstance(x, Quantized) else activation(x)
+    return x if isinstance(x, QuantizedActivation) else activation(x)

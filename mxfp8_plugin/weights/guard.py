@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 
-class Sealed(Tensor):
+class GuardedWeight(Tensor):
     """Tells its shape, type and device, and has views. Anything else raises ValueError."""
 
     label: str
@@ -23,7 +23,7 @@ class Sealed(Tensor):
     _is_param = True  # so that `get_parameter` returns it
     __torch_function__: Any = torch._C._disabled_torch_function_impl
 
-    def __new__(cls, outline: Tensor, device: torch.device, label: str) -> "Sealed":
+    def __new__(cls, outline: Tensor, device: torch.device, label: str) -> "GuardedWeight":
         self = Tensor._make_wrapper_subclass(
             cls, outline.shape, outline.stride(), dtype=outline.dtype, device=device
         )
@@ -31,7 +31,7 @@ class Sealed(Tensor):
         return self
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"Sealed({self.label}, {list(self.shape)})"
+        return f"GuardedWeight({self.label}, {list(self.shape)})"
 
     def _refuse_reading(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise ValueError(reads_directly(self.label))
@@ -43,13 +43,15 @@ class Sealed(Tensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        sealed = next(leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Sealed))
-        if sealed is args[0] and func._schema.is_mutable:
-            raise ValueError(written_directly(sealed.label))
-        if sealed is not args[0] or not func.is_view:
-            sealed._refuse_reading()
-        views = func(sealed._outline, *args[1:], **(kwargs or {}))
-        return tree_map_only(Tensor, lambda view: cls(view, sealed.device, sealed.label), views)
+        guarded = next(
+            leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, GuardedWeight)
+        )
+        if guarded is args[0] and func._schema.is_mutable:
+            raise ValueError(written_directly(guarded.label))
+        if guarded is not args[0] or not func.is_view:
+            guarded._refuse_reading()
+        views = func(guarded._outline, *args[1:], **(kwargs or {}))
+        return tree_map_only(Tensor, lambda view: cls(view, guarded.device, guarded.label), views)
 
 
 def reads_directly(weight: str) -> str:
@@ -66,32 +68,32 @@ def written_directly(weight: str) -> str:
     )
 
 
-def seal(layer: nn.Module, layer_name: str) -> None:
+def guard_weights(layer: nn.Module, layer_name: str) -> None:
     for name, parameter in layer.named_parameters(recurse=False):
         if "mxfp8_packed" in vars(parameter):
             outline = torch.empty_like(parameter, device="meta")
-            sealed = Sealed(outline, parameter.device, f"{layer_name}.{name}")
-            vars(sealed).update(vars(parameter))  # a model may load through this attribute
-            vars(layer)[name] = sealed
+            guarded = GuardedWeight(outline, parameter.device, f"{layer_name}.{name}")
+            vars(guarded).update(vars(parameter))  # a model may load through this attribute
+            vars(layer)[name] = guarded
 
 
-def seals_of(layer: nn.Module) -> dict[str, Sealed]:
-    return {name: value for name, value in vars(layer).items() if isinstance(value, Sealed)}
+def guards_of(layer: nn.Module) -> dict[str, GuardedWeight]:
+    return {name: value for name, value in vars(layer).items() if isinstance(value, GuardedWeight)}
 
 
-def unseal(layer: nn.Module) -> None:
-    for name in seals_of(layer):
+def unguard(layer: nn.Module) -> None:
+    for name in guards_of(layer):
         del vars(layer)[name]
 
 
 @contextmanager
-def unsealed(layer: nn.Module) -> Iterator[None]:
-    seals = seals_of(layer)
-    unseal(layer)
+def unguarded(layer: nn.Module) -> Iterator[None]:
+    guards = guards_of(layer)
+    unguard(layer)
     try:
         yield
     finally:
-        vars(layer).update(seals)
+        vars(layer).update(guards)
 
 
 def check_unshared(model: nn.Module) -> None:

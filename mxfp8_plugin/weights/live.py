@@ -10,11 +10,18 @@ from torch import Tensor
 
 from mxfp8_kernels import MXTensor, PackedTensor, quantize
 from mxfp8_kernels.core.layouts import Rows
-from mxfp8_kernels.core.packed import MXFP8, Packing, decode_rows, layout_for, read_rows, write_rows
+from mxfp8_kernels.core.packed import (
+    MXFP8,
+    WeightFormat,
+    dequantize_rows,
+    layout_for,
+    read_rows,
+    write_rows,
+)
 from mxfp8_kernels.formats import BLOCK, E4M3, E4M3_MAX, FLOAT_DTYPES, decode_scales
 from mxfp8_kernels.ops import folding
 from mxfp8_kernels.ops.packing import encode_rows
-from mxfp8_plugin.checkpoint.encoded import Encoded
+from mxfp8_plugin.checkpoint.quantized_tensor import QuantizedTensor
 from mxfp8_plugin.checkpoint.transfer import row_chunks, upload, upload_block_starts
 
 # From here on a value rounds up to 2^128, which no float32 holds.
@@ -37,7 +44,7 @@ def check_quantizable(name: str, weight: Tensor) -> float:
 
     Returns a bound on the magnitude of its values.
     """
-    if isinstance(weight, Encoded):
+    if isinstance(weight, QuantizedTensor):
         scales = weight.checked(weight.device).scales
         largest = scales.max() if scales.numel() else scales.new_zeros(())
         return E4M3_MAX * float(decode_scales(largest) if scales.dtype == torch.uint8 else largest)
@@ -77,9 +84,12 @@ class LiveWeight:
     """
 
     def __init__(
-        self, storage: Callable[[], PackedTensor], packing: Packing, unfold: Callable[[str], None]
+        self,
+        storage: Callable[[], PackedTensor],
+        weight_format: WeightFormat,
+        unfold: Callable[[str], None],
     ) -> None:
-        self.storage, self.packing, self._unfold = storage, packing, unfold
+        self.storage, self.weight_format, self._unfold = storage, weight_format, unfold
         self._loaded: dict[range, str] = {}  # each tensor's rows, and its name
         self._awaits_folding = storage().compute == "folded"
         self._block_scales: Tensor | None = None
@@ -111,14 +121,14 @@ class LiveWeight:
         """Whether `receive` would change no value."""
         source = self._source(name, weight)
         return all(
-            torch.equal(self._values(place), decode_rows(self._encoded(source(part))))
+            torch.equal(self._values(place), dequantize_rows(self._encoded(source(part))))
             for part, place in self._chunks(rows)
         )
 
     def export(self) -> MXTensor:
         """The values as plain MXFP8 on the host, from which `receive` makes the same again."""
-        if self.packing != MXFP8:
-            raise ValueError(f"{self.packing} experts cannot be saved as sharded state")
+        if self.weight_format != MXFP8:
+            raise ValueError(f"{self.weight_format} experts cannot be saved as sharded state")
         *leading, k = self.storage().shape
         data = torch.empty((*leading, k), dtype=E4M3, device="cpu")
         scales = torch.empty((*leading, k // BLOCK), dtype=torch.uint8, device="cpu")
@@ -135,11 +145,13 @@ class LiveWeight:
 
         def random_rows(part: slice) -> Rows:
             count = part.stop - part.start
-            if self.packing == MXFP8:
+            if self.weight_format == MXFP8:
                 values = torch.empty((count, k), dtype=torch.bfloat16, device=data.device)
                 return _quantized(values.uniform_(-1e-3, 1e-3, generator=generator))
             codes = torch.empty((count, k // 2), dtype=torch.uint8, device=data.device)
-            scales = codes.new_empty((count, live.scales.shape[-1]), dtype=self.packing.scales)
+            scales = codes.new_empty(
+                (count, live.scales.shape[-1]), dtype=self.weight_format.scales
+            )
             scales.fill_(127 - 13 if scales.dtype == torch.uint8 else 2.0**-13)
             return Rows(codes.random_(generator=generator).view(data.dtype), scales)
 
@@ -156,33 +168,37 @@ class LiveWeight:
 
     def _check_format(self, name: str, weight: Tensor) -> None:
         """Only MXFP8 can be made here from floats, and nothing from another format."""
-        packing = self.packing
-        if not isinstance(weight, Encoded):
-            if packing != MXFP8:
-                raise ValueError(f"{name} is {weight.dtype}, but is served as {packing}: send that")
-        elif weight.packing.items != packing.items:
-            raise ValueError(f"{name} is {weight.packing}, but is served as {packing}")
-        elif packing.scales != torch.uint8:
-            kept = self._kept_scales(weight.scales).repeat_interleave(packing.group // BLOCK, -1)
+        weight_format = self.weight_format
+        if not isinstance(weight, QuantizedTensor):
+            if weight_format != MXFP8:
+                raise ValueError(
+                    f"{name} is {weight.dtype}, but is served as {weight_format}: send that"
+                )
+        elif weight.weight_format.items != weight_format.items:
+            raise ValueError(f"{name} is {weight.weight_format}, but is served as {weight_format}")
+        elif weight_format.scales != torch.uint8:
+            kept = self._kept_scales(weight.scales).repeat_interleave(
+                weight_format.group // BLOCK, -1
+            )
             if not torch.equal(kept.float().nan_to_num(), weight.scales.float().nan_to_num()):
                 raise ValueError(
-                    f"{name} has finer scales than its layer, whose are {packing.scales} "
-                    f"for each {packing.group} columns"
+                    f"{name} has finer scales than its layer, whose are {weight_format.scales} "
+                    f"for each {weight_format.group} columns"
                 )
 
     def _kept_scales(self, scales: Tensor) -> Tensor:
-        return scales[:, :: self.packing.group // BLOCK].to(self.packing.scales)
+        return scales[:, :: self.weight_format.group // BLOCK].to(self.weight_format.scales)
 
     def _safe_magnitude(self, weight: Tensor) -> Tensor | float:
         """Measuring the loss itself would mean sending a checkpoint to the device twice."""
         device = self.storage().data.device
-        values = weight.elements if isinstance(weight, Encoded) else weight
+        values = weight.elements if isinstance(weight, QuantizedTensor) else weight
         is_readable = values.is_cpu and values.dtype in (E4M3, *FLOAT_DTYPES)
         if not is_readable or values.shape[-1] % BLOCK:
             return 0.0
         sample = upload_block_starts(values, device).float()
         norms = torch.linalg.vector_norm(sample, dim=-1)
-        if isinstance(weight, Encoded):
+        if isinstance(weight, QuantizedTensor):
             norms *= decode_scales(upload(weight.scales, device))
         return folding.safe_magnitude(norms)
 
@@ -191,18 +207,18 @@ class LiveWeight:
         device = self.storage().data.device
         if checked and weight.is_cpu and device.type == "cuda":
             torch.cuda.current_stream(device).synchronize()  # or staged copies could pile up
-        if not isinstance(weight, Encoded):
+        if not isinstance(weight, QuantizedTensor):
             floats = upload(weight.detach(), device)
             if not checked:
                 check_quantizable(name, floats)
             return lambda part: _quantized(floats[part])
         data, scales = weight.rows(device) if checked else weight.checked(device)
-        if self.packing == MXFP8:
+        if self.weight_format == MXFP8:
             return lambda part: Rows(data[part], scales[part])
         return lambda part: Rows(data[part], self._kept_scales(scales[part]))
 
     def _encoded(self, rows: Rows) -> Rows:
-        return encode_rows(MXTensor(*rows), self.storage()) if self.packing == MXFP8 else rows
+        return encode_rows(MXTensor(*rows), self.storage()) if self.weight_format == MXFP8 else rows
 
     def _folding_errors(self, count: int, source: _Source) -> Tensor:
         layout, parts = layout_for(self.storage()), self._chunks(range(count))
@@ -255,7 +271,7 @@ class LiveWeight:
             yield part, slice(rows.start + part.start, rows.start + part.stop)
 
     def _values(self, place: slice) -> Tensor:
-        return decode_rows(read_rows(self.storage(), place))
+        return dequantize_rows(read_rows(self.storage(), place))
 
     def _write(self, name: str, rows: range, source: _Source) -> None:
         for part, place in self._chunks(rows):

@@ -150,8 +150,8 @@ def test_inspect_puts_the_worst_layer_first(mxfp8, model, source, tmp_path):
     assert report["quantized_bytes"] / report["quantized_bytes_in_bf16"] == 33 / 64
 
     edit_tensors(source, lambda tensors: tensors.pop(f"{Q_PROJ}.weight"))
-    (fault,) = mxfp8("inspect", tmp_path / "out", "--against", source, status=1)["faults"]
-    assert f"has no {Q_PROJ}.weight" in fault
+    (failure,) = mxfp8("inspect", tmp_path / "out", "--against", source, status=1)["faults"]
+    assert f"has no {Q_PROJ}.weight" in failure
 
 
 def test_inspect_reports_what_folding_would_lose_and_prints_names_as_text(mxfp8, tmp_path, capsys):

@@ -14,10 +14,10 @@ from mxfp8_kernels import quantize
 from mxfp8_plugin.checkpoint import layer_names, patterns
 from mxfp8_plugin.checkpoint.dialects import read_dialect
 from mxfp8_plugin.checkpoint.dialects.base import Fields
-from mxfp8_plugin.checkpoint.encoded import Encoded, encode
 from mxfp8_plugin.checkpoint.files import CheckpointError, Entry
 from mxfp8_plugin.checkpoint.manifest import Matrix, read_manifest
 from mxfp8_plugin.checkpoint.patterns import Patterns
+from mxfp8_plugin.checkpoint.quantized_tensor import QuantizedTensor, encode
 from mxfp8_plugin.cli.main import main
 from mxfp8_plugin.policy.coverage import Coverage
 from mxfp8_plugin.policy.rules import Decision, Layer, Policy, Reason
@@ -30,7 +30,7 @@ DOWN = "model.layers.0.mlp.down_proj"
 
 def decoded(folder):
     manifest = read_manifest(folder)
-    manifest.raise_faults()
+    manifest.raise_errors()
     return {m.name: m.read().float() for m in manifest.matrices if m.quantized}
 
 
@@ -90,7 +90,7 @@ def test_swizzled_scales_of_several_tiles():
 def test_a_models_loader_sees_the_decoded_values(operation, stays_encoded):
     q = quantize(weights(3, 8, 96))
     result = operation(encode(q.data, "w", q.scales, "s"))
-    assert isinstance(result, Encoded) == stays_encoded
+    assert isinstance(result, QuantizedTensor) == stays_encoded
     assert torch.equal(result.float(), operation(q.dequantize(torch.bfloat16)).float())
 
 
@@ -263,7 +263,7 @@ def stored(tmp_path):
     return tmp_path / "stored"
 
 
-def faults(folder, capsys):
+def errors(folder, capsys):
     status = main(["inspect", str(folder), "--json", "--device", "cpu"])
     report = json.loads(capsys.readouterr().out)
     found = report.get("faults") or ([report["error"]] if "error" in report else [])
@@ -296,7 +296,7 @@ SCALE = f"{DOWN}.weight_scale_inv"
 )
 def test_each_fault_names_its_file_and_tensor(stored, capsys, damage, message):
     edit_tensors(stored, damage)
-    first = faults(stored, capsys)[0]
+    first = errors(stored, capsys)[0]
     assert first.startswith(f"{stored}/model.safetensors: ")
     assert message in first
 
@@ -307,7 +307,7 @@ def test_faults_of_files_are_all_listed(stored, capsys):
     (stored / "model-1.safetensors").unlink()
     weights_file = stored / "model-2.safetensors"
     weights_file.write_bytes(weights_file.read_bytes()[:-1])
-    config, missing, short = faults(stored, capsys)
+    config, missing, short = errors(stored, capsys)
     assert "config.json is not valid JSON" in config
     assert "model-1.safetensors is missing" in missing
     assert "model-2.safetensors is truncated" in short
@@ -316,7 +316,7 @@ def test_faults_of_files_are_all_listed(stored, capsys):
 def test_an_index_cannot_lead_out_of_the_folder(stored, capsys):
     index = {"weight_map": {"a": "../stored/model.safetensors"}}
     (stored / "model.safetensors.index.json").write_text(json.dumps(index))
-    assert "outside the folder" in faults(stored, capsys)[0]
+    assert "outside the folder" in errors(stored, capsys)[0]
 
 
 def test_mxfp8_tensors_that_the_config_does_not_declare(stored, capsys):
@@ -327,7 +327,7 @@ def test_mxfp8_tensors_that_the_config_does_not_declare(stored, capsys):
 
 def test_pickles_are_not_opened(stored, capsys):
     (stored / "model.safetensors").rename(stored / "pytorch_model.bin")
-    assert "pickled weights are not read" in faults(stored, capsys)[0]
+    assert "pickled weights are not read" in errors(stored, capsys)[0]
 
 
 JUNK = [
@@ -421,7 +421,7 @@ def test_mutated_headers_give_the_right_values_or_a_fault(tmp_path, capsys, name
         (folder / "model.safetensors").write_bytes(
             len(text).to_bytes(8, "little") + text + content[8 + size :]
         )
-        if faults(folder, capsys):
+        if errors(folder, capsys):
             refused += 1
         else:
             got = decoded(folder)

@@ -102,7 +102,7 @@ def test_the_weight_only_gemms_multiply_from_registers_in_pairs(capsys, dtype, s
         r"gemm_kernelILi(\d)ELi(\d+)EL[bi](\d+)E(.*?)\.{10}", dense + grouped, re.S
     )
     built = {tuple(map(int, kernel[:3])) for kernel in kernels}
-    assert built == {*kernels_for(decodes=True), *hopper_grouped.DECODING_KERNELS}
+    assert built == {*kernels_for(w8a16=True), *hopper_grouped.W8A16_KERNELS}
     for *_, code in kernels:
         products = re.findall(rf"HGMMA\.64x\d+x16\.F32{suffix}R\d+, R\d+, gdesc", code)
         assert len(products) == code.count("HGMMA") >= 2 * len(re.findall("HGMMA.*gsb0", code))

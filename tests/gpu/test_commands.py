@@ -40,7 +40,7 @@ def test_tuned_tables_add_up_and_are_used(tmp_path, capsys, monkeypatch):
     options = "--shape", "2048x1024", "--out", tmp_path, "--rows", 40, "--kernels", "weight-only"
     (case,) = run(capsys, "tune", *options)["cases"]
     selection.use_tables(tmp_path)
-    assert list(selection.choose_for_hopper_decoding(GPU, 40, 2048, 1024)) == case["tile"]
+    assert list(selection.choose_for_hopper_w8a16(GPU, 40, 2048, 1024)) == case["tile"]
 
     monkeypatch.setattr("mxfp8_evals.tune.tile_search.ROWS", {"grouped": (2,)})
     monkeypatch.setattr(

@@ -17,7 +17,7 @@ from mxfp8_kernels.tiles.hopper_grouped import GroupedTile
 from support.numerics import (
     activations,
     decode,
-    grouped_product,
+    grouped_matmul,
     is_swiglu_of,
     operand,
     randn,
@@ -36,7 +36,7 @@ pytestmark = [
 BUILDS = {
     ("folded", "cutlass"): (hopper_grouped.KERNELS, [(256, 256), (592, 800), (64, 9728)]),
     ("weight-only", "cuda-a16"): (
-        hopper_grouped.DECODING_KERNELS,
+        hopper_grouped.W8A16_KERNELS,
         [(32, 64), (592, 832), (64, 9728)],
     ),
 }
@@ -62,8 +62,8 @@ def test_every_kernel_at_every_width(plan, kernel, n, k, dtype):
         quantize(weights(len(counts), n, k, device=DEVICE)),
     )
     x, bias = activations(len(ids), k, dtype, device=DEVICE), randn(len(counts), n, device=DEVICE)
-    product = grouped_product(operand(x, plan[0])[routing.tokens], decode(q), counts.tolist())
-    want = product + bias.repeat_interleave(counts, 0)
+    gemm = grouped_matmul(operand(x, plan[0])[routing.tokens], decode(q), counts.tolist())
+    want = gemm + bias.repeat_interleave(counts, 0)
 
     def run(capacity, gated):
         projection = Projection(pack(q, *plan), bias, "first", gated)

@@ -56,7 +56,7 @@ def test_every_form_on_ragged_shapes(kernel, dtype):
             assert worst_row_error(y, want) <= tolerance(k), tile
             parts = dense_gemm_in_two(quantize_rows(x), packed, bias, dtype, tile, n // 80 * 64)
             assert torch.equal(torch.cat(parts, 1), y), tile
-            if not tile.flipped:
+            if not tile.swap_ab:
                 y = dense_gemm(quantize_rows(x), packed, bias, dtype, tile, gated=True)
                 assert worst_row_error(y, gated) <= tolerance(k), tile
 

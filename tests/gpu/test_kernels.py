@@ -19,7 +19,7 @@ from support.numerics import (
     activations,
     as_bytes,
     decode,
-    grouped_product,
+    grouped_matmul,
     operand,
     routes,
     tolerance,
@@ -126,7 +126,7 @@ def test_every_shipped_grouped_tile(backend, shape, row_counts):
         counts = [rows, 0, 3 * rows, 1]
         x = activations(sum(counts), k, torch.bfloat16, device=DEVICE)
         y = grouped_gemm(x, packed, torch.tensor(counts, device=DEVICE))
-        want = grouped_product(operand(x, "folded"), exact, counts)
+        want = grouped_matmul(operand(x, "folded"), exact, counts)
         assert worst_row_error(y, want) <= tolerance(k)
 
 

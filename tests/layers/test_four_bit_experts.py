@@ -9,9 +9,9 @@ from sglang.srt.layers.moe.fused_moe_triton import FusedMoE
 from transformers import AutoModelForCausalLM
 
 from mxfp8_kernels.core import device
-from mxfp8_kernels.core.packed import MXFP4, Packing
-from mxfp8_plugin.checkpoint.encoded import encode
+from mxfp8_kernels.core.packed import MXFP4, WeightFormat
 from mxfp8_plugin.checkpoint.manifest import read_manifest
+from mxfp8_plugin.checkpoint.quantized_tensor import encode
 from mxfp8_plugin.cli.main import main
 from mxfp8_plugin.integration.updates.transaction import Refused
 from support import zoo
@@ -57,8 +57,8 @@ def test_folded_dense_layers_hand_the_experts_plain_activations(tmp_path, monkey
     monkeypatch.setenv("MXFP8_COMPUTE", "folded")
     with running(path, dtype="float32") as runner:
         layer = runner.model.model.layers[0]
-        assert layer.self_attn.qkv_proj.quant_method.chain is not None
-        assert layer.mlp.experts.quant_method.handover is None
+        assert layer.self_attn.qkv_proj.quant_method.fused is not None
+        assert layer.mlp.experts.quant_method.prequantized is None
         got = served_logprobs(runner)
     assert typical_distance(got, want) < typical_distance(
         reference_logprobs(zoo.build("qwen3_moe")), want
@@ -108,12 +108,16 @@ def test_an_update_in_another_format_is_refused_and_changes_nothing(tmp_path):
 
 @pytest.mark.parametrize("rank", [0, 1])
 @pytest.mark.parametrize("ep_size", [1, 2])
-@pytest.mark.parametrize("packing", [MXFP4, Packing(torch.int32, torch.float16, 128)], ids=str)
-def test_each_rank_keeps_its_share_even_of_a_group(model, monkeypatch, rank, ep_size, packing):
-    form = str(packing).lower(), packing.scales, packing.group
+@pytest.mark.parametrize(
+    "weight_format", [MXFP4, WeightFormat(torch.int32, torch.float16, 128)], ids=str
+)
+def test_each_rank_keeps_its_share_even_of_a_group(
+    model, monkeypatch, rank, ep_size, weight_format
+):
+    form = str(weight_format).lower(), weight_format.scales, weight_format.group
     stacks = {shard: random_weights(*form, 4, 128, 128, seed=i) for i, shard in enumerate("132")}
     with on_rank(model, rank, tp_size=2, ep_size=ep_size) as config:
-        monkeypatch.setattr(config.coverage, "packing", lambda _: packing)
+        monkeypatch.setattr(config.coverage, "weight_format", lambda _: weight_format)
         layer = FusedMoE(4, 128, 128, 0, 2, quant_config=config, prefix="mlp.experts")
         for shard, (data, scales, _) in stacks.items():
             key = "w2_weight" if shard == "2" else "w13_weight"
@@ -166,14 +170,14 @@ def test_faults_in_the_headers(tmp_path):
         ({".weight_packed": int4[0], ".weight_scale": int4[1]}, "down_proj is INT4 but"),
     ]:
         save_file({**good, **{DOWN + key: tensor for key, tensor in changes.items()}}, file)
-        assert message in read_manifest(path).faults[0]
+        assert message in read_manifest(path).errors[0]
     save_file(good, file)
     config = json.loads((path / "config.json").read_text())
     del config["quantization_config"]["config_groups"]["routed"]
     (path / "config.json").write_text(json.dumps(config))
-    assert "the config does not declare that" in read_manifest(path).faults[0]
+    assert "the config does not declare that" in read_manifest(path).errors[0]
 
 
 def test_four_bits_outside_the_routed_experts_are_refused(tmp_path):
     path, _ = made(tmp_path, "MXFP4", routed=r".*\.(experts\.\d+|o_proj)\.")
-    assert "o_proj.weight_packed is torch.uint8, which is another" in read_manifest(path).faults[0]
+    assert "o_proj.weight_packed is torch.uint8, which is another" in read_manifest(path).errors[0]

@@ -45,7 +45,7 @@ def add_shared(x, gate, shared, out):
 
 @pytest.fixture
 def calls(monkeypatch):
-    counts = SimpleNamespace(normalized=0, gated_product=0)
+    counts = SimpleNamespace(normalized=0, gemm_swiglu=0)
 
     def counted(name, original):
         def method(*args):
@@ -99,7 +99,7 @@ def distance(got, want):
 def test_fused_and_unfused_are_equally_near(tmp_path, calls, monkeypatch, kind):
     (path, want), (_, norms, gates) = checkpoint(tmp_path, kind), MODELS[kind]
     fused = distance(hidden_states(path), want)
-    assert (calls.normalized, calls.gated_product) == (2 * norms, 2 * gates)
+    assert (calls.normalized, calls.gemm_swiglu) == (2 * norms, 2 * gates)
     monkeypatch.setenv("MXFP8_FUSE", "0")
     unfused = distance(hidden_states(path), want)
     assert calls.normalized == 2 * norms
@@ -114,7 +114,7 @@ def test_only_quantized_neighbours_are_paired(tmp_path, calls, monkeypatch, igno
     monkeypatch.setenv("MXFP8_IGNORE", ignore)
     path, want = checkpoint(tmp_path, "qwen3")
     assert distance(hidden_states(path), want) < 0.15
-    assert (calls.normalized, calls.gated_product) == (norms, gates)
+    assert (calls.normalized, calls.gemm_swiglu) == (norms, gates)
 
 
 def test_a_feature_that_reads_between_the_layers_turns_fusion_off(tmp_path, calls, caplog):

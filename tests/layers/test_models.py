@@ -62,7 +62,7 @@ def scales_dropped(weight):
     weight.live.receive("as before", range(len(values)), values)
 
 
-def faults(model):
+def errors(model):
     """Every way to lose one scale, bias or option of a quantized layer."""
     for name, layer, method in quantized_layers(model):
         for weight in method.weights:
@@ -78,16 +78,16 @@ def faults(model):
                 yield name, option, mock.patch.object(method, "activation", without)
         if layer.moe_runner_config.routed_scaling_factor not in (None, 1):
             twice_or_never = not method.applies_routed_scaling
-            fault = mock.patch.object(method, "applies_routed_scaling", twice_or_never)
-            yield name, "routed scaling", fault
+            failure = mock.patch.object(method, "applies_routed_scaling", twice_or_never)
+            yield name, "routed scaling", failure
 
 
 def test_online_matches_and_would_not_with_anything_dropped(case, weight_only):
     with running(case.path, quantization="mxfp8", **case.flags) as runner:
         assert len(list(quantized_layers(runner.model))) == zoo.KINDS[case.name].layers
         dropped = set()
-        for layer, what, fault in faults(runner.model):
-            with fault:
+        for layer, what, failure in errors(runner.model):
+            with failure:
                 got = served_logprobs(runner, SEQUENCES[2:3])
             assert not error(got, case.want[2:3]) < 30 * TOLERANCE, (layer, what)
             dropped.add(what)

@@ -7,7 +7,7 @@ from safetensors.torch import save_file
 from mxfp8_kernels import quantize
 from mxfp8_kernels.core.device import Device
 from mxfp8_plugin.integration import compat
-from mxfp8_plugin.integration.loading.finalize import quantized_layers, review
+from mxfp8_plugin.integration.loading.finalize import finalize_layers, quantized_layers
 from mxfp8_plugin.integration.updates.transaction import Refused
 from mxfp8_plugin.trainer import quantize_weights
 from support import zoo
@@ -103,7 +103,7 @@ def test_where_nobody_knows_who_scales_the_experts_are_refused(deepseek):
     with loaded_model(deepseek[1], **MXFP8) as model:
         model.mxfp8_config.device = Device("xpu", "an XPU")
         with pytest.raises(ValueError, match=r"0\.mlp\.experts: on an XPU.* routed scaling"):
-            review(model, model.mxfp8_config)
+            finalize_layers(model, model.mxfp8_config)
 
 
 @pytest.mark.parametrize(

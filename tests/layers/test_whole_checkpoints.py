@@ -173,8 +173,10 @@ def test_an_index_may_list_a_head_that_no_file_holds_only_if_it_is_tied(mxfp8, t
     dialects.edit_tensors(path, without("lm_head"))
     names = dict.fromkeys([*tensors_of(path), "lm_head.weight"], "model.safetensors")
     (path / INDEX).write_text(json.dumps({"weight_map": names}))
-    faults = mxfp8("inspect", path, status=int(kind == "llama"))["faults"]
-    assert ["lm_head.weight is listed" in fault for fault in faults] == [True] * (kind == "llama")
+    errors = mxfp8("inspect", path, status=int(kind == "llama"))["faults"]
+    assert ["lm_head.weight is listed" in failure for failure in errors] == [True] * (
+        kind == "llama"
+    )
 
 
 def test_a_tied_head_that_sglangs_class_builds_apart_gets_the_embedding(source):

@@ -14,13 +14,12 @@ from mxfp8_kernels.core.operands import Norm
 from mxfp8_kernels.cuda.cutlass import block_scaled, collective
 from mxfp8_kernels.formats import COMPUTE_MODES
 from mxfp8_kernels.host import self_check
-from mxfp8_kernels.ops.moe import Experts
-from mxfp8_kernels.ops.moe import mixture as our_mixture
+from mxfp8_kernels.ops.moe import Experts, moe_forward
 from support import stand_ins
 from support.numerics import (
     activations,
     decode,
-    grouped_product,
+    grouped_matmul,
     mixture,
     operand,
     randn,
@@ -72,7 +71,7 @@ def test_grouped(plan, dtype, counts):
     x, bias = activations(rows + 2, 256, dtype, device=DEVICE), randn(len(counts), 128).to(DEVICE)
     sizes = torch.tensor(counts, device=DEVICE)
     y = grouped_gemm(x, pack(q, *plan), sizes, bias)
-    want = grouped_product(operand(x[:rows], plan.compute), decode(q), counts)
+    want = grouped_matmul(operand(x[:rows], plan.compute), decode(q), counts)
     assert worst_row_error(y[:rows], want + bias.repeat_interleave(sizes, 0)) <= tolerance(256)
     assert (y[rows:] == 0).all()
 
@@ -90,7 +89,7 @@ def test_a_mixture_with_skipped_slots(plan, dtype):
         out = torch.empty_like(x)
         ready = BACKENDS[plan.backend].normalized(x, Norm(torch.ones_like(x[0]), 1e-6, None, out))
         want = mixture(out, *map(decode, stacks), *choices, rounded=lambda v: operand(v, compute))
-        assert worst_row_error(our_mixture(out, Experts(*packed), *choices, ready), want) <= 0.08
+        assert worst_row_error(moe_forward(out, Experts(*packed), *choices, ready), want) <= 0.08
 
 
 @pytest.mark.parametrize("kind", self_check.KINDS)
@@ -103,11 +102,11 @@ def test_the_self_check_passes(plan, kind, dtype):
 
 @pytest.mark.skipif(INTERPRETED, reason="nothing here depends on the kernels")
 @pytest.mark.parametrize("kind", self_check.KINDS)
-@pytest.mark.parametrize("fault", ["a scale", "NaN"])
-def test_the_self_check_notices(plan, monkeypatch, kind, fault):
+@pytest.mark.parametrize("failure", ["a scale", "NaN"])
+def test_the_self_check_notices(plan, monkeypatch, kind, failure):
     def faulty(q, *plan):
         packed = pack(q, *plan)
-        if fault == "NaN":
+        if failure == "NaN":
             packed.data.view(torch.uint8).fill_(0x7F)
         else:
             packed.scales.view(-1)[:] = packed.scales.view(-1).roll(1)

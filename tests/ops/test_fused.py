@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from mxfp8_kernels import fold, fused_moe, linear, pack, per_token_group_quant, quantize, reference
 from mxfp8_kernels.backends.registry import BACKENDS
 from mxfp8_kernels.core.operands import Norm
-from mxfp8_kernels.ops.moe import Experts, mixture
+from mxfp8_kernels.ops.moe import Experts, moe_forward
 from support.numerics import activations, decode, operand, randn, routes, weights
 from support.targets import DEVICE, INTERPRETED, ON_GPU, PLANS
 
@@ -64,7 +64,7 @@ def test_gated_product(backend, dtype, m, inner, k, has_bias):
     packed, x = pack(q, "folded", backend), activations(m, k, dtype, device=DEVICE)
     bias = randn(2 * inner, dtype=dtype, device=DEVICE) if has_bias else None
     run = BACKENDS[backend]
-    got = values_of(run.gated_product(run.operand(x, "folded"), packed, bias, dtype))
+    got = values_of(run.gemm_swiglu(run.operand(x, "folded"), packed, bias, dtype))
     gate, up = (operand(x, "folded") @ decode(q).T + (bias if has_bias else 0)).chunk(2, dim=1)
     want = F.silu(gate) * up
     # Apart from rounding to E4M3, which is at most 1/16, the GEMM tolerance holds.
@@ -80,7 +80,7 @@ def test_experts_take_a_norms_operand(backend, dtype):
     x, choices = activations(9, 96, dtype, device=DEVICE), routes(9, 4, 2, device=DEVICE)
     out = torch.empty_like(x)
     quantized = BACKENDS[backend].normalized(x, Norm(torch.ones_like(x[0]), 1e-6, None, out))
-    got = mixture(out, Experts(*packed), *choices, quantized)
+    got = moe_forward(out, Experts(*packed), *choices, quantized)
     assert torch.equal(got, fused_moe(out, *packed, *choices))
 
 

@@ -9,13 +9,12 @@ from mxfp8_kernels.backends.registry import BACKENDS, Plan
 from mxfp8_kernels.core.layouts import Rows
 from mxfp8_kernels.core.operands import Activation, Projection
 from mxfp8_kernels.core.packed import write_rows
-from mxfp8_kernels.ops.moe import Experts
-from mxfp8_kernels.ops.moe import mixture as our_mixture
+from mxfp8_kernels.ops.moe import Experts, moe_forward
 from mxfp8_kernels.ops.packing import allocate
 from support.numerics import (
     activations,
     decode,
-    grouped_product,
+    grouped_matmul,
     halves,
     is_swiglu_of,
     mixture,
@@ -47,7 +46,7 @@ def test_grouped_gemm(plan, dtype, counts, n, k):
     q = quantize(weights(len(counts), n, k, device=DEVICE))
     x = activations(sum(counts) + 2, k, dtype, device=DEVICE)
     y = grouped_gemm(x, pack(q, *plan), torch.tensor(counts, device=DEVICE))
-    want = grouped_product(operand(x[:-2], plan[0]), decode(q), counts)
+    want = grouped_matmul(operand(x[:-2], plan[0]), decode(q), counts)
     assert y.dtype == dtype
     assert worst_row_error(y[:-2], want) <= tolerance(k)
     assert (y[-2:] == 0).all()
@@ -153,13 +152,13 @@ def test_fused_moe(plan, dtype, tokens, experts, top_k, hidden, intermediate):
         )
         for fused in (False, backend.fuses_swiglu)
     )
-    want = grouped_product(operand(x, plan[0])[routing.tokens], exact13, counts)
+    want = grouped_matmul(operand(x, plan[0])[routing.tokens], exact13, counts)
     assert worst_row_error(gate_up, want) <= tolerance(hidden)
     if backend.fuses_swiglu:
         assert is_swiglu_of(inner, gate_up)
     else:  # the quantizer applies it, in float32
         inner = swiglu(gate_up.float())
-    down = grouped_product(operand(inner, plan[0]), exact2, counts)
+    down = grouped_matmul(operand(inner, plan[0]), exact2, counts)
     want = 2.5 * (down[routing.rows] * topk_weights[..., None]).sum(1)
     assert y.dtype == dtype
     assert worst_row_error(y, want) <= tolerance(intermediate)
@@ -183,7 +182,7 @@ def test_options_reach_the_kernels(plan, tokens, option):
     biases = randn(4, 128, seed=5, device=DEVICE), 0.1 * randn(4, 96, seed=6, device=DEVICE)
     biases = biases if "biases" in option else (None, None)
     activation, on_input = ALPHA if "alpha" in option else Activation(), "input" in option
-    y = our_mixture(x, Experts(w13, w2, activation, 2.0, on_input, *biases), topk_weights, ids)
+    y = moe_forward(x, Experts(w13, w2, activation, 2.0, on_input, *biases), topk_weights, ids)
 
     def rounded(v):
         return operand(v.to(x.dtype), plan[0])

@@ -11,7 +11,7 @@ from mxfp8_kernels.tiles.tables import Tile
 from support.low_bit import code_values, random_weights, stored
 from support.numerics import (
     activations,
-    grouped_product,
+    grouped_matmul,
     mixture,
     randn,
     routes,
@@ -84,7 +84,7 @@ def test_four_bit_weights_are_exact_under_every_scale(elements, least, most):
 )
 def test_tiles_of_eight_tokens_keep_them_apart(monkeypatch, form):
     choice = Choice(Tile(8, 32, 512, 4, 3, True), False)
-    monkeypatch.setattr("mxfp8_kernels.tiles.selection.choose_for_decoding", lambda *_: choice)
+    monkeypatch.setattr("mxfp8_kernels.tiles.selection.choose_for_w8a16", lambda *_: choice)
     counts, (data, scales, values) = [0, 2, 9], random_weights(*form, 3, 40, 1536)
     boost = 0 if form[1] == torch.float16 else 40  # takes one row past the quick way of decoding
     scales[2, 5] = scales[2, 5] + boost if form[0] == "mxfp4" else scales[2, 5] * 2.0**boost
@@ -92,7 +92,7 @@ def test_tiles_of_eight_tokens_keep_them_apart(monkeypatch, form):
     x[0, 300] = torch.nan
     packed = pack_weight_only(data.to(DEVICE), scales.to(DEVICE))
     y = grouped_gemm(x, packed, torch.tensor(counts, device=DEVICE))
-    want = grouped_product(x.double(), values.to(DEVICE), counts)
+    want = grouped_matmul(x.double(), values.to(DEVICE), counts)
     y[2:, 5] *= 2.0**-boost
     assert y[0].isnan().all() and worst_row_error(y[1:], want[1:]) <= tolerance(1536)
 
@@ -112,7 +112,7 @@ def test_experts_with_biases(form, dtype, counts, n, k):
     x, rows = activations(sum(counts), k, dtype, device=DEVICE), torch.tensor(counts, device=DEVICE)
     bias = randn(len(counts), n, dtype=dtype, device=DEVICE)
     y = grouped_gemm(x, packed, rows, bias)
-    want = grouped_product(x.double(), values, counts) + bias.repeat_interleave(rows, 0)
+    want = grouped_matmul(x.double(), values, counts) + bias.repeat_interleave(rows, 0)
     assert worst_row_error(y, want) <= tolerance(k)
     assert torch.equal(y, grouped_gemm(x, packed, rows, bias))
 
@@ -146,7 +146,7 @@ def test_sixteen_bit_weights(dtype):
     w, counts = randn(3, 48, 96, dtype=dtype, device=DEVICE), [5, 0, 20]
     x, rows = activations(25, 96, dtype, device=DEVICE), torch.tensor(counts, device=DEVICE)
     y = grouped_gemm(x, pack_weight_only(w), rows)
-    assert worst_row_error(y, grouped_product(x.double(), w.double(), counts)) <= tolerance(96)
+    assert worst_row_error(y, grouped_matmul(x.double(), w.double(), counts)) <= tolerance(96)
     other = torch.float16 if dtype == torch.bfloat16 else torch.bfloat16
     with pytest.raises(ValueError, match=f"x is {other}, but the weights are {dtype}"):
         grouped_gemm(x.to(other), pack_weight_only(w), rows)

@@ -197,9 +197,9 @@ BAD_FOLDERS = {
 }
 
 
-@pytest.mark.parametrize("fault", BAD_FOLDERS)
-def test_a_bad_folder_changes_nothing(s, tmp_path, fault):
-    damage, cause = BAD_FOLDERS[fault]
+@pytest.mark.parametrize("failure", BAD_FOLDERS)
+def test_a_bad_folder_changes_nothing(s, tmp_path, failure):
+    damage, cause = BAD_FOLDERS[failure]
     damage(shutil.copytree(s.b, tmp_path / "bad"))
     reply = s.server.post("/update_weights_from_disk", model_path=str(tmp_path / "bad"))
     check_refused(reply, f"{cause}.*No weight was changed")

@@ -16,8 +16,8 @@ from sglang.srt.runtime_context import SpawnRanks, publish, reset_context
 from sglang.srt.server_args import ServerArgs
 
 from mxfp8_kernels import quantize
-from mxfp8_plugin.checkpoint.encoded import encode
 from mxfp8_plugin.checkpoint.mapped import MappedCheckpoint
+from mxfp8_plugin.checkpoint.quantized_tensor import encode
 from mxfp8_plugin.integration import compat
 from mxfp8_plugin.integration.updates.transaction import Transaction, compare, current_transaction
 

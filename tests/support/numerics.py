@@ -56,7 +56,7 @@ def tolerance(k):
     return 5e-3 if k <= 16384 else 1e-2
 
 
-def grouped_product(x, w, counts):
+def grouped_matmul(x, w, counts):
     return torch.cat([part @ w[e].T for e, part in enumerate(x.split(list(counts)))])
 
 

@@ -6,7 +6,7 @@ from mxfp8_kernels import per_token_group_quant, quantize
 from mxfp8_kernels.core.operands import Operand
 from mxfp8_kernels.core.packed import PackedTensor
 from mxfp8_kernels.formats import E4M3
-from support.numerics import activations, decode, grouped_product, randn, weights
+from support.numerics import activations, decode, grouped_matmul, randn, weights
 
 EDGES = [0, 1, 257, 2049, 0, 3, 128, 129]
 
@@ -37,7 +37,7 @@ def block_scaled_case(counts, n, k, gathered, device="cpu"):
         gather[rows:] = -(1 << 30)
     sorted_x = decode(x)[gather[:rows] if gathered else slice(rows)]
     packed = PackedTensor(w.data, swizzled(w.scales), "exact", "cutlass")
-    want = grouped_product(sorted_x, decode(w), counts)
+    want = grouped_matmul(sorted_x, decode(w), counts)
     return Operand(x.data, x.scales), packed, ends_of(counts, device), gather, want
 
 
@@ -49,7 +49,7 @@ def blockwise_case(counts, n, k, device="cpu", column_major=False, spare=0):
     values, scales = per_token_group_quant(x, 128, column_major)
     w = randn(len(counts), n, k, seed=1, device=device).mul_(64).to(E4M3)
     w_scales = randn(*blocks, seed=2, device=device).exp2() / (64 * k**0.5)
-    want = grouped_product(
+    want = grouped_matmul(
         (values.double() * scales.repeat_interleave(128, 1))[:rows],
         w.double() * w_scales.repeat_interleave(128, 1)[:, :n].repeat_interleave(128, 2),
         counts,

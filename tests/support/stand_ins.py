@@ -2,7 +2,7 @@
 
 import torch
 
-from support.numerics import grouped_product
+from support.numerics import grouped_matmul
 from support.scaled import swizzled
 
 
@@ -55,5 +55,5 @@ def cutlass_multiply(library, width, x, weight, ends, gather, dtype):
     )
     x, counts = x if gather is None else x[gather], ends.diff(prepend=ends.new_zeros(1))
     out = torch.empty((len(x), n), dtype=dtype)
-    out[: ends[-1]] = grouped_product(x[: ends[-1]], w, counts.tolist())
+    out[: ends[-1]] = grouped_matmul(x[: ends[-1]], w, counts.tolist())
     return out

@@ -20,7 +20,7 @@ DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
 if ON_GPU and (older := os.environ.get("TEST_AS")):
     os.environ["TRITON_OVERRIDE_ARCH"] = older
     _real, _describe = device.describe(DEVICE), device.describe
-    _older = replace(device.imagine(older), multiprocessors=_real.multiprocessors)
+    _older = replace(device.imagine(older), sm_count=_real.sm_count)
     device.describe = lambda where: _older if where.type == "cuda" else _describe(where)
 
 if INTERPRETED:

@@ -192,14 +192,14 @@ def test_prompts_and_the_key(evaluate, server, data):
 def test_failures_are_retried_never_count_as_wrong_and_resume(evaluate, sglang, data):
     server = sglang
     flaky = iter([503, 429])
-    faults = {1: lambda: next(flaky, "#### 2"), 2: lambda: 500, 3: lambda: 400}
-    server.answer = lambda n: faults[n]() if n in faults else f"#### {2 * n}"
+    errors = {1: lambda: next(flaky, "#### 2"), 2: lambda: 500, 3: lambda: 400}
+    server.answer = lambda n: errors[n]() if n in errors else f"#### {2 * n}"
     result = evaluate("--save", "run", status=1)
     assert (result["accuracy"], result["answered"], len(server.seen)) == (1, 28, 30 + 2 + 3)
     assert len(result["faults"]) == 2
 
     (data / "run").write_text((data / "run").read_text()[:-9])  # killed while writing
-    faults.clear()
+    errors.clear()
     server.seen.clear()
     result = evaluate("--save", "run")
     assert (result["answered"], result["resumed"], len(server.seen)) == (30, 27, 3)
@@ -374,8 +374,8 @@ def test_a_reply_that_drips_is_given_up(evaluate, server, start):
 def test_retries_share_the_timeout(evaluate, server, monkeypatch):
     monkeypatch.setattr(client, "_PAUSES", (0, 30, 30))
     server.answer = lambda _: 503
-    (fault,) = evaluate("--timeout", "1", "--num-questions", "1", status=1)["faults"]
-    assert "--timeout of 1 s, after HTTP 503" in fault and len(server.seen) == 2
+    (failure,) = evaluate("--timeout", "1", "--num-questions", "1", status=1)["faults"]
+    assert "--timeout of 1 s, after HTTP 503" in failure and len(server.seen) == 2
 
 
 def test_the_environments_key_goes_only_to_its_own_server(evaluate, server, other, monkeypatch):

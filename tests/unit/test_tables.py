@@ -15,7 +15,7 @@ from mxfp8_plugin.cli.main import main
 from mxfp8_plugin.runtime.settings import read_settings
 
 H100 = Device("cuda", "H100", 90, 132, 227 * 1024)
-NARROW, FLIPPED = [1, 8, 0, 5, 1, 1, 1, 1, 1, 0], [2, 96, 1, 5, 1, 1, 1, 1, 1, 0]
+NARROW, SWAP_AB = [1, 8, 0, 5, 1, 1, 1, 1, 1, 0], [2, 96, 1, 5, 1, 1, 1, 1, 1, 0]
 
 
 def write(folder, op, entries, shape="6144x2560", **top):
@@ -32,16 +32,16 @@ def shipped_tables_afterwards():
 
 def test_a_users_table_comes_before_the_shipped_one(tmp_path):
     shipped = selection.choose_for_hopper(H100, 8, 2560, 4096)
-    write(tmp_path, "cuda", [(1000, FLIPPED), (8, NARROW)])
+    write(tmp_path, "cuda", [(1000, SWAP_AB), (8, NARROW)])
     write(tmp_path, "dense", [(8, [32, 64, 128, 4, 2, True])])
     selection.use_tables(tmp_path)
 
     def tile(rows, **options):
         return list(selection.choose_for_hopper(H100, rows, 6144, 2560, **options).tile)
 
-    assert (tile(3), tile(900)) == (NARROW, FLIPPED)
+    assert (tile(3), tile(900)) == (NARROW, SWAP_AB)
     assert tile(3, in_layer=True) == NARROW
-    assert FLIPPED not in (tile(100), tile(1001), tile(900, gated=True))
+    assert SWAP_AB not in (tile(100), tile(1001), tile(900, gated=True))
     assert selection.choose(H100, "dense", "folded", 99, 6144, 2560).tile.stages == 2
     assert selection.choose_for_hopper(H100, 8, 2560, 4096) == shipped
 
@@ -78,9 +78,9 @@ def test_other_bad_settings(tmp_path):
         read_settings({"MXFP8_FUSE": "maybe"})
 
 
-@pytest.mark.parametrize("multiprocessors", [16, 78, 114, 132])
-def test_every_shape_gets_a_tile_that_can_run(multiprocessors):
-    gpu, rng = Device("cuda", "a Hopper", 90, multiprocessors, 227 * 1024), random.Random(0)
+@pytest.mark.parametrize("sm_count", [16, 78, 114, 132])
+def test_every_shape_gets_a_tile_that_can_run(sm_count):
+    gpu, rng = Device("cuda", "a Hopper", 90, sm_count, 227 * 1024), random.Random(0)
     for _ in range(150):
         rows, n, k = (
             int(70000 ** rng.random()),
@@ -89,9 +89,9 @@ def test_every_shape_gets_a_tile_that_can_run(multiprocessors):
         )
         gated = rng.random() < 0.5
         tile = selection.choose_for_hopper(gpu, rows, n, k, gated).tile
-        assert isinstance(tile, HopperTile) and tile.fits(k) and not (gated and tile.flipped)
-        decoding = selection.choose_for_hopper_decoding(gpu, rows, n, k + k % 64)
-        assert decoding.decodes and decoding.fits(k + k % 64)
+        assert isinstance(tile, HopperTile) and tile.fits(k) and not (gated and tile.swap_ab)
+        decoding = selection.choose_for_hopper_w8a16(gpu, rows, n, k + k % 64)
+        assert decoding.w8a16 and decoding.fits(k + k % 64)
 
 
 def test_a_models_shapes_on_one_rank(tmp_path):

@@ -68,17 +68,17 @@ class Client:
         return text[:300]
 
     def _refusal(self, reply: httpx.Response) -> str:
-        fault = f"HTTP {reply.status_code}: {self._excerpt(reply.text)}"
+        failure = f"HTTP {reply.status_code}: {self._excerpt(reply.text)}"
         if reply.has_redirect_location:
             target = self._excerpt(reply.headers["Location"])
             return f"HTTP {reply.status_code}, a redirect to {target}; --url must name the server"
         if reply.status_code in (401, 403) and not self.endpoint.key:
-            return f"{fault} (no key was sent; give one with --api-key)"
-        return fault
+            return f"{failure} (no key was sent; give one with --api-key)"
+        return failure
 
     async def _request(self, route: str, body: Any, pauses: Sequence[float]) -> tuple[Any, float]:
         """The reply, and the seconds that the last attempt took. All attempts share the timeout."""
-        method, fault = "GET" if body is None else "POST", ""
+        method, failure = "GET" if body is None else "POST", ""
         try:
             async with asyncio.timeout(self._timeout):
                 for pause in (0, *pauses):
@@ -89,15 +89,15 @@ class Client:
                         if reply.is_success:
                             return reply.json(), time.perf_counter() - began
                     except (httpx.HTTPError, ValueError, RecursionError) as error:
-                        fault = f"{type(error).__name__}: {self._excerpt(str(error))}"
+                        failure = f"{type(error).__name__}: {self._excerpt(str(error))}"
                         continue
-                    fault = self._refusal(reply)
+                    failure = self._refusal(reply)
                     if reply.status_code < 500 and reply.status_code not in _WORTH_RETRYING:
                         break
         except TimeoutError:
-            earlier = f", after {fault}" if fault else ""
-            fault = f"no whole reply within the --timeout of {self._timeout} s{earlier}"
-        raise RequestFailed(f"{self.endpoint.address}{route} gave {fault}")
+            earlier = f", after {failure}" if failure else ""
+            failure = f"no whole reply within the --timeout of {self._timeout} s{earlier}"
+        raise RequestFailed(f"{self.endpoint.address}{route} gave {failure}")
 
     async def get(self, route: str) -> Any:
         """Raises RequestFailed."""

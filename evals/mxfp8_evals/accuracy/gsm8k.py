@@ -139,8 +139,8 @@ async def _evaluate(
                     f"the server changed while it was asked: {reason}. The new answers are "
                     f"not scored, and were moved from {path} to {run.set_aside()}"
                 )
-    faults = list(dict.fromkeys(failures))[:5]
-    return {"model": model, **_result(run, asked, seconds), "faults": faults}
+    errors = list(dict.fromkeys(failures))[:5]
+    return {"model": model, **_result(run, asked, seconds), "faults": errors}
 
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
@@ -159,6 +159,6 @@ def render(result: dict[str, Any]) -> str:
         ]
     if (rate := result["output_tokens_per_second"]) is not None:
         lines.append(f"{rate:,.1f} output tokens a second, over {result['seconds']:.1f} s")
-    lines += (f"FAILED, and not counted: {fault}" for fault in result["faults"])
-    lines.append(f"{'Resume with --save' if result['faults'] else 'Saved in'} {result['saved']}")
+    lines += (f"FAILED, and not counted: {failure}" for failure in result["faults"])
+    lines.append(f"{'Resume with --save' if result['errors'] else 'Saved in'} {result['saved']}")
     return "\n".join(map(console.printable, lines))

@@ -12,7 +12,7 @@ from mxfp8_plugin.checkpoint.manifest import Manifest, read_manifest
 def unquantized(folder: Path) -> Manifest:
     manifest = read_manifest(folder)
     check_whole(manifest)
-    manifest.raise_faults()
+    manifest.raise_errors()
     if any(matrix.quantized for matrix in manifest.matrices):
         raise ValueError(f"{folder} is quantized already; give the checkpoint that it came from")
     return manifest

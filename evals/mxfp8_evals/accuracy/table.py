@@ -269,7 +269,7 @@ def render(result: dict[str, Any]) -> str:
         console.printable(f"{result['model']}: {result['questions']} questions"),
         console.table(header, map(_cells, result["rows"])),
         f"Online against the baseline, {scores.verdict(p_value)}",
-        *(f"FAULT: {fault}" for fault in result["faults"]),
+        *(f"FAULT: {failure}" for failure in result["faults"]),
         console.printable(f"Saved in {result['saved']}"),
     ]
     return "\n".join(lines)

@@ -112,7 +112,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         else:
             suite = kernels.run(name, sizes)
         result["suites"][name] = suite.as_json()
-        result["faults"] += suite.faults
+        result["faults"] += suite.errors
         if args.out is not None:
             report.write(args.out, result)
     return result

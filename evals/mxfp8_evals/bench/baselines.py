@@ -45,10 +45,10 @@ def _layer(backend: str, w: Tensor) -> Bind:
 def _gemm_alone(w: Tensor) -> Bind:
     packed = pack(quantize(w), "folded", "auto")
     backend = BACKENDS[packed.backend]
-    return lambda x: partial(backend.product, backend.operand(x, "folded"), packed, None, x.dtype)
+    return lambda x: partial(backend.gemm, backend.operand(x, "folded"), packed, None, x.dtype)
 
 
-def _stock_fp8(w: Tensor) -> Bind:
+def _sglang_fp8(w: Tensor) -> Bind:
     """What --quantization fp8 multiplies with."""
     multiply, rows = importlib.import_module("sgl_kernel").fp8_scaled_mm, reference.quantize_rows(w)
 
@@ -114,7 +114,7 @@ DENSE = {
     "mxfp8": Contender(partial(_layer, "auto"), ours=True),
     "mxfp8 GEMM": Contender(_gemm_alone, ours=True),
     "mxfp8 triton": Contender(partial(_layer, "triton"), ours=True, compiles=True),
-    "stock fp8 GEMM": Contender(_stock_fp8, module="sgl_kernel"),
+    "stock fp8 GEMM": Contender(_sglang_fp8, module="sgl_kernel"),
     "DeepGEMM GEMM": Contender(_deep_gemm, module="deep_gemm", compiles=True),
     "Humming": Contender(_humming, module="humming", compiles=True),
 }
@@ -196,7 +196,7 @@ def expert_stacks(w: Tensor) -> tuple[Tensor, Tensor]:
     return gate_up.contiguous(), down.mT.contiguous()
 
 
-def _stock_moe(fused: bool, w: Tensor) -> Bind:
+def _sglang_moe(fused: bool, w: Tensor) -> Bind:
     """`fused` is what SGLANG_OPT_FUSE_SWIGLU_INTERLEAVED turns on."""
     from mxfp8_evals.bench.upstream import fused_experts
 
@@ -213,20 +213,20 @@ def _moe(backend: str, w: Tensor) -> Bind:
 
 
 MOE = {
-    "SGLang bf16": Contender(partial(_stock_moe, False), module="sglang", compiles=True),
-    "SGLang bf16 fused": Contender(partial(_stock_moe, True), module="sglang", compiles=True),
+    "SGLang bf16": Contender(partial(_sglang_moe, False), module="sglang", compiles=True),
+    "SGLang bf16 fused": Contender(partial(_sglang_moe, True), module="sglang", compiles=True),
     "mxfp8": Contender(partial(_moe, "auto"), ours=True),
     "mxfp8 triton": Contender(partial(_moe, "triton"), ours=True, compiles=True),
 }
 
 
-def _decode_rows(result: Operand) -> Tensor:
+def _dequantize_rows(result: Operand) -> Tensor:
     values, scales = result
     assert scales is not None
     return FoldedTensor(values, scales.flatten()).dequantize()
 
 
-def decode_groups(result: tuple[Tensor, Tensor]) -> Tensor:
+def dequantize_groups(result: tuple[Tensor, Tensor]) -> Tensor:
     """Of 128, under floats or under E8M0 bytes in words."""
     values, scales = result
     if scales.dtype == torch.int32:
@@ -244,7 +244,7 @@ def _rows(backend: str, x: Tensor) -> Operand:
     return BACKENDS[plan.backend].operand(x, "folded")
 
 
-def _stock_rows(x: Tensor) -> Operand:
+def _sglang_rows(x: Tensor) -> Operand:
     out = Operand(torch.empty_like(x, dtype=E4M3), x.new_empty((len(x), 1), dtype=torch.float32))
     importlib.import_module("sgl_kernel").sgl_per_token_quant_fp8(x, *out)
     return out
@@ -252,9 +252,9 @@ def _stock_rows(x: Tensor) -> Operand:
 
 QUANTIZERS = {
     "bf16 copy": Contender(on_input(lambda x: x * 1)),
-    "rows": Contender(on_input(partial(_rows, "auto")), decode=_decode_rows),
-    "rows triton": Contender(on_input(partial(_rows, "triton")), decode=_decode_rows),
-    "stock rows": Contender(on_input(_stock_rows), module="sgl_kernel", decode=_decode_rows),
+    "rows": Contender(on_input(partial(_rows, "auto")), decode=_dequantize_rows),
+    "rows triton": Contender(on_input(partial(_rows, "triton")), decode=_dequantize_rows),
+    "stock rows": Contender(on_input(_sglang_rows), module="sgl_kernel", decode=_dequantize_rows),
     "MXFP8": Contender(on_input(quantize), decode=lambda q: q.dequantize()),
-    "groups of 128": Contender(on_input(per_token_group_quant), decode=decode_groups),
+    "groups of 128": Contender(on_input(per_token_group_quant), decode=dequantize_groups),
 }

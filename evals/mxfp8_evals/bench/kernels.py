@@ -64,7 +64,7 @@ def _measure(
             except Exception as error:  # a peer may fail in any way, and the rest still count
                 if label not in failed:
                     where = f"{problem.case.group}, {problem.case.size} rows"
-                    remarks = suite.notes if contender.module else suite.faults
+                    remarks = suite.notes if contender.module else suite.errors
                     remarks.append(f"{label} failed, first at {where}: {str(error)[:300]}")
                 failed.add(label)
         problem.case.figures = {label: round(us, 2) for label, us in timing.fairly(calls).items()}

@@ -15,7 +15,7 @@ from mxfp8_evals.bench.baselines import (
     QUANTIZERS,
     Bind,
     Contender,
-    decode_groups,
+    dequantize_groups,
     on_input,
 )
 from mxfp8_kernels import (
@@ -108,7 +108,7 @@ FORMATS = {
 }
 
 
-def _stock_groups(column_major: bool, ue8m0: bool, x: Tensor) -> tuple[Tensor, Tensor]:
+def _sglang_groups(column_major: bool, ue8m0: bool, x: Tensor) -> tuple[Tensor, Tensor]:
     """Its powers of two by columns come as bytes, four to a word."""
     from mxfp8_evals.bench import upstream  # SGLang is slow to import
 
@@ -128,13 +128,13 @@ GROUP_QUANTIZERS = {
     **{
         name: Contender(
             on_input(partial(per_token_group_quant, column_major_scales=major, ue8m0=ue8m0)),
-            decode=decode_groups,
+            decode=dequantize_groups,
         )
         for name, (major, ue8m0) in _FORMS.items()
     },
     **{
         f"stock {name}": Contender(
-            on_input(partial(_stock_groups, *form)), module="sglang", decode=decode_groups
+            on_input(partial(_sglang_groups, *form)), module="sglang", decode=dequantize_groups
         )
         for name, form in _FORMS.items()
     },

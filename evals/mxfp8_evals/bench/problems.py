@@ -44,10 +44,10 @@ def ceilings() -> tuple[float, float]:
     source = random(1 << 28)
     bandwidth = 2 * source.nbytes / microseconds([source.neg])
     a, one = random(8192, 8192).to(torch.float8_e4m3fn), torch.ones((), device=timing.GPU)
-    product = partial(
+    gemm = partial(
         torch._scaled_mm, a, a.t(), one, one, out_dtype=torch.bfloat16, use_fast_accum=True
     )
-    return bandwidth, 2 * 8192**3 / microseconds([product])
+    return bandwidth, 2 * 8192**3 / microseconds([gemm])
 
 
 def _floor(nbytes: int, operations: int = 0) -> float:
@@ -61,7 +61,7 @@ def _product(x: Tensor, w: Tensor, quantized: bool) -> Tensor:
     return x.float() @ w.float().T
 
 
-def _grouped_product(x: Tensor, w: Tensor, counts: Tensor, quantized: bool) -> Tensor:
+def _grouped_matmul(x: Tensor, w: Tensor, counts: Tensor, quantized: bool) -> Tensor:
     parts = enumerate(x.split(counts.tolist()))
     return torch.cat([_product(part, w[e], quantized) for e, part in parts if len(part)])
 
@@ -120,7 +120,7 @@ def grouped(sizes: Sizes, weight_only: bool = False) -> Iterator[Problem]:
             counts, m = ids.flatten().bincount(minlength=experts), tokens * top_k
             x, touched = random(m, k), int(counts.count_nonzero()) * n * k
             case = Case(f"{experts}x{n}x{k}", str(tokens))
-            inputs, expected = (x, counts.cumsum(0).int()), partial(_grouped_product, x, w, counts)
+            inputs, expected = (x, counts.cumsum(0).int()), partial(_grouped_matmul, x, w, counts)
             yield _gemm_problem(weight_only, case, w, inputs, expected, touched)
 
 

@@ -24,7 +24,7 @@ class Suite:
     contenders: list[str]  # the first is the baseline
     cases: list[Case] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    faults: list[str] = field(default_factory=list)
+    errors: list[str] = field(default_factory=list)
 
     def speedup(self, case: Case, name: str) -> float | None:
         if name not in case.figures or self.contenders[0] not in case.figures:
@@ -75,7 +75,7 @@ def _table(name: str, data: dict[str, Any]) -> str:
         ratios = [f"{data[key][c]:.2f}x" if c in data[key] else "-" for c in suite.contenders]
         rows.append([label, "", *[""] * floors, *ratios])
     table = console.table([name, suite.unit, *["floor"] * floors, *suite.contenders], rows)
-    remarks = [*suite.notes, *(f"FAULT: {fault}" for fault in suite.faults)]
+    remarks = [*suite.notes, *(f"FAULT: {failure}" for failure in suite.errors)]
     return "\n".join([table, *map(console.printable, remarks)])
 
 

@@ -110,5 +110,5 @@ def run(
                     for case in suite.cases:
                         case.figures[name] = measure(server, client, LOADS[case.size])
             except (ValueError, OSError) as error:
-                suite.faults.append(f"{name}: {error}")
+                suite.errors.append(f"{name}: {error}")
     return suite

@@ -20,13 +20,13 @@ from mxfp8_evals.common.timing import (
     worst_row_error,
 )
 from mxfp8_kernels import PackedTensor, pack, quantize
-from mxfp8_kernels.backends.hopper import cublas_product
+from mxfp8_kernels.backends.hopper import cublas_gemm
 from mxfp8_kernels.core import device
 from mxfp8_kernels.core.operands import Operand, Projection, Routing
 from mxfp8_kernels.cuda.hopper import dense as cuda
 from mxfp8_kernels.cuda.hopper.rows import quantize_rows
 from mxfp8_kernels.tiles import hopper_dense, selection
-from mxfp8_kernels.tiles.hopper_dense import DecodingTile, HopperTile
+from mxfp8_kernels.tiles.hopper_dense import HopperTile, W8A16Tile
 from mxfp8_kernels.tiles.tables import Entry, Tile
 from mxfp8_kernels.triton.activations import prepare
 from mxfp8_kernels.triton.dense import dense_gemm
@@ -87,17 +87,17 @@ def cuda_candidates(
 
 def _run_cuda(x: Tensor, weight: PackedTensor, tile: HopperTile | None) -> Tensor:
     if tile is None:
-        return cublas_product(quantize_rows(x), weight, None, x.dtype)
+        return cublas_gemm(quantize_rows(x), weight, None, x.dtype)
     return cuda.dense_gemm(quantize_rows(x), weight, None, x.dtype, tile)
 
 
-def _run_decoding(x: Tensor, weight: PackedTensor, tile: HopperTile) -> Tensor:
+def _run_w8a16(x: Tensor, weight: PackedTensor, tile: HopperTile) -> Tensor:
     return cuda.dense_gemm(Operand(x, None), weight, None, x.dtype, tile)
 
 
 def _run_dense(x: Tensor, weight: PackedTensor, tile: Tile | None) -> Tensor:
     if tile is None:
-        return cublas_product(prepare(x, "folded"), weight, None, x.dtype)
+        return cublas_gemm(prepare(x, "folded"), weight, None, x.dtype)
     split = selection.folded_split(tile, device.describe(GPU), len(x), *weight.shape)
     return dense_gemm(prepare(x, "folded"), weight, None, x.dtype, tile, split)
 
@@ -172,9 +172,9 @@ def search_dense(op: str, n: int, k: int, row_counts: list[int]) -> Iterator[Sea
             calls: list[Call] = [partial(_run_cuda, x, w) for w in used]
             yield _search(rows, cuda_candidates(rows, n, k), current, calls)
         elif op == "weight-only":
-            current = selection.choose_for_hopper_decoding(gpu, rows, n, k)
-            calls = [partial(_run_decoding, x, w) for w in used]
-            tiles = cuda_candidates(rows, n, k, kind=DecodingTile)
+            current = selection.choose_for_hopper_w8a16(gpu, rows, n, k)
+            calls = [partial(_run_w8a16, x, w) for w in used]
+            tiles = cuda_candidates(rows, n, k, kind=W8A16Tile)
             yield _search(rows, tiles, current, calls, library=False)
         else:
             current = selection.choose(gpu, op, "folded", rows, n, k).tile

@@ -28,19 +28,19 @@ class Backend(Protocol):
     def normalized(self, x: Tensor, norm: Norm) -> Operand:
         """The folded operand for x's RMSNorm."""
 
-    def product(
+    def gemm(
         self, x: Operand, weight: PackedTensor, bias: Tensor | None, dtype: torch.dtype
     ) -> Tensor:
         """x @ weight.T + bias."""
 
-    def product_in_two(
+    def gemm_split_output(
         self, x: Operand, weight: PackedTensor, bias: Tensor | None, dtype: torch.dtype, cut: int
     ) -> tuple[Tensor, Tensor]:
         """The product's first `cut` columns and the rest, each contiguous if that is free."""
-        y = self.product(x, weight, bias, dtype)
+        y = self.gemm(x, weight, bias, dtype)
         return y[:, :cut], y[:, cut:]
 
-    def gated_product(
+    def gemm_swiglu(
         self, x: Operand, weight: PackedTensor, bias: Tensor | None, dtype: torch.dtype
     ) -> Operand:
         """The folded operand for silu(gate) * up, where those are the halves of the product."""

@@ -78,7 +78,7 @@ class CutlassBackend(TritonBackend):
             return rows.quantize_rows(x, norm)
         return super().normalized(x, norm)
 
-    def product(
+    def gemm(
         self, x: Operand, weight: PackedTensor, bias: Tensor | None, dtype: torch.dtype
     ) -> Tensor:
         assert x.scales is not None

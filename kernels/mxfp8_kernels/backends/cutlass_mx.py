@@ -23,7 +23,7 @@ class CutlassBlockScaledBackend(BlockScaledBackend):
     def variant(self, rows: int, weight: PackedTensor, dtype: torch.dtype) -> Hashable:
         return None
 
-    def product(
+    def gemm(
         self, x: Operand, weight: PackedTensor, bias: Tensor | None, dtype: torch.dtype
     ) -> Tensor:
         stack = PackedTensor(weight.data[None], weight.scales[None], weight.compute, weight.backend)

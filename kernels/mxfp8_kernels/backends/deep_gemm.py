@@ -82,7 +82,7 @@ class DeepGemmBackend(TritonBackend):
     def operand(self, x: Tensor, compute: str, activation: Activation | None = None) -> Operand:
         return prepare_words(x, compute, activation)
 
-    def product(
+    def gemm(
         self, x: Operand, weight: PackedTensor, bias: Tensor | None, dtype: torch.dtype
     ) -> Tensor:
         y, operands = _result(x, weight), (tuple(_with_words(x)), _weight_pair(weight))

@@ -16,7 +16,7 @@ from mxfp8_kernels.formats import MAX_FAST_ACCUMULATION
 from mxfp8_kernels.tiles import selection
 
 
-def cublas_product(
+def cublas_gemm(
     x: Operand, weight: PackedTensor, bias: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
     assert x.scales is not None
@@ -31,7 +31,7 @@ def cublas_product(
     )
 
 
-class FastestBackend(CutlassBackend):
+class HopperBackend(CutlassBackend):
     """Runs wherever CUTLASS does, since the others ask for no more."""
 
     def __init__(self, in_layer: bool = False) -> None:
@@ -45,7 +45,7 @@ class FastestBackend(CutlassBackend):
     def variant(self, rows: int, weight: PackedTensor, dtype: torch.dtype) -> Hashable:
         return None if has_cuda_kernels(dtype) else choice_for(rows, weight)
 
-    def product(
+    def gemm(
         self, x: Operand, weight: PackedTensor, bias: Tensor | None, dtype: torch.dtype
     ) -> Tensor:
         if has_cuda_kernels(dtype):
@@ -53,21 +53,21 @@ class FastestBackend(CutlassBackend):
             if not library_is_faster:
                 return dense_gemm(x, weight, bias, dtype, tile)
         elif not choice_for(x.values.shape[0], weight).library_is_faster:
-            return TritonBackend.product(self, x, weight, bias, dtype)
-        return cublas_product(x, weight, bias, dtype)
+            return TritonBackend.gemm(self, x, weight, bias, dtype)
+        return cublas_gemm(x, weight, bias, dtype)
 
-    def product_in_two(
+    def gemm_split_output(
         self, x: Operand, weight: PackedTensor, bias: Tensor | None, dtype: torch.dtype, cut: int
     ) -> tuple[Tensor, Tensor]:
         if not has_cuda_kernels(dtype) or cut % CUT_MULTIPLE:
-            return super().product_in_two(x, weight, bias, dtype, cut)
+            return super().gemm_split_output(x, weight, bias, dtype, cut)
         return dense_gemm_in_two(x, weight, bias, dtype, self._choice(x, weight, False).tile, cut)
 
-    def gated_product(
+    def gemm_swiglu(
         self, x: Operand, weight: PackedTensor, bias: Tensor | None, dtype: torch.dtype
     ) -> Operand:
         if not has_cuda_kernels(dtype) or weight.data.shape[0] > 2 * rows.LONGEST_ROW:
-            return super().gated_product(x, weight, bias, dtype)
+            return super().gemm_swiglu(x, weight, bias, dtype)
         tile = self._choice(x, weight, True).tile
         return rows.quantize_rows(dense_gemm(x, weight, bias, dtype, tile, True))
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from mxfp8_kernels.backends.cutlass import loads
-from mxfp8_kernels.backends.triton import DecodingBackend
+from mxfp8_kernels.backends.triton import TritonWeightOnlyBackend
 from mxfp8_kernels.core import device
 from mxfp8_kernels.core.device import Device
 from mxfp8_kernels.core.operands import Activation, Operand, Projection, Routing
@@ -42,7 +42,7 @@ def _suits(weight: PackedTensor, dtype: torch.dtype) -> bool:
     return has_cuda_kernels(dtype)
 
 
-class CudaDecodingBackend(DecodingBackend):
+class HopperWeightOnlyBackend(TritonWeightOnlyBackend):
     def why_not(self, device: Device, compute: str, shape: tuple[int, ...] | None) -> str | None:
         return super().why_not(device, compute, shape) if device.sm == 90 else "it needs Hopper"
 
@@ -53,13 +53,13 @@ class CudaDecodingBackend(DecodingBackend):
         values = super().operand(x, compute, activation).values
         return Operand(values.clone() if values.data_ptr() % 16 else values, None)
 
-    def product(
+    def gemm(
         self, x: Operand, weight: PackedTensor, bias: Tensor | None, dtype: torch.dtype
     ) -> Tensor:
         if not _suits(weight, dtype):
-            return super().product(x, weight, bias, dtype)
+            return super().gemm(x, weight, bias, dtype)
         gpu = device.describe(x.values.device)
-        tile = selection.choose_for_hopper_decoding(gpu, len(x.values), *weight.data.shape)
+        tile = selection.choose_for_hopper_w8a16(gpu, len(x.values), *weight.data.shape)
         return dense_gemm(x, weight, bias, dtype, tile)
 
     def route(self, topk_ids: Tensor, experts: int, dtype: torch.dtype) -> Routing:
@@ -73,5 +73,5 @@ class CudaDecodingBackend(DecodingBackend):
         if not _suits(projection.weight, dtype):
             return super().grouped(x, projection, routing, dtype)
         rows, _ = projection.result_shape(x.values, routing)
-        tile = hopper_grouped.choose_for_decoding(rows, len(projection.weight.data))
+        tile = hopper_grouped.choose_for_w8a16(rows, len(projection.weight.data))
         return grouped_gemm(x, projection, routing, dtype, tile)

@@ -22,16 +22,16 @@ class ReferenceBackend(Backend):
     def normalized(self, x: Tensor, norm: Norm) -> Operand:
         return self.operand(reference.rms_norm(x, norm), "folded")
 
-    def product(
+    def gemm(
         self, x: Operand, weight: PackedTensor, bias: Tensor | None, dtype: torch.dtype
     ) -> Tensor:
         y = reference.matmul(x.values, weight)
         return (y if bias is None else y.add_(bias)).to(dtype)
 
-    def gated_product(
+    def gemm_swiglu(
         self, x: Operand, weight: PackedTensor, bias: Tensor | None, dtype: torch.dtype
     ) -> Operand:
-        return self.operand(self.product(x, weight, bias, dtype), "folded", SWIGLU)
+        return self.operand(self.gemm(x, weight, bias, dtype), "folded", SWIGLU)
 
     def route(self, topk_ids: Tensor, experts: int, dtype: torch.dtype) -> Routing:
         return reference.route(topk_ids, experts)

@@ -6,24 +6,24 @@ from mxfp8_kernels.backends.base import Backend
 from mxfp8_kernels.backends.cutlass import CutlassBackend
 from mxfp8_kernels.backends.cutlass_mx import CutlassBlockScaledBackend
 from mxfp8_kernels.backends.deep_gemm import DeepGemmBackend
-from mxfp8_kernels.backends.hopper import FastestBackend
-from mxfp8_kernels.backends.hopper_w8a16 import CudaDecodingBackend
+from mxfp8_kernels.backends.hopper import HopperBackend
+from mxfp8_kernels.backends.hopper_w8a16 import HopperWeightOnlyBackend
 from mxfp8_kernels.backends.reference import ReferenceBackend
 from mxfp8_kernels.backends.triton import (
     BatchInvariantBackend,
     BlockScaledBackend,
-    DecodingBackend,
     TritonBackend,
+    TritonWeightOnlyBackend,
 )
 from mxfp8_kernels.core.device import SERVED_SMS, Device
 from mxfp8_kernels.formats import COMPUTE_MODES
 
 BACKENDS: dict[str, Backend] = {
-    "auto": FastestBackend(),
+    "auto": HopperBackend(),
     "triton": TritonBackend(),
-    "triton-a16": DecodingBackend(),
+    "triton-a16": TritonWeightOnlyBackend(),
     "triton-mx": BlockScaledBackend(),
-    "cuda-a16": CudaDecodingBackend(),
+    "cuda-a16": HopperWeightOnlyBackend(),
     "cutlass": CutlassBackend(),
     "cutlass-mx": CutlassBlockScaledBackend(),
     "deep_gemm": DeepGemmBackend(),
@@ -31,7 +31,7 @@ BACKENDS: dict[str, Backend] = {
     "reference": ReferenceBackend(),
 }
 # For the projections of a fused decoder layer.
-IN_LAYER = {**BACKENDS, "auto": FastestBackend(in_layer=True)}
+IN_LAYER = {**BACKENDS, "auto": HopperBackend(in_layer=True)}
 # What the server's flags may name. Each stands for one or more of the above.
 GPU_BACKENDS = ("auto", "triton", "cutlass", "deep_gemm", "marlin")
 

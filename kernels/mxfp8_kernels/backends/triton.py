@@ -51,16 +51,16 @@ class TritonBackend(Backend):
     def normalized(self, x: Tensor, norm: Norm) -> Operand:
         return normalize(x, norm)
 
-    def product(
+    def gemm(
         self, x: Operand, weight: PackedTensor, bias: Tensor | None, dtype: torch.dtype
     ) -> Tensor:
         tile, _, split = self._choose(x.values.shape[0], weight)
         return dense_gemm(x, weight, bias, dtype, tile, split)
 
-    def gated_product(
+    def gemm_swiglu(
         self, x: Operand, weight: PackedTensor, bias: Tensor | None, dtype: torch.dtype
     ) -> Operand:
-        return prepare(self.product(x, weight, bias, dtype), "folded", SWIGLU)
+        return prepare(self.gemm(x, weight, bias, dtype), "folded", SWIGLU)
 
     def route(self, topk_ids: Tensor, experts: int, dtype: torch.dtype) -> Routing:
         return route(topk_ids, experts)
@@ -90,7 +90,7 @@ class BatchInvariantBackend(TritonBackend):
         return choice._replace(split=None)
 
 
-class DecodingBackend(TritonBackend):
+class TritonWeightOnlyBackend(TritonBackend):
     """Weights of 4 to 16 bits, reordered so that they decode quickly."""
 
     def why_not(self, device: Device, compute: str, shape: tuple[int, ...] | None) -> str | None:
@@ -101,15 +101,15 @@ class DecodingBackend(TritonBackend):
     def _choose(self, rows: int, weight: PackedTensor) -> selection.Choice:
         (gpu, op, sizes), dtype = _problem(rows, weight), weight.data.dtype
         bits = 8 * dtype.itemsize // elements_per_item(dtype)
-        return selection.choose_for_decoding(gpu, op, bits, *sizes)
+        return selection.choose_for_w8a16(gpu, op, bits, *sizes)
 
-    def product(
+    def gemm(
         self, x: Operand, weight: PackedTensor, bias: Tensor | None, dtype: torch.dtype
     ) -> Tensor:
         values, (n, k) = x.values, weight.shape
         # A row's one scale is applied to the sum, which spares each weight a rounding.
         if weight.scales.shape[1] == 1 or not self._choose(len(values), weight).library_is_faster:
-            return super().product(x, weight, bias, dtype)
+            return super().gemm(x, weight, bias, dtype)
         if weight.data.itemsize == 2:
             return F.linear(values, weight.data, bias)
         y = torch.empty((len(values), n), dtype=dtype, device=values.device)

@@ -17,7 +17,7 @@ class Device:
     kind: str  # "cpu", "cuda" (NVIDIA only), "rocm", "xpu", or another torch device type
     name: str
     sm: int = 0  # compute capability: 90 for Hopper
-    multiprocessors: int = 1
+    sm_count: int = 1
     shared_memory: int = 99 * 1024  # bytes that one block may use
 
     def __str__(self) -> str:

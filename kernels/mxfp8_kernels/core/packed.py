@@ -13,7 +13,7 @@ from mxfp8_kernels.formats import BLOCK, E4M3, decode_scales
 _E2M1_VALUES = [sign * size for sign in (1, -1) for size in (0.0, 0.5, 1, 1.5, 2, 3, 4, 6)]
 
 
-def decode_rows(rows: Rows, dtype: torch.dtype = torch.float32) -> Tensor:
+def dequantize_rows(rows: Rows, dtype: torch.dtype = torch.float32) -> Tensor:
     """Elements of any format times their scales, which are E8M0 bytes or floats, if any."""
     data, scales = rows
     wide = torch.promote_types(dtype, torch.float32)
@@ -53,10 +53,10 @@ class PackedTensor:
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """The weights that the kernels multiply by."""
         everything = slice(0, self.shape[:-1].numel())
-        return decode_rows(read_rows(self, everything), dtype).view(self.shape)
+        return dequantize_rows(read_rows(self, everything), dtype).view(self.shape)
 
 
-class Packing(NamedTuple):
+class WeightFormat(NamedTuple):
     """A format of weights: the types of its items and scales, and the columns under a scale."""
 
     items: torch.dtype = E4M3
@@ -64,15 +64,15 @@ class Packing(NamedTuple):
     group: int = BLOCK
 
     def __str__(self) -> str:
-        return _PACKING_NAMES[self.items]
+        return _FORMAT_NAMES[self.items]
 
-    def within(self, *widths: int) -> "Packing":
+    def within(self, *widths: int) -> "WeightFormat":
         """With groups that divide those too."""
         return self._replace(group=math.gcd(self.group, *widths))
 
 
-MXFP8, MXFP4 = Packing(), Packing(torch.uint8)
-_PACKING_NAMES = {E4M3: "MXFP8", torch.uint8: "MXFP4", torch.int32: "INT4"}
+MXFP8, MXFP4 = WeightFormat(), WeightFormat(torch.uint8)
+_FORMAT_NAMES = {E4M3: "MXFP8", torch.uint8: "MXFP4", torch.int32: "INT4"}
 
 
 def layout_for(weight: PackedTensor) -> Plain:

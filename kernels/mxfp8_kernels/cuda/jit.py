@@ -119,8 +119,8 @@ def build(
     return target
 
 
-def type_flags(dtype: torch.dtype, decodes: bool = False) -> list[str]:
-    return ["-DMXFP8_FLOAT16"] * (dtype == torch.float16) + ["-DMXFP8_WEIGHT_ONLY"] * decodes
+def type_flags(dtype: torch.dtype, w8a16: bool = False) -> list[str]:
+    return ["-DMXFP8_FLOAT16"] * (dtype == torch.float16) + ["-DMXFP8_WEIGHT_ONLY"] * w8a16
 
 
 def find_headers() -> Path:

@@ -21,8 +21,8 @@ def functions_in(path: Path, names: Sequence[str]) -> list[Function]:
     functions = [getattr(library, f"mxfp8_{name}") for name in (*names, "probe")]
     for function in functions:
         function.argtypes, function.restype = [ctypes.c_char_p], ctypes.c_char_p
-    if fault := library.mxfp8_probe(b""):
-        raise BuildError(f"{path} cannot run: {fault.decode()}. Delete it, and use an older nvcc")
+    if failure := library.mxfp8_probe(b""):
+        raise BuildError(f"{path} cannot run: {failure.decode()}. Delete it, and use an older nvcc")
     return functions[:-1]
 
 

@@ -81,7 +81,7 @@ class _Problems:
             backend, x, gain = BACKENDS[packed.backend], self._uneven(24, 1024), self._uneven(1024)
             operand = backend.normalized(x.to(self._where), Norm(gain.to(self._where), 1e-6))
             want = self._rounded(F.rms_norm(x.double(), [1024], gain.double(), 1e-6)) @ w
-            got = backend.product(operand, packed, None, self._dtype)
+            got = backend.gemm(operand, packed, None, self._dtype)
             yield _Case("the fused norm", _CHAINED_TOLERANCE, got, want)
 
     def experts(self) -> Iterator[_Case]:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mxfp8_kernels import reference
 from mxfp8_kernels.core.layouts import Plain, layout_of
-from mxfp8_kernels.core.packed import decode_rows
+from mxfp8_kernels.core.packed import dequantize_rows
 from mxfp8_kernels.formats import NEGLIGIBLE_WEIGHT, MXTensor
 from mxfp8_kernels.ops.quantization import has_kernel
 from mxfp8_kernels.triton import quantize as kernels
@@ -28,7 +28,7 @@ def row_errors(q: MXTensor, layout: Plain = _BY_ROWS) -> Tensor:
     """For finite q [rows, K], what `reference.block_errors` gives for folding into that layout."""
     q = MXTensor(q.data.contiguous(), q.scales.contiguous())
     if layout.row_multiple > 1:
-        return reference.block_errors(q.dequantize(), decode_rows(reference.fold_blocks(q)))
+        return reference.block_errors(q.dequantize(), dequantize_rows(reference.fold_blocks(q)))
     if has_kernel(q.data):
         return kernels.folding_errors(q)
     step = max(1, _CPU_CHUNK // q.shape[1])

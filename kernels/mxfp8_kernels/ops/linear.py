@@ -35,7 +35,7 @@ def linear(x: Tensor, packed: PackedTensor, bias: Tensor | None = None) -> Tenso
     if rows.shape[0] == 0:
         return x.new_empty((*x.shape[:-1], n))
     backend = BACKENDS[packed.backend]
-    y = backend.product(backend.operand(rows, packed.compute), packed, bias, x.dtype)
+    y = backend.gemm(backend.operand(rows, packed.compute), packed, bias, x.dtype)
     return y if x.ndim == 2 else y.view(*x.shape[:-1], n)
 
 

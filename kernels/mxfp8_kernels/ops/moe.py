@@ -44,18 +44,18 @@ def fused_moe(
     in x's type.
     """
     experts = Experts(w13, w2, Activation(activation), float(routed_scaling_factor))
-    return mixture(x, experts, topk_weights, topk_ids)
+    return moe_forward(x, experts, topk_weights, topk_ids)
 
 
 @without_autocast
-def mixture(
+def moe_forward(
     x: Tensor, experts: Experts, weights: Tensor, ids: Tensor, operand: Operand | None = None
 ) -> Tensor:
     """`fused_moe` with every option, for a caller that may have x quantized already."""
     w13, w2, activation = experts.w13, experts.w2, experts.activation
     if torch.compiler.is_compiling():
         with torch.no_grad():  # the operator has no derivative
-            compiled: Tensor = _mixture_op(
+            compiled: Tensor = _moe_forward_op(
                 x, weights, ids, [w13.data, w13.scales, w2.data, w2.scales],
                 experts.w13_bias, experts.w2_bias,
                 f"{w13.compute} {w13.backend} {w2.compute} {w2.backend} {activation.function}",
@@ -123,7 +123,7 @@ def _check_experts(experts: Experts) -> None:
 
 # To torch.compile the whole mixture is one opaque operator, which takes only plain values.
 @torch.library.custom_op("mxfp8::fused_moe", mutates_args=())
-def _mixture_op(
+def _moe_forward_op(
     x: Tensor,
     weights: Tensor,
     ids: Tensor,
@@ -138,7 +138,7 @@ def _mixture_op(
     w13, w2 = (PackedTensor(stacks[i], stacks[i + 1], names[i], names[i + 1]) for i in (0, 2))
     activation = Activation(names[4], switches[1], switches[2], *numbers[1:])
     experts = Experts(w13, w2, activation, numbers[0], switches[0], w13_bias, w2_bias)
-    return mixture(x, experts, weights, ids)
+    return moe_forward(x, experts, weights, ids)
 
 
-_mixture_op.register_fake(lambda x, *_: x.new_empty(x.shape))
+_moe_forward_op.register_fake(lambda x, *_: x.new_empty(x.shape))

@@ -10,7 +10,7 @@ from mxfp8_kernels.backends.registry import Plan, select, unfolded
 from mxfp8_kernels.core import device
 from mxfp8_kernels.core.contexts import never_compiled
 from mxfp8_kernels.core.layouts import Rows, elements_per_item, layout_of, row_spans
-from mxfp8_kernels.core.packed import MXFP8, PackedTensor, Packing, layout_for, write_rows
+from mxfp8_kernels.core.packed import MXFP8, PackedTensor, WeightFormat, layout_for, write_rows
 from mxfp8_kernels.formats import E4M3_NAN, E8M0_NAN, MXTensor
 from mxfp8_kernels.ops import folding
 from mxfp8_kernels.ops.quantization import fold
@@ -31,16 +31,18 @@ def encode_rows(q: MXTensor, weight: PackedTensor) -> Rows:
 
 
 def allocate(
-    shape: tuple[int, ...], plan: Plan, where: torch.device, packing: Packing = MXFP8
+    shape: tuple[int, ...], plan: Plan, where: torch.device, weight_format: WeightFormat = MXFP8
 ) -> PackedTensor:
     """Zero weights, for `write_rows`. Another packing needs a plan from `weight_only.plan_for`."""
     *rows, k = shape
-    items = (*rows, k // elements_per_item(packing.items))
-    if packing == MXFP8:
+    items = (*rows, k // elements_per_item(weight_format.items))
+    if weight_format == MXFP8:
         scales = layout_of(*plan).new_scales(shape, where)
     else:
-        scales = torch.zeros((*rows, k // packing.group), dtype=packing.scales, device=where)
-    return PackedTensor(torch.zeros(items, dtype=packing.items, device=where), scales, *plan)
+        scales = torch.zeros(
+            (*rows, k // weight_format.group), dtype=weight_format.scales, device=where
+        )
+    return PackedTensor(torch.zeros(items, dtype=weight_format.items, device=where), scales, *plan)
 
 
 def check_finite(q: MXTensor) -> None:

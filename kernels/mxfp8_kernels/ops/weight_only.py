@@ -7,7 +7,7 @@ from mxfp8_kernels.backends.registry import Plan, select
 from mxfp8_kernels.core import device
 from mxfp8_kernels.core.contexts import never_compiled
 from mxfp8_kernels.core.layouts import Rows, elements_per_item, row_spans
-from mxfp8_kernels.core.packed import PackedTensor, decode_rows, write_rows
+from mxfp8_kernels.core.packed import PackedTensor, dequantize_rows, write_rows
 from mxfp8_kernels.formats import BLOCK, E4M3, E8M0_NAN, FLOAT_DTYPES, decode_scales
 
 # By the type of the data: the format's name, and the types that its scales may have.
@@ -65,7 +65,7 @@ def check_four_bit(rows: Rows) -> None:
 def _check_rows(rows: Rows) -> None:
     if elements_per_item(rows.data.dtype) > 1:
         check_four_bit(rows)
-    elif not decode_rows(rows).isfinite().all():
+    elif not dequantize_rows(rows).isfinite().all():
         raise ValueError("a weight is NaN, Inf or too large for float32")
 
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 # The first three fields of each tile that there is a kernel for. The slowest to build is first.
 KERNELS = ((2, 1, 256), (2, 2, 128), (1, 1, 32))
-DECODING_KERNELS = ((2, 2, 144), (2, 1, 128))
+W8A16_KERNELS = ((2, 2, 144), (2, 1, 128))
 
 
 class GroupedTile(NamedTuple):
@@ -13,7 +13,7 @@ class GroupedTile(NamedTuple):
     widest: int  # the most tokens that the kernel has registers for
     capacity: int  # and that its stages have room for. An expert with more gets several tiles
     shared_kib: int  # which is filled with stages
-    blocks_per_sm: int
+    ctas_per_sm: int
 
 
 def choose(rows: int, experts: int, k: int) -> GroupedTile:
@@ -28,7 +28,7 @@ def choose(rows: int, experts: int, k: int) -> GroupedTile:
     return GroupedTile(2, 1, 256, capacity, 227, 1)
 
 
-def choose_for_decoding(rows: int, experts: int) -> GroupedTile:
+def choose_for_w8a16(rows: int, experts: int) -> GroupedTile:
     """The same for 16-bit tokens, which leave room for fewer stages."""
     mean = rows / experts
     if mean > 96:  # every tile decodes its weights anew, so they are as wide as registers allow

@@ -10,7 +10,7 @@ from mxfp8_kernels.core.device import Device
 from mxfp8_kernels.core.integers import ceil_div, power_of_two_above
 from mxfp8_kernels.formats import MAX_FAST_ACCUMULATION
 from mxfp8_kernels.tiles import hopper_dense, tables
-from mxfp8_kernels.tiles.hopper_dense import DecodingTile, HopperTile
+from mxfp8_kernels.tiles.hopper_dense import HopperTile, W8A16Tile
 from mxfp8_kernels.tiles.tables import Entry, Tile
 
 
@@ -42,8 +42,8 @@ def _block_m(rows: int, most: int) -> int:
 def _dense_heuristic(device: Device, rows: int, n: int) -> Choice:
     """The smallest tile that needs one wave only, pipelined deeply; else several blocks per SM."""
     for tile in _ONE_WAVE_TILES:
-        if _tiles(tile, rows, n) <= device.multiprocessors:
-            return Choice(tile, library_is_faster=not tile.swap and rows > 128)
+        if _tiles(tile, rows, n) <= device.sm_count:
+            return Choice(tile, library_is_faster=not tile.swap_ab and rows > 128)
     if rows <= 32:
         return Choice(Tile(_block_m(rows, 32), 64, 256, 4, 3, True), False)
     if rows <= 128:
@@ -81,7 +81,7 @@ def _tiles(tile: Tile, rows: int, n: int) -> int:
 
 
 def folded_split(tile: Tile, device: Device, rows: int, n: int, k: int) -> int | None:
-    return accumulation_span(k) if 2 * _tiles(tile, rows, n) <= device.multiprocessors else None
+    return accumulation_span(k) if 2 * _tiles(tile, rows, n) <= device.sm_count else None
 
 
 @lru_cache(maxsize=16384)
@@ -110,13 +110,13 @@ def _fitted(
     split = None
     for parts in (2, 4, 8) if op == "dense" else ():
         whole = k % (parts * tile.block_k) == 0 and k >= 512 * parts
-        if whole and parts * _tiles(tile, rows, n) <= 2 * device.multiprocessors:
+        if whole and parts * _tiles(tile, rows, n) <= 2 * device.sm_count:
             split = k // parts
     return Choice(replace(tile, stages=stages), False, split)
 
 
 @lru_cache(maxsize=16384)
-def choose_for_decoding(device: Device, op: str, bits: int, rows: int, n: int, k: int) -> Choice:
+def choose_for_w8a16(device: Device, op: str, bits: int, rows: int, n: int, k: int) -> Choice:
     """For weights of that width and 16-bit activations.
 
     Tall tiles decode a weight less often. From some height on, decoding it once into memory and
@@ -170,16 +170,16 @@ def choose_for_hopper(
 ) -> HopperChoice:
     for entry in _near_entries(device, ["layer", "cuda"] if in_layer else ["cuda"], rows, n, k):
         tile = HopperTile(*entry.tile)
-        if not (gated and tile.flipped):
+        if not (gated and tile.swap_ab):
             return HopperChoice(tile, entry.library_is_faster)
     return HopperChoice(_best_guess(device, _size_class(rows), n, k, gated), False)
 
 
 @lru_cache(maxsize=65536)
-def choose_for_hopper_decoding(device: Device, rows: int, n: int, k: int) -> HopperTile:
+def choose_for_hopper_w8a16(device: Device, rows: int, n: int, k: int) -> HopperTile:
     if entry := next(_near_entries(device, ["weight-only"], rows, n, k), None):
-        return DecodingTile(*entry.tile)
-    return _best_guess(device, _size_class(rows), n, k, False, DecodingTile)
+        return W8A16Tile(*entry.tile)
+    return _best_guess(device, _size_class(rows), n, k, False, W8A16Tile)
 
 
 def use_tables(folder: Path | None) -> None:
@@ -187,4 +187,4 @@ def use_tables(folder: Path | None) -> None:
     tables.use(folder)
     choose.cache_clear()
     choose_for_hopper.cache_clear()
-    choose_for_hopper_decoding.cache_clear()
+    choose_for_hopper_w8a16.cache_clear()

@@ -10,15 +10,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mxfp8_kernels.core.device import Device
-from mxfp8_kernels.tiles.hopper_dense import DecodingTile, HopperTile
+from mxfp8_kernels.tiles.hopper_dense import HopperTile, W8A16Tile
 
 FORMAT = 1
-_SHIPPED_MULTIPROCESSORS = 132
+_SHIPPED_SM_COUNT = 132
 # "dense" and "grouped" hold Triton's tiles, and "cuda" those of the CUDA dense GEMM. "layer" has
 # that kernel's tiles again, as tuned between its neighbours in a fused decoder layer, and
 # "weight-only" those of its build for that mode.
 _FILE_NAME = re.compile(r"sm\d+_(dense|grouped|cuda|layer|weight-only)\.json")
-_CUDA_TILES = {"cuda": HopperTile, "layer": HopperTile, "weight-only": DecodingTile}
+_CUDA_TILES = {"cuda": HopperTile, "layer": HopperTile, "weight-only": W8A16Tile}
 _SHAPE = re.compile(r"[1-9]\d{0,8}x([1-9]\d{0,8})")
 
 
@@ -29,7 +29,7 @@ class Tile:
     block_k: int
     warps: int
     stages: int
-    swap: bool  # weights take the tensor core's 64-row side, so that few tokens waste little
+    swap_ab: bool  # weights take the tensor core's 64-row side, so that few tokens waste little
 
     @property
     def shared_memory(self) -> int:
@@ -133,6 +133,6 @@ def entries(gpu: Device, ops: Sequence[str], n: int, k: int) -> Iterator[list[En
     """What each table has for a shape: the user's tables first, and `ops` in order."""
     found = [_users.get(file_name(gpu.sm, op), {}) for op in ops]
     # The CUDA kernel's tiles are chosen to fill one chip's waves.
-    if gpu.multiprocessors == _SHIPPED_MULTIPROCESSORS or ops[0] not in _CUDA_TILES:
+    if gpu.sm_count == _SHIPPED_SM_COUNT or ops[0] not in _CUDA_TILES:
         found += (shipped(gpu.sm, op) for op in ops)
     return filter(None, (table.get(f"{n}x{k}") for table in found))

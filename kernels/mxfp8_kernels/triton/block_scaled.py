@@ -5,7 +5,7 @@ import triton.language as tl
 
 
 @triton.jit
-def block_scaled_product(
+def block_scaled_mainloop(
     x_ptr: tl.tensor,
     x_scales_ptr: tl.tensor,
     x_rows: tl.tensor,

@@ -10,7 +10,7 @@ from mxfp8_kernels.core.operands import Operand
 from mxfp8_kernels.core.packed import PackedTensor
 from mxfp8_kernels.tiles.tables import Tile
 from mxfp8_kernels.triton.launch import await_inputs, launch
-from mxfp8_kernels.triton.tile import band_of_scales, product, tile_options, weight_items
+from mxfp8_kernels.triton.tile import band_of_scales, gemm, tile_options, weight_items
 
 _ADDED_WIDTH = 512
 
@@ -29,7 +29,7 @@ def _dense_kernel(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
-    SWAP: tl.constexpr,
+    SWAP_AB: tl.constexpr,
     EVEN_K: tl.constexpr,
     SPAN: tl.constexpr,
     ENCODING: tl.constexpr,
@@ -49,10 +49,10 @@ def _dense_kernel(
         start = tl.program_id(1) * SPLIT
         out_ptr += tl.program_id(1).to(tl.int64) * M * N
     await_inputs(HOPPER)
-    out = product(
+    out = gemm(
         x_ptr, x_scales_ptr, rows, rows < M,
         w_ptr, w_scales_ptr, columns, columns < N,
-        K, start, SPLIT, BLOCK_K, SWAP, EVEN_K, SPAN, ENCODING, SWIZZLED_K,
+        K, start, SPLIT, BLOCK_K, SWAP_AB, EVEN_K, SPAN, ENCODING, SWIZZLED_K,
     )  # fmt: skip
     if bias_ptr is not None:
         out += tl.load(bias_ptr + columns, columns < N, 0.0).to(tl.float32)[None, :]
@@ -67,7 +67,7 @@ def _add_splits_kernel(
     out_ptr: tl.tensor,
     M: int,
     N: int,
-    SPLITS: tl.constexpr,
+    SPLIT_K: tl.constexpr,
     WIDTH: tl.constexpr,
     HOPPER: tl.constexpr,
 ) -> None:
@@ -75,7 +75,7 @@ def _add_splits_kernel(
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
     total = tl.zeros((WIDTH,), tl.float32)
-    for split in tl.static_range(SPLITS):
+    for split in tl.static_range(SPLIT_K):
         total += tl.load(parts_ptr + (split * M + row) * N + columns, columns < N, 0.0)
     if bias_ptr is not None:
         total += tl.load(bias_ptr + columns, columns < N, 0.0).to(tl.float32)
@@ -112,5 +112,5 @@ def dense_gemm(
         _dense_kernel, (tiles, len(parts)), *operands, None, parts, m, n, k, SPLIT=split, **options
     )
     grid = m, ceil_div(n, _ADDED_WIDTH)
-    launch(_add_splits_kernel, grid, parts, bias, out, m, n, SPLITS=len(parts), WIDTH=_ADDED_WIDTH)
+    launch(_add_splits_kernel, grid, parts, bias, out, m, n, SPLIT_K=len(parts), WIDTH=_ADDED_WIDTH)
     return out

@@ -9,7 +9,7 @@ from mxfp8_kernels.core.integers import ceil_div, power_of_two_above
 from mxfp8_kernels.core.operands import Operand, Projection, Routing
 from mxfp8_kernels.tiles.tables import Tile
 from mxfp8_kernels.triton.launch import await_inputs, launch
-from mxfp8_kernels.triton.tile import band_of_scales, product, tile_options, weight_items
+from mxfp8_kernels.triton.tile import band_of_scales, gemm, tile_options, weight_items
 
 
 @triton.jit
@@ -52,7 +52,7 @@ def _grouped_kernel(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
-    SWAP: tl.constexpr,
+    SWAP_AB: tl.constexpr,
     EVEN_K: tl.constexpr,
     SPAN: tl.constexpr,
     ENCODING: tl.constexpr,
@@ -84,10 +84,10 @@ def _grouped_kernel(
         w_rows = columns // 16 * 8 + columns % 8 + columns // 8 % 2 * (N // 2)
         tl.static_assert(SWIZZLED_K is None)
     w_scales_ptr = band_of_scales(w_scales_ptr, expert, column_tile, N, SWIZZLED_K)
-    out = product(
+    out = gemm(
         x_ptr, x_scales_ptr, sources, rows_inside,
         w_ptr, w_scales_ptr, expert * N + w_rows, columns < N,
-        K, 0, None, BLOCK_K, SWAP, EVEN_K, SPAN, ENCODING, SWIZZLED_K,
+        K, 0, None, BLOCK_K, SWAP_AB, EVEN_K, SPAN, ENCODING, SWIZZLED_K,
     )  # fmt: skip
     if bias_ptr is not None:
         out += tl.load(bias_ptr + expert * N + w_rows, columns < N, 0.0)[None, :]

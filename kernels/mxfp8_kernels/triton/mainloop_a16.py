@@ -63,7 +63,7 @@ def _sum(
 
 
 @triton.jit
-def decoded_product(
+def a16_mainloop(
     x_ptr: tl.tensor,
     x_rows: tl.tensor,
     x_inside: tl.tensor,

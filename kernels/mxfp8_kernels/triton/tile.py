@@ -12,9 +12,9 @@ from mxfp8_kernels.core.layouts import Interleaved, Swizzled
 from mxfp8_kernels.core.packed import PackedTensor, layout_for
 from mxfp8_kernels.tiles.selection import accumulation_span
 from mxfp8_kernels.tiles.tables import Tile
-from mxfp8_kernels.triton.block_scaled import block_scaled_product
+from mxfp8_kernels.triton.block_scaled import block_scaled_mainloop
 from mxfp8_kernels.triton.dequant import encoding_of
-from mxfp8_kernels.triton.mainloop_a16 import decoded_product
+from mxfp8_kernels.triton.mainloop_a16 import a16_mainloop
 from mxfp8_kernels.triton.numerics import decode_e4m3, scale_value
 
 
@@ -33,7 +33,7 @@ def tile_options(tile: Tile, weight: PackedTensor) -> dict[str, Any]:
         "BLOCK_M": tile.block_m,
         "BLOCK_N": tile.block_n,
         "BLOCK_K": tile.block_k,
-        "SWAP": tile.swap,
+        "SWAP_AB": tile.swap_ab,
         "EVEN_K": k % tile.block_k == 0,
         "SPAN": accumulation_span(k),
         "ENCODING": encoding,
@@ -61,7 +61,7 @@ def _unpack_tops(words: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _fp8_product(
+def _fp8_mainloop(
     left: tl.tensor,
     left_inside: tl.tensor,
     right: tl.tensor,
@@ -132,7 +132,7 @@ def band_of_scales(
 
 
 @triton.jit
-def product(
+def gemm(
     x_ptr: tl.tensor,
     x_scales_ptr: tl.tensor,
     x_rows: tl.tensor,
@@ -145,7 +145,7 @@ def product(
     start: int,
     SPLIT: tl.constexpr,
     BLOCK_K: tl.constexpr,
-    SWAP: tl.constexpr,
+    SWAP_AB: tl.constexpr,
     EVEN_K: tl.constexpr,
     SPAN: tl.constexpr,
     ENCODING: tl.constexpr,
@@ -156,12 +156,12 @@ def product(
     It sums all K columns, or with SPLIT, which plain MXFP8 does not take, that many from `start`.
     """
     if ENCODING is not None:
-        out = tl.trans(decoded_product(
+        out = tl.trans(a16_mainloop(
             x_ptr, x_rows, x_inside, w_ptr, w_scales_ptr, w_rows, w_inside,
             start, SPLIT, BLOCK_K, ENCODING,
         ))  # fmt: skip
     elif SWIZZLED_K is not None:
-        out = tl.trans(block_scaled_product(
+        out = tl.trans(block_scaled_mainloop(
             x_ptr, x_scales_ptr, x_rows, x_inside, w_ptr, w_scales_ptr, w_rows, w_inside,
             start, SPLIT, BLOCK_K, SWIZZLED_K,
         ))  # fmt: skip
@@ -174,13 +174,13 @@ def product(
         length = K
         if SPLIT is not None:
             length = tl.multiple_of(tl.minimum(K - start, SPLIT), 32)
-        if SWAP:
+        if SWAP_AB:
             # Loaded first, to hide their latency. Wide tiles cannot spare the registers.
             x_scales = tl.load(x_scales_ptr + x_rows, x_inside, 0.0)
             w_scales = tl.load(w_scales_ptr + w_rows, w_inside, 0.0)
-            out = tl.trans(_fp8_product(w, w_inside, x, x_inside, length, BLOCK_K, EVEN_K, SPAN))
+            out = tl.trans(_fp8_mainloop(w, w_inside, x, x_inside, length, BLOCK_K, EVEN_K, SPAN))
         else:
-            out = _fp8_product(x, x_inside, w, w_inside, length, BLOCK_K, EVEN_K, SPAN)
+            out = _fp8_mainloop(x, x_inside, w, w_inside, length, BLOCK_K, EVEN_K, SPAN)
             x_scales = tl.load(x_scales_ptr + x_rows, x_inside, 0.0)
             w_scales = tl.load(w_scales_ptr + w_rows, w_inside, 0.0)
         out = out * x_scales[:, None] * w_scales[None, :]

@@ -14,7 +14,7 @@ from mxfp8_kernels.formats import LONGEST_NORMALIZED_ROW
 from mxfp8_plugin.integration import compat
 from mxfp8_plugin.integration.layers.linear import Mxfp8LinearMethod
 from mxfp8_plugin.integration.layers.moe import Mxfp8MoEMethod
-from mxfp8_plugin.runtime.fused import Chain, FusedNorm, Handover, skip_if_quantized
+from mxfp8_plugin.runtime.fused import FusedLinear, FusedNorm, PrequantizedInput, skip_if_quantized
 
 _MODELS = {
     "llama.LlamaForCausalLM",
@@ -58,26 +58,26 @@ def why_not(model: nn.Module) -> str | None:
     return next((f"with --{flag.replace('_', '-')}" for flag in unusual), None)
 
 
-def _chain(layer: Any) -> Chain | None:
+def _fused_linear(layer: Any) -> FusedLinear | None:
     method = getattr(layer, "quant_method", None)
     if not isinstance(method, Mxfp8LinearMethod) or method.weights[0].is_unfolded:
         return None
-    method.chain = Chain(method.weights[0].packed)
-    return method.chain
+    method.fused = FusedLinear(method.weights[0].packed)
+    return method.fused
 
 
-def _fuse_norm(norm: Any, backend: str, handover: Handover | None = None) -> bool:
+def _fuse_norm(norm: Any, backend: str, prequantized: PrequantizedInput | None = None) -> bool:
     plain = type(norm) is RMSNorm and norm.has_weight and norm.variance_size_override is None
     if not plain or norm.cast_x_before_out_mul or norm.fp32_residual or norm.override_orig_dtype:
         return False
     if norm.hidden_size > LONGEST_NORMALIZED_ROW:
         return False
-    norm.forward = FusedNorm(norm, norm.variance_epsilon, backend, handover)
+    norm.forward = FusedNorm(norm, norm.variance_epsilon, backend, prequantized)
     return True
 
 
-def _fuse_mlp(mlp: Any) -> Chain | None:
-    gate_up, down = _chain(mlp.gate_up_proj), _chain(mlp.down_proj)
+def _fuse_mlp(mlp: Any) -> FusedLinear | None:
+    gate_up, down = _fused_linear(mlp.gate_up_proj), _fused_linear(mlp.down_proj)
     if gate_up and down and type(mlp.act_fn) is SiluAndMul:
         gate_up.gated = True
         mlp.act_fn.forward = partial(skip_if_quantized, mlp.act_fn.forward)
@@ -85,8 +85,8 @@ def _fuse_mlp(mlp: Any) -> Chain | None:
 
 
 def _fuse_attention(norm: Any, attention: Any) -> None:
-    _chain(attention.o_proj)
-    if qkv := _chain(attention.qkv_proj):
+    _fused_linear(attention.o_proj)
+    if qkv := _fused_linear(attention.qkv_proj):
         _fuse_norm(norm, qkv.backend)
         if not (hasattr(attention, "q_norm") and compat.qk_norm_may_read_whole_qkv()):
             qkv.queries = attention.q_size
@@ -97,9 +97,9 @@ def _fuse_experts(norm: Any, block: Any) -> None:
         _fuse_mlp(shared)
     method = block.experts.quant_method
     if isinstance(method, Mxfp8MoEMethod) and method.weights[0].packed().compute == "folded":
-        handover = Handover()
-        if _fuse_norm(norm, method.weights[0].packed().backend, handover):
-            method.handover = handover
+        prequantized = PrequantizedInput()
+        if _fuse_norm(norm, method.weights[0].packed().backend, prequantized):
+            method.prequantized = prequantized
 
 
 def fuse(model: Any) -> None:

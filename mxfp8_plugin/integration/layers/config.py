@@ -11,7 +11,7 @@ from torch import nn
 
 from mxfp8_kernels.backends.registry import GPU_BACKENDS, Plan, select
 from mxfp8_kernels.core import device
-from mxfp8_kernels.core.packed import MXFP8, Packing
+from mxfp8_kernels.core.packed import MXFP8, WeightFormat
 from mxfp8_kernels.host import self_check
 from mxfp8_kernels.ops import weight_only
 from mxfp8_kernels.tiles import selection
@@ -44,10 +44,10 @@ def _intermediate_sizes(config: Mapping[Any, Any]) -> Iterator[int]:
 class Mxfp8Config(Fp8Config):
     """Modules that need SGLang's layers are imported late: every process imports this one."""
 
-    def __init__(self, **stock_arguments: Any) -> None:
+    def __init__(self, **upstream_arguments: Any) -> None:
         from mxfp8_plugin.integration.loading import hooks
 
-        super().__init__(**{**stock_arguments, "use_mxfp8": True})
+        super().__init__(**{**upstream_arguments, "use_mxfp8": True})
         # With a block size, stock code would take our parameters for its own block-scaled ones.
         self.weight_block_size = None
         self.settings = read_settings()
@@ -125,7 +125,9 @@ class Mxfp8Config(Fp8Config):
         """First asked while SGLang builds the model, when its device is torch's default."""
         return device.describe(torch.empty(0).device)
 
-    def plan(self, kind: str, shape: tuple[int, ...] | None, packing: Packing = MXFP8) -> Plan:
+    def plan(
+        self, kind: str, shape: tuple[int, ...] | None, weight_format: WeightFormat = MXFP8
+    ) -> Plan:
         requested = compat.requested_backends()
         backend, compute = requested[kind], self.compute
         if "marlin" in requested.values():
@@ -134,12 +136,12 @@ class Mxfp8Config(Fp8Config):
             backend = "reference"  # so that one command line serves everywhere; the log says so
         elif compat.get("get_exec")().deterministic.enable_deterministic_inference:
             backend = "batch-invariant"
-        if packing == MXFP8:
+        if weight_format == MXFP8:
             return select(self.device, compute, backend, shape)
         if backend not in ("auto", "triton", "marlin", "reference"):
             raise ValueError(
-                f"backend {backend} cannot run {packing} experts; use --moe-runner-backend auto, "
-                "triton or marlin, without deterministic inference"
+                f"backend {backend} cannot run {weight_format} experts; use --moe-runner-backend "
+                "auto, triton or marlin, without deterministic inference"
             )
         return weight_only.plan_for(self.device)
 

@@ -62,9 +62,9 @@ def with_tied_head(model: nn.Module, load: Callable[..., Any]) -> Callable[..., 
 def tables_staged(model: nn.Module) -> Iterator[None]:
     """They are the only large tensors that SGLang's own loaders copy to the device."""
 
-    def load(stock_loader: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def load(upstream_loader: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with StagedCopies():
-            return stock_loader(*args, **kwargs)
+            return upstream_loader(*args, **kwargs)
 
     tables = [vars(parameter) for kind in _tables(model) for parameter in kind.values()]
     loaders = [(table, table["weight_loader"]) for table in tables if "weight_loader" in table]

@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from mxfp8_kernels import linear
 from mxfp8_kernels.formats import BLOCK
 from mxfp8_kernels.host import warm_up
-from mxfp8_plugin.checkpoint.encoded import Encoded
+from mxfp8_plugin.checkpoint.quantized_tensor import QuantizedTensor
 from mxfp8_plugin.integration.layers.method import Mxfp8Method, Planner, mark_left_out
 from mxfp8_plugin.integration.layers.parameters import Shard
 from mxfp8_plugin.integration.layers.shapes import check_shape, linear_shape, shard_of
 from mxfp8_plugin.policy.rules import Reason
-from mxfp8_plugin.runtime.fused import Chain
-from mxfp8_plugin.weights.update.dry_run import current_rehearsal
+from mxfp8_plugin.runtime.fused import FusedLinear
+from mxfp8_plugin.weights.update.dry_run import current_dry_run
 
 
 def plain_method(quant_config: Planner) -> Any:
@@ -36,7 +36,7 @@ class Mxfp8LinearMethod(Mxfp8Method, LinearMethodBase):
         # Set if the checkpoint's name for the layer is not known: then what arrives shows how it
         # is stored.
         self.follows_first_tensor = False
-        self.chain: Chain | None = None  # set if the layer is fused with its neighbours
+        self.fused: FusedLinear | None = None  # set if the layer is fused with its neighbours
         self._lock = threading.Lock()  # some models load from several threads
 
     def create_weights(
@@ -54,40 +54,40 @@ class Mxfp8LinearMethod(Mxfp8Method, LinearMethodBase):
             plain = plain_method(self.quant_config)
             self._leave_unquantized(layer, plain, *sizes, params_dtype, **extra)
             return
-        stock_loader = extra["weight_loader"]
+        upstream_loader = extra["weight_loader"]
 
         def load(param: nn.Parameter, loaded_weight: Tensor, *args: Any, **kwargs: Any) -> None:
             with self._lock:
-                if self.follows_first_tensor and not isinstance(loaded_weight, Encoded):
-                    self.hand_back(layer, Reason.STORED)
+                if self.follows_first_tensor and not isinstance(loaded_weight, QuantizedTensor):
+                    self.revert_to_unquantized(layer, Reason.STORED)
                 self.follows_first_tensor = False
             which = shard_of(args, kwargs)
             expected = linear_shape(layer, which)
             if not self.weights:
-                if current_rehearsal.get():
+                if current_dry_run.get():
                     unpadded = self.quant_config.unpadded_sizes
                     check_shape(self.name, loaded_weight.shape, expected, unpadded)
-                stock_loader(param, loaded_weight, *args, **kwargs)
+                upstream_loader(param, loaded_weight, *args, **kwargs)
                 return
             shard = Shard(
                 self.name if which is None else f"{self.name} shard {which}",
                 expected,
-                lambda stand_in, tensor: stock_loader(stand_in, tensor, *args, **kwargs),
+                lambda stand_in, tensor: upstream_loader(stand_in, tensor, *args, **kwargs),
             )
             self.weights[0].load(shard, loaded_weight)
 
         self._create(layer, "weight", (sum(output_partition_sizes), input_size_per_partition), load)
         vars(layer.weight).update(output_dim=0, input_dim=1)  # models' loading code looks at these
 
-    def hand_back(self, layer: Any, reason: Reason) -> None:
+    def revert_to_unquantized(self, layer: Any, reason: Reason) -> None:
         """Leave a layer unquantized after all, before anything is loaded into it."""
         self.weights.pop().release(layer.params_dtype)
         layer.quant_method = plain_method(self.quant_config)
         mark_left_out(layer, reason)
 
     def apply(self, layer: nn.Module, x: Any, bias: Tensor | None = None) -> Any:
-        if self.chain is not None:
-            return self.chain(x, bias)
+        if self.fused is not None:
+            return self.fused(x, bias)
         try:
             return linear(x, self.weights[0].packed(), bias)
         except ValueError as error:  # some models cast x to the weight's type

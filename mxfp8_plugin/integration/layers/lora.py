@@ -26,6 +26,6 @@ def _wrap_for_lora(
             f"{method.name}: mxfp8 does not support LoRA on quantized experts. Leave gate_up_proj "
             "or down_proj out of --lora-target-modules, or set MXFP8_IGNORE=experts"
         )
-    with guard.unsealed(base_layer):  # the wrapper lists the parameter, under its old name
+    with guard.unguarded(base_layer):  # the wrapper lists the parameter, under its old name
         original(wrapper, base_layer, *args, **kwargs)
-    vars(wrapper).update(guard.seals_of(base_layer))
+    vars(wrapper).update(guard.guards_of(base_layer))

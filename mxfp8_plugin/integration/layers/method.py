@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from mxfp8_kernels.backends.registry import Plan
-from mxfp8_kernels.core.packed import MXFP8, Packing
+from mxfp8_kernels.core.packed import MXFP8, WeightFormat
 from mxfp8_plugin.checkpoint.stream import WeightStream
 from mxfp8_plugin.integration.layers.parameters import QuantizedWeight
 from mxfp8_plugin.integration.updates.transaction import current_transaction
@@ -25,7 +25,9 @@ class Planner(Protocol):
     stream: WeightStream
     unpadded_sizes: set[int]
 
-    def plan(self, kind: str, shape: tuple[int, ...] | None, packing: Packing = MXFP8) -> Plan:
+    def plan(
+        self, kind: str, shape: tuple[int, ...] | None, weight_format: WeightFormat = MXFP8
+    ) -> Plan:
         """How such weights are served. Raises ValueError if they cannot be."""
 
 
@@ -38,7 +40,7 @@ class Mxfp8Method:
     """Weights are packed as they arrive, so the hooks only check, and may run again."""
 
     kind: str
-    packing = MXFP8
+    weight_format = MXFP8
 
     def __init__(self, quant_config: Planner, name: str) -> None:
         self.quant_config = quant_config
@@ -50,12 +52,14 @@ class Mxfp8Method:
         self, layer: nn.Module, name: str, shape: tuple[int, ...], loader: Callable[..., None]
     ) -> None:
         try:
-            plan = self.quant_config.plan(self.kind, shape, self.packing)
+            plan = self.quant_config.plan(self.kind, shape, self.weight_format)
         except ValueError as error:
             raise ValueError(f"{self.name}: {error}") from None
         unpadded = self.quant_config.unpadded_sizes
-        packing = self.packing.within(shape[-1])  # a rank may keep only part of a group
-        self.weights.append(QuantizedWeight(layer, name, shape, plan, loader, unpadded, packing))
+        weight_format = self.weight_format.within(shape[-1])  # a rank may keep only part of a group
+        self.weights.append(
+            QuantizedWeight(layer, name, shape, plan, loader, unpadded, weight_format)
+        )
 
     def _leave_unquantized(self, layer: Any, method: Any, *args: Any, **kwargs: Any) -> None:
         """Hand the layer over. Its shard's size is not known before `create_weights`."""

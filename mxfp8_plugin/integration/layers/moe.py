@@ -13,13 +13,13 @@ from torch import Tensor, nn
 from mxfp8_kernels.backends.cutlass import require_cutlass_kernels
 from mxfp8_kernels.formats import BLOCK
 from mxfp8_kernels.host import warm_up
-from mxfp8_kernels.ops.moe import Experts, mixture
+from mxfp8_kernels.ops.moe import Experts, moe_forward
 from mxfp8_plugin.integration import compat
 from mxfp8_plugin.integration.layers.method import Mxfp8Method
 from mxfp8_plugin.integration.layers.moe_options import UnsupportedOption, read_activation
 from mxfp8_plugin.integration.layers.parameters import Shard
 from mxfp8_plugin.integration.layers.shapes import check_shape, expert_shape
-from mxfp8_plugin.runtime.fused import Handover
+from mxfp8_plugin.runtime.fused import PrequantizedInput
 
 _BIASES = ("w13_weight_bias", "w2_weight_bias")
 
@@ -27,7 +27,7 @@ _BIASES = ("w13_weight_bias", "w2_weight_bias")
 # Not an Fp8MoEMethod: SGLang would reorder the weights and move the routed scaling factor.
 class Mxfp8MoEMethod(Mxfp8Method, FusedMoEMethodBase):
     kind = "MoE"
-    handover: Handover | None = None  # set if the norm before quantizes for this layer
+    prequantized: PrequantizedInput | None = None  # set if the norm before quantizes for this layer
     applies_routed_scaling = True  # unless the model does
 
     def create_weights(
@@ -46,8 +46,8 @@ class Mxfp8MoEMethod(Mxfp8Method, FusedMoEMethodBase):
                 layer, UnquantizedFusedMoEMethod(), *sizes, params_dtype, **extra
             )
             return
-        stock_loader, with_bias = extra["weight_loader"], bool(extra.get("with_bias"))
-        whole_stacks = stock_loader != layer.weight_loader
+        upstream_loader, with_bias = extra["weight_loader"], bool(extra.get("with_bias"))
+        whole_stacks = upstream_loader != layer.weight_loader
         try:
             self.activation = read_activation(layer.moe_runner_config, with_bias, whole_stacks)
             if with_bias and not whole_stacks:  # SGLang's loader of single experts takes no bias
@@ -57,8 +57,8 @@ class Mxfp8MoEMethod(Mxfp8Method, FusedMoEMethodBase):
                 f"{self.name}: mxfp8 does not support experts with {option}. "
                 "MXFP8_IGNORE=experts leaves them unquantized"
             ) from None
-        self.packing = self.quant_config.coverage.packing(self.name)
-        load = partial(self._load, layer, stock_loader)
+        self.weight_format = self.quant_config.coverage.weight_format(self.name)
+        load = partial(self._load, layer, upstream_loader)
         rows = (2 if self.activation.gated else 1) * intermediate
         self._create(layer, "w13_weight", (num_experts, rows, hidden), load)
         self._create(layer, "w2_weight", (num_experts, hidden, intermediate), load)
@@ -72,7 +72,7 @@ class Mxfp8MoEMethod(Mxfp8Method, FusedMoEMethodBase):
     def _load(
         self,
         layer: Any,
-        stock_loader: Callable[..., None],
+        upstream_loader: Callable[..., None],
         param: nn.Parameter,
         loaded_weight: Tensor,
         weight_name: str,
@@ -87,7 +87,7 @@ class Mxfp8MoEMethod(Mxfp8Method, FusedMoEMethodBase):
             shape = shape and (layer.num_local_experts, *shape)
 
         def load(target: nn.Parameter, tensor: Tensor) -> None:
-            stock_loader(target, tensor, "weight", shard_id, *expert)
+            upstream_loader(target, tensor, "weight", shard_id, *expert)
 
         if param.ndim == 2:
             unpadded = self.quant_config.unpadded_sizes
@@ -117,8 +117,8 @@ class Mxfp8MoEMethod(Mxfp8Method, FusedMoEMethodBase):
             layer._parameters.get(_BIASES[0]),
             layer._parameters.get(_BIASES[1]),
         )
-        operand = None if self.handover is None else self.handover.take(x)
-        return mixture(x, experts, weights, ids, operand)
+        operand = None if self.prequantized is None else self.prequantized.take(x)
+        return moe_forward(x, experts, weights, ids, operand)
 
     def warm_up(self, layer: Any, dtype: torch.dtype) -> None:
         # Some models tell only their router.

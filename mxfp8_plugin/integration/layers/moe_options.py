@@ -39,7 +39,7 @@ def _activation(config: Any) -> Activation:
     raise UnsupportedOption(**given)
 
 
-def check_stock_cpu_runner(config: Any, applies_routed_scaling: bool) -> None:
+def check_upstream_cpu_runner(config: Any, applies_routed_scaling: bool) -> None:
     """Raises UnsupportedOption for what SGLang's unquantized experts ignore on a plain CPU."""
     if applies_routed_scaling and config.routed_scaling_factor not in (None, 1):
         raise UnsupportedOption(routed_scaling_factor=config.routed_scaling_factor)

@@ -12,15 +12,15 @@ from mxfp8_kernels import PackedTensor, quantize
 from mxfp8_kernels.backends.registry import Plan, unfolded
 from mxfp8_kernels.core import device
 from mxfp8_kernels.core.layouts import layout_of
-from mxfp8_kernels.core.packed import MXFP8, Packing
+from mxfp8_kernels.core.packed import MXFP8, WeightFormat
 from mxfp8_kernels.ops.packing import allocate
-from mxfp8_plugin.checkpoint.encoded import Encoded
+from mxfp8_plugin.checkpoint.quantized_tensor import QuantizedTensor
 from mxfp8_plugin.integration import compat
 from mxfp8_plugin.integration.layers.shapes import Shape, check_shape
 from mxfp8_plugin.integration.layers.sharding import kept_pieces
-from mxfp8_plugin.weights.guard import unseal
+from mxfp8_plugin.weights.guard import unguard
 from mxfp8_plugin.weights.live import LiveWeight
-from mxfp8_plugin.weights.update.dry_run import current_rehearsal, rehearsed
+from mxfp8_plugin.weights.update.dry_run import current_dry_run, passed_dry_run
 
 logger = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ class QuantizedWeight:
         plan: Plan,
         loader: Callable[..., None],
         unpadded_sizes: set[int],
-        packing: Packing = MXFP8,
+        weight_format: WeightFormat = MXFP8,
     ) -> None:
         self._layer, self._plan, self._shape = layer, plan, shape
         self._loader, self._unpadded_sizes = loader, unpadded_sizes
@@ -56,12 +56,12 @@ class QuantizedWeight:
         self._names = name, f"{name}_mxfp8"
         self._arrived: dict[str, torch.Size] = {}
         self.got_floats = self.is_unfolded = False
-        storage = allocate(shape, plan, torch.get_default_device(), packing)
+        storage = allocate(shape, plan, torch.get_default_device(), weight_format)
         self._device = device.describe(storage.data.device)
         self._dtypes = storage.data.dtype, storage.scales.dtype
         self._register(name, storage.data, loader, "elements")
         self._register(self._names[1], storage.scales, _refuse_packed_scales, "scales")
-        self.live = LiveWeight(self.packed, packing, self._unfold)
+        self.live = LiveWeight(self.packed, weight_format, self._unfold)
 
     def is_as_made(self) -> bool:
         """Whether the parameters still load through our loader, and the model has cast none."""
@@ -71,7 +71,7 @@ class QuantizedWeight:
 
     def release(self, dtype: torch.dtype) -> None:
         """Before anything is loaded, make the parameter a plain one. The model may hold it."""
-        unseal(self._layer)
+        unguard(self._layer)
         parameter = self.packed().data
         parameter.data = torch.empty_like(parameter, dtype=dtype)
         vars(parameter).pop("mxfp8_packed", None)
@@ -100,12 +100,12 @@ class QuantizedWeight:
         self._layer.register_parameter(name, parameter)
 
     def load(self, shard: Shard, loaded_weight: Tensor) -> None:
-        rehearsal = current_rehearsal.get()
-        with rehearsal.faults_noted() if rehearsal else nullcontext():
+        dry_run = current_dry_run.get()
+        with dry_run.errors_recorded() if dry_run else nullcontext():
             self._load(shard, loaded_weight)
 
     def _load(self, shard: Shard, loaded_weight: Tensor) -> None:
-        source = f" ({loaded_weight.label})" if isinstance(loaded_weight, Encoded) else ""
+        source = f" ({loaded_weight.label})" if isinstance(loaded_weight, QuantizedTensor) else ""
         name = f"the weight of {shard.name}{source}"
         if shard.name in self._arrived:
             check_shape(name, loaded_weight.shape, self._arrived[shard.name], set())
@@ -117,12 +117,12 @@ class QuantizedWeight:
             raise ValueError(
                 f"{name}, {list(loaded_weight.shape)}, cannot load: {error}"
             ) from error
-        if rehearsal := current_rehearsal.get():
+        if dry_run := current_dry_run.get():
             for piece in pieces:
-                rehearsal.packed_write(self.live, name, *piece)
+                dry_run.packed_write(self.live, name, *piece)
             return
         for piece in pieces:
-            self.live.receive(name, *piece, checked=rehearsed.get())
+            self.live.receive(name, *piece, checked=passed_dry_run.get())
             self.got_floats = self.got_floats or not _was_mxfp8(piece.values)
         self._arrived[shard.name] = loaded_weight.shape
 
@@ -135,7 +135,7 @@ def _leads_to(loader: Any, ours: Callable[..., None]) -> bool:
 
 def _was_mxfp8(values: Tensor) -> bool:
     """A model that joins or copies MXFP8 weights decodes them, and they quantize without loss."""
-    if isinstance(values, Encoded):
+    if isinstance(values, QuantizedTensor):
         return True
     return torch.equal(quantize(values[:1]).dequantize(), values[:1].float())
 

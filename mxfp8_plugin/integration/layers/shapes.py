@@ -70,7 +70,7 @@ def plain_layers_checked(model: nn.Module, unpadded: set[int]) -> Iterator[None]
     def load(
         name: str,
         layer: Any,
-        stock_loader: Callable[..., None],
+        upstream_loader: Callable[..., None],
         param: nn.Parameter,
         loaded_weight: Tensor,
         *args: Any,
@@ -86,7 +86,7 @@ def plain_layers_checked(model: nn.Module, unpadded: set[int]) -> Iterator[None]
             shard = kwargs.get("shard_id", next(iter(args[1:]), None))
             expected = expert_shape(layer, shard) if one_expert else None
         check_shape(name, loaded_weight.shape, expected, unpadded)
-        stock_loader(param, loaded_weight, *args, **kwargs)
+        upstream_loader(param, loaded_weight, *args, **kwargs)
 
     wrapped = []
     for prefix, layer in model.named_modules():

@@ -26,7 +26,7 @@ from mxfp8_plugin.integration.layers import kv_scales
 from mxfp8_plugin.integration.layers.linear import Mxfp8LinearMethod
 from mxfp8_plugin.integration.layers.method import Mxfp8Method
 from mxfp8_plugin.integration.layers.moe import Mxfp8MoEMethod
-from mxfp8_plugin.integration.layers.moe_options import UnsupportedOption, check_stock_cpu_runner
+from mxfp8_plugin.integration.layers.moe_options import UnsupportedOption, check_upstream_cpu_runner
 from mxfp8_plugin.policy.rules import Reason
 from mxfp8_plugin.runtime.fused import FusedNorm
 from mxfp8_plugin.runtime.summary import Summary
@@ -41,7 +41,7 @@ def quantized_layers(model: nn.Module) -> Iterator[tuple[str, nn.Module, Mxfp8Me
             yield name, layer, method
 
 
-def _review_experts(model: nn.Module, config: Any) -> None:
+def _finalize_experts(model: nn.Module, config: Any) -> None:
     """Only the block around a layer of experts shows who applies the routed scaling factor."""
     on_plain_cpu = config.device.kind == "cpu" and not compat.get("cpu_engine_enabled")()
     for name, layer in model.named_modules():
@@ -57,14 +57,14 @@ def _review_experts(model: nn.Module, config: Any) -> None:
             layer.quant_method.applies_routed_scaling = applies
         elif on_plain_cpu:
             try:
-                check_stock_cpu_runner(layer.moe_runner_config, applies)
+                check_upstream_cpu_runner(layer.moe_runner_config, applies)
             except UnsupportedOption as option:
                 raise ValueError(
                     f"{name} stays unquantized, but on the CPU SGLang's own experts ignore {option}"
                 ) from None
 
 
-def review(model: nn.Module, config: Any) -> None:
+def finalize_layers(model: nn.Module, config: Any) -> None:
     guard.check_unshared(model)
     for name, layer, method in quantized_layers(model):
         method.name, (reason, is_final) = name, config.decide(layer, name)
@@ -75,14 +75,14 @@ def review(model: nn.Module, config: Any) -> None:
                     "another name. Serve this model without mxfp8"
                 )
         elif not method.weights[0].is_as_made():
-            method.hand_back(layer, Reason.OWN_LOADER)
+            method.revert_to_unquantized(layer, Reason.OWN_LOADER)
         elif reason is not None:
-            method.hand_back(layer, reason)
+            method.revert_to_unquantized(layer, reason)
         else:
             method.follows_first_tensor = not is_final
-    _review_experts(model, config)
+    _finalize_experts(model, config)
     for name, layer, _ in quantized_layers(model):
-        guard.seal(layer, name)
+        guard.guard_weights(layer, name)
     if config.kv_cache_quant_algo or any(map(kv_scales.is_scale, config.architecture.shapes)):
         for layer in model.modules():  # some models build attention without the config
             if isinstance(layer, RadixAttention) and layer.quant_method is None:
@@ -102,7 +102,11 @@ def summarize(model: nn.Module) -> Summary:
     for name, _, method in quantized_layers(model):
         if any(weight.is_unfolded for weight in method.weights):
             summary.unfolded.append(name)
-        kind = method.kind if method.packing == MXFP8 else f"{method.packing} {method.kind}"
+        kind = (
+            method.kind
+            if method.weight_format == MXFP8
+            else f"{method.weight_format} {method.kind}"
+        )
         summary.add(kind, [weight.packed() for weight in method.weights])
     for name, layer in model.named_modules():
         if reason := vars(layer).get("mxfp8_left_out"):
@@ -123,7 +127,7 @@ def after_loading(model: nn.Module, config: Any) -> None:
         if isinstance(method, Mxfp8LinearMethod):
             method.follows_first_tensor = False  # after a dummy start no tensor has come
     for _, layer, _ in quantized_layers(model) if compat.swaps_parameters() else ():
-        guard.unseal(layer)
+        guard.unguard(layer)
     unfused = _why_unfused(model, config)
     if unfused is None:
         models.fuse(model)
@@ -145,15 +149,15 @@ def warm_up(model: nn.Module, dtype: torch.dtype, device_type: str) -> None:
     for _, layer, method in quantized_layers(model):
         weights = [weight.packed() for weight in method.weights]
         if weights[0].data.device.type == device_type:
-            chain = getattr(method, "chain", None)
-            form = (chain and chain.gated) or getattr(method, "activation", None)
+            fused = getattr(method, "fused", None)
+            form = (fused and fused.gated) or getattr(method, "activation", None)
             modes = tuple(weight.compute for weight in weights)
             has_bias = getattr(layer, "bias", None) is not None
-            kind = (weights[0].shape, has_bias, form, method.packing, modes)
+            kind = (weights[0].shape, has_bias, form, method.weight_format, modes)
             kinds[kind] = partial(method.warm_up, layer, dtype)
     for name, module in model.named_modules():
         if isinstance(norm := vars(module).get("forward"), FusedNorm):
-            kinds[name.rpartition(".")[2], norm.hands_over] = norm.warm_up
+            kinds[name.rpartition(".")[2], norm.feeds_experts] = norm.warm_up
     with torch.no_grad():
         for run in kinds.values():
             run()

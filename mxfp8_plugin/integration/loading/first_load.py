@@ -43,7 +43,7 @@ def _choose_weight_files(
         return original(found, folder, index, allow_patterns)
     manifests.append(manifest := Manifest(Path(folder)))
     read_headers(manifest)
-    manifest.raise_faults()
+    manifest.raise_errors()
     for path in manifest.strays:
         logger.warning("%s is no part of the checkpoint, and is not read", path)
     return [str(path) for path in sorted({entry.path for entry in manifest.entries.values()})]

@@ -58,7 +58,7 @@ def _build_model(
     quant_config.read_checkpoint()
     quant_config.check_device(model_config.dtype)
     model: Any = original(model_config, load_config, quant_config)
-    finalize.review(model, quant_config)
+    finalize.finalize_layers(model, quant_config)
     compat.make_compilable(model)
     is_draft, load = model_config.is_draft_model, model.load_weights
     unused = heads.unused(model, model_config)

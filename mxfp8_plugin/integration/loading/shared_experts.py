@@ -45,6 +45,6 @@ def _served_alike(config: Any) -> bool:
             layers[name] = layer_names.linear_parts(name, {})
         if len({config.coverage.decide(Layer(*layer)).quantized for layer in layers.items()}) > 1:
             return False
-        if config.coverage.packing(f"{block}.experts") != MXFP8:
+        if config.coverage.weight_format(f"{block}.experts") != MXFP8:
             return False
     return True

@@ -148,7 +148,7 @@ def read_checkpoint(model_config: Any, load_config: Any) -> Manifest:
         manifest = Manifest(folder or Path(), dialect)
         if is_here:
             read_tensors(manifest)
-        return Manifest(manifest.folder, dialect) if manifest.faults else manifest
+        return Manifest(manifest.folder, dialect) if manifest.errors else manifest
     is_local = Path(model_config.model_path).exists()
     # Without a dialect nothing hangs on the headers, so they are read here only if that is free.
     is_free = is_local and is_here and load_format in _PLAIN_LOAD_FORMATS
@@ -160,5 +160,5 @@ def read_checkpoint(model_config: Any, load_config: Any) -> Manifest:
         _read_shard(manifest, compat.shard_files(load_config))
     else:
         read_tensors(manifest)
-        manifest.raise_faults()
+        manifest.raise_errors()
     return manifest

@@ -15,8 +15,8 @@ def _mm_by_rows(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _addmm_by_rows(bias: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:
-    product = _mm_by_rows(a.float(), b).mul_(alpha)
-    return (product.add_(bias, alpha=beta) if beta else product).to(a.dtype)
+    gemm = _mm_by_rows(a.float(), b).mul_(alpha)
+    return (gemm.add_(bias, alpha=beta) if beta else gemm).to(a.dtype)
 
 
 @cache

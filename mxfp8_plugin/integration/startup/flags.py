@@ -32,10 +32,10 @@ _REFUSED_LOAD_FORMATS = (
 def install() -> None:
     compat.get("add_moe_backends")(["triton", "marlin"])
     compat.get("resolution_hook")("handle_moe_kernel_config")(_resolve_backends)
-    logging.getLogger("sglang.srt.configs.model_config").addFilter(_not_about_stock_mxfp8)
+    logging.getLogger("sglang.srt.configs.model_config").addFilter(_not_about_upstream_mxfp8)
 
 
-def _not_about_stock_mxfp8(record: logging.LogRecord) -> bool:
+def _not_about_upstream_mxfp8(record: logging.LogRecord) -> bool:
     """SGLang warns that its own mxfp8 kernels may be slow. They are not the ones in use."""
     return not record.getMessage().startswith("mxfp8 quantization is not fully optimized")
 

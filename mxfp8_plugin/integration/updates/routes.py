@@ -17,8 +17,8 @@ from mxfp8_plugin.integration import compat
 from mxfp8_plugin.integration.layers import kv_scales
 from mxfp8_plugin.integration.updates import sessions
 from mxfp8_plugin.integration.updates.transaction import (
+    PartialUpdateError,
     Refused,
-    Torn,
     Transaction,
     compare,
     current_transaction,
@@ -95,31 +95,31 @@ def _transact(
         reply = handle()
         # SGLang also fails a request after its load, as when it cannot flush its cache.
         loaded = reply.success or (transaction.is_complete and not transaction.streamed)
-        fault = transaction.close(None if loaded else reply.message)
+        failure = transaction.close(None if loaded else reply.message)
     except Refused as refusal:
-        fault = str(refusal)
-    except Torn as error:
+        failure = str(refusal)
+    except PartialUpdateError as error:
         raise RuntimeError(f"stopping, because an update failed half way: {error}") from error
     except Exception as error:
         if transaction.written and not transaction.streamed:
             raise
-        fault = transaction.close(describe(error))
+        failure = transaction.close(describe(error))
     finally:
         current_transaction.reset(token)
-    sessions.record(transaction, fault)
+    sessions.record(transaction, failure)
     ledger = transaction.target.mxfp8_config.ledger
-    if fault is None and (ledger.in_session or ledger.mixture is None):
+    if failure is None and (ledger.in_session or ledger.mixture is None):
         assert reply is not None
         reply.message = reply.message.removesuffix(".") + "." + _remarks(transaction)
         return reply
     if transaction.written:
         manager.flush_cache()
-    if fault is None:
+    if failure is None:
         message = f"This update was written, but an earlier one was refused: {ledger.debt}"
     elif not transaction.written:
-        message = f"{fault}. {sessions.NOTHING_CHANGED}{' by this call' * ledger.written}"
+        message = f"{failure}. {sessions.NOTHING_CHANGED}{' by this call' * ledger.written}"
     else:
-        message = f"{fault}. Part of this update was written"
+        message = f"{failure}. Part of this update was written"
     message += f". {sessions.MIXED}" * (ledger.mixture is not None)
     logger.error("Update refused: %s", message)
     return reply_type(success=False, message=message)
@@ -254,9 +254,9 @@ def _end_update(original: Handler, manager: Any, request: Any) -> Any:
             unfinished |= runner.model.mxfp8_config.stream.unfinished()
             runner.model.mxfp8_config.stream.discard_waiting()
     reply, transaction = original(manager, request), _begin(manager)
-    if fault := sessions.end(transaction, unfinished):
-        logger.error("Update session failed: %s", fault)
-        return io_struct.EndWeightUpdateReqOutput(success=False, message=fault)
+    if failure := sessions.end(transaction, unfinished):
+        logger.error("Update session failed: %s", failure)
+        return io_struct.EndWeightUpdateReqOutput(success=False, message=failure)
     reply.message = f"{reply.message}.{sessions.what_was_kept(transaction)}"
     return reply
 
@@ -275,16 +275,16 @@ def _differences(manager: Any, path: str) -> str | None:
         _check_resident(manager)
         with closing(MappedCheckpoint(files.locate(path))) as checkpoint:
             compare(transaction, checkpoint)
-        fault = None
+        failure = None
     except Exception as error:
-        fault = describe(error)
-    return transaction.close(fault)
+        failure = describe(error)
+    return transaction.close(failure)
 
 
 def _check_weights(original: Handler, manager: Any, request: Any) -> Any:
     if not request.action.startswith(_COMPARE):
         return original(manager, request)
     path = request.action.removeprefix(_COMPARE)
-    fault = _differences(manager, path)
-    message = fault or f"The live weights are those of {path}."
-    return io_struct.CheckWeightsReqOutput(success=fault is None, message=message)
+    failure = _differences(manager, path)
+    message = failure or f"The live weights are those of {path}."
+    return io_struct.CheckWeightsReqOutput(success=failure is None, message=message)

@@ -28,7 +28,7 @@ def _is_of_tower(config: Any, name: str) -> bool:
     return in_tower(name) and name in config.architecture.shapes
 
 
-def record(transaction: Transaction, fault: str | None) -> None:
+def record(transaction: Transaction, failure: str | None) -> None:
     """Enter one request that has ended, on which the ranks have voted."""
     config = transaction.target.mxfp8_config
     ledger: Ledger = config.ledger
@@ -42,13 +42,13 @@ def record(transaction: Transaction, fault: str | None) -> None:
     if ledger.owed:
         ledger.accept(_pieces(config, transaction.loaded))
     # Outside a session, a load that was written whole or not at all leaves nothing owed.
-    is_torn = transaction.written and (transaction.streamed or not transaction.is_complete)
-    if fault is not None and (ledger.in_session or is_torn):
+    is_partial = transaction.written and (transaction.streamed or not transaction.is_complete)
+    if failure is not None and (ledger.in_session or is_partial):
         unknown = transaction.streamed or transaction.sent is None
         names = [EVERYTHING] if unknown else _pieces(config, transaction.sent or ())
-        ledger.refuse(dict.fromkeys(names, fault))
+        ledger.refuse(dict.fromkeys(names, failure))
         _agree(transaction, may_lift=False)
-    elif fault is None and transaction.whole_folder is not None:
+    elif failure is None and transaction.whole_folder is not None:
         ledger.start_again(partial(_is_of_tower, config))
         if ledger.debt is not None:
             _agree(transaction, may_lift=True)
@@ -59,8 +59,8 @@ def record(transaction: Transaction, fault: str | None) -> None:
 def end(transaction: Transaction, unfinished: dict[str, str]) -> str | None:
     """End the session, in which these tensors still wait. Returns why it has failed, if it has."""
     config = transaction.target.mxfp8_config
-    for name, fault in unfinished.items():
-        config.ledger.refuse(dict.fromkeys(_pieces(config, [name]), fault))
+    for name, failure in unfinished.items():
+        config.ledger.refuse(dict.fromkeys(_pieces(config, [name]), failure))
     _agree(transaction, may_lift=True)
     config.ledger.in_session = False
     if config.ledger.debt is None:

@@ -20,17 +20,17 @@ from mxfp8_plugin.integration.layers.heads import tables_staged
 from mxfp8_plugin.integration.layers.shapes import plain_layers_checked
 from mxfp8_plugin.weights.update.comparison import Comparison
 from mxfp8_plugin.weights.update.dry_run import (
+    DryRun,
     NamedTensors,
     PackedGuard,
-    Rehearsal,
     check_fits,
-    rehearsed,
+    passed_dry_run,
 )
 from mxfp8_plugin.weights.update.writes import Writes
 
 Load = Callable[[NamedTensors], Any]
 T = TypeVar("T")
-R = TypeVar("R", bound=Rehearsal)
+R = TypeVar("R", bound=DryRun)
 
 
 # Neither is an Exception, because SGLang would answer one by reloading, or by serving on.
@@ -38,12 +38,12 @@ class Refused(BaseException):
     """Every rank has agreed that the load failed: in its rehearsal, or else as it was written."""
 
 
-class Torn(BaseException):
+class PartialUpdateError(BaseException):
     """This rank's weights may not be those of the other ranks, which cannot be told."""
 
 
 class Vote(NamedTuple):
-    fault: str | None
+    failure: str | None
     unread: frozenset[str] = frozenset()
     written: bool = False
     files: tuple[str, object] | None = None  # a host, and which files a rank there has opened
@@ -89,50 +89,50 @@ class Transaction:
         """The first fault of any rank, the names that no rank read, and whether any has written."""
         votes = self.gather(own)
         written = any(vote.written for vote in votes)
-        faults = [(rank, vote.fault) for rank, vote in enumerate(votes) if vote.fault]
-        if faults:
-            rank, fault = faults[0]
+        errors = [(rank, vote.failure) for rank, vote in enumerate(votes) if vote.failure]
+        if errors:
+            rank, failure = errors[0]
             return Vote(
-                fault if len(faults) == len(votes) else f"rank {rank}: {fault}", written=written
+                failure if len(errors) == len(votes) else f"rank {rank}: {failure}", written=written
             )
         opened = {vote.files for vote in votes if vote.files}
         if len(opened) > len({host for host, _ in opened}):
             return Vote("the checkpoint's files were replaced while the ranks opened them")
         return Vote(None, frozenset.intersection(*(vote.unread for vote in votes)), written)
 
-    def close(self, fault: str | None) -> str | None:
+    def close(self, failure: str | None) -> str | None:
         """The last vote. Returns the fault, if any rank has one."""
-        return self._decide(fault, self.target)
+        return self._decide(failure, self.target)
 
     def load(self, model: Any, weights: Iterable[tuple[str, Tensor]], load: Load) -> Any:
         """`load` is the model's own code. It is given the tensors of the unquantized model."""
         config, given = model.mxfp8_config, NamedTensors()
-        stream, fault = config.stream.fork(), None
+        stream, failure = config.stream.fork(), None
         with self.loading(model):
             try:
                 given = held(weights) if self.checkpoint is None else self.checkpoint.tensors()
                 if model is self.target:
                     self.sent, self.is_complete = list(plain_names(given)), False
-                tensors, rehearsal = self._check(
+                tensors, dry_run = self._check(
                     model, self.plain_tensors(model, stream, given), load
                 )
             except Exception as error:
                 if self.streamed:
                     config.stream.note_refusal(given)
                     raise
-                fault = describe(error)
-            if not self.streamed and (fault := self._decide(fault, model)):
+                failure = describe(error)
+            if not self.streamed and (failure := self._decide(failure, model)):
                 config.stream.note_refusal(given)
-                raise Refused(fault)
+                raise Refused(failure)
             # Ranks that cannot vote must still agree, so they count another rank's tensors too.
-            writes = rehearsal.writes.runs if self.whole_model else tensors
+            writes = dry_run.writes.runs if self.whole_model else tensors
             self.written |= model is self.target and bool(writes)
             result = self._write(model, tensors, load)
         config.stream = stream
         if model is self.target:
             self.loaded.update((name, tensor.shape) for name, tensor in tensors)
-            self.writes.update(rehearsal.writes)
-            self.dequantized += rehearsal.dequantized
+            self.writes.update(dry_run.writes)
+            self.dequantized += dry_run.dequantized
             self.is_complete = True
         return result
 
@@ -154,9 +154,9 @@ class Transaction:
                 check_fits(name, tensor, torch.float64)
         return tensors
 
-    def note_reading(self, tensors: NamedTensors, rehearsal: Rehearsal) -> None:
+    def note_reading(self, tensors: NamedTensors, dry_run: DryRun) -> None:
         self._given.update(name for name, _ in tensors)
-        self._unread.update(rehearsal.unread)
+        self._unread.update(dry_run.unread)
 
     @contextmanager
     def loading(self, model: Any) -> Iterator[None]:
@@ -168,9 +168,7 @@ class Transaction:
         ):
             yield
 
-    def _check(
-        self, model: Any, tensors: NamedTensors, load: Load
-    ) -> tuple[NamedTensors, Rehearsal]:
+    def _check(self, model: Any, tensors: NamedTensors, load: Load) -> tuple[NamedTensors, DryRun]:
         config, claims = model.mxfp8_config, self.whole_folder is not None and model is self.target
         if self.kv_scales_are_fixed:
             config.kv_scales.check_unchanged(tensors)
@@ -181,26 +179,26 @@ class Transaction:
                 missing = missing_tensors(config.needs.config, _shapes(tensors))
                 self._refuse_if_lacking(some(missing.language_model))
         try:
-            tensors, rehearsal = rehearse(Rehearsal, model, tensors, load)
+            tensors, dry_run = run_dry(DryRun, model, tensors, load)
             # Run out of memory now, if at all: the allocator keeps this for the real load.
-            if config.device.kind == "cuda" and rehearsal.largest_piece:
-                needed = rehearsal.largest_piece + WORK_SPACE_BYTES
+            if config.device.kind == "cuda" and dry_run.largest_piece:
+                needed = dry_run.largest_piece + WORK_SPACE_BYTES
                 torch.empty(needed, dtype=torch.uint8, device="cuda")
             if claims:
-                gaps = rehearsal.writes.gaps(model)
+                gaps = dry_run.writes.gaps(model)
                 self._refuse_if_lacking(config.needs.lacking(gaps, _shapes(tensors), towers=False))
         except Exception as error:
             if not self.whole_model:
-                raise Torn(f"{error}, and the other ranks cannot be told") from error
+                raise PartialUpdateError(f"{error}, and the other ranks cannot be told") from error
             if self.checkpoint is not None:
                 self.checkpoint.check_unchanged()  # which would be the cause
             raise
         if self.checkpoint is not None:
             self.checkpoint.check_unchanged()
         if model is self.target:
-            self.note_reading(tensors, rehearsal)
+            self.note_reading(tensors, dry_run)
         # The sender may share this memory.
-        return [(n, t.clone() if n in rehearsal.changed else t) for n, t in tensors], rehearsal
+        return [(n, t.clone() if n in dry_run.changed else t) for n, t in tensors], dry_run
 
     def _refuse_if_lacking(self, lacking: str | None) -> None:
         if lacking:
@@ -209,25 +207,25 @@ class Transaction:
                 "must hold the whole language model; leave that file out of a partial update"
             )
 
-    def _decide(self, fault: str | None, model: Any) -> str | None:
+    def _decide(self, failure: str | None, model: Any) -> str | None:
         """Only the target's ranks, all together, know that nobody read a tensor."""
         written = self.written or bool(self.guard and self.guard.writes.runs)
         files = (socket.gethostname(), self.checkpoint.versions) if self.checkpoint else None
-        fault, unread, self.written, _ = self.vote(
-            Vote(fault, frozenset(self._unread), written, files)
+        failure, unread, self.written, _ = self.vote(
+            Vote(failure, frozenset(self._unread), written, files)
         )
-        if fault is None and self.whole_model and model is self.target:
+        if failure is None and self.whole_model and model is self.target:
             try:
                 self.ignored = model.mxfp8_config.architecture.check_unread(
                     unread, self._given != unread, {name for name, _ in model.named_parameters()}
                 )
             except ValueError as error:
                 return str(error)
-        return fault
+        return failure
 
     def _write(self, model: Any, tensors: NamedTensors, load: Load) -> Any:
-        on_gpu, token = model.mxfp8_config.device.kind == "cuda", rehearsed.set(True)
-        result, fault = None, None
+        on_gpu, token = model.mxfp8_config.device.kind == "cuda", passed_dry_run.set(True)
+        result, failure = None, None
         try:
             if on_gpu:
                 torch.cuda.synchronize()  # a forward pass may still run on another stream
@@ -239,16 +237,16 @@ class Transaction:
                 self.checkpoint.check_unchanged()
         except Exception as error:
             if not self.whole_model:
-                raise Torn(describe(error)) from error
+                raise PartialUpdateError(describe(error)) from error
             if self.streamed:
                 raise
-            fault = describe(error)
+            failure = describe(error)
         finally:
-            rehearsed.reset(token)
+            passed_dry_run.reset(token)
         if not self.streamed:
-            fault, _, self.written, _ = self.vote(Vote(fault, written=self.written))
-            if fault:
-                raise Refused(fault)
+            failure, _, self.written, _ = self.vote(Vote(failure, written=self.written))
+            if failure:
+                raise Refused(failure)
         return result
 
 
@@ -264,25 +262,21 @@ def describe(error: BaseException) -> str:
     return str(error) if plain and str(error) else f"{type(error).__name__}: {error}"
 
 
-def rehearse(
-    kind: type[R], model: Any, tensors: NamedTensors, load: Load
-) -> tuple[NamedTensors, R]:
+def run_dry(kind: type[R], model: Any, tensors: NamedTensors, load: Load) -> tuple[NamedTensors, R]:
     """Also returns the tensors, in the form in which the model takes them."""
     with plain_layers_checked(model, model.mxfp8_config.unpadded_sizes):
-        rehearsal = kind(model, tensors)
-        rehearsal.run(load)
+        dry_run = kind(model, tensors)
+        dry_run.run(load)
         # transformers holds experts in stacks, which most of SGLang's models skip.
         split = [
             part
             for name, tensor in tensors
-            for part in (
-                split_stack(name, tensor) if name in rehearsal.unread else [(name, tensor)]
-            )
+            for part in (split_stack(name, tensor) if name in dry_run.unread else [(name, tensor)])
         ]
         if [name for name, _ in split] != [name for name, _ in tensors]:
-            tensors, rehearsal = split, kind(model, split)
-            rehearsal.run(load)
-    return tensors, rehearsal
+            tensors, dry_run = split, kind(model, split)
+            dry_run.run(load)
+    return tensors, dry_run
 
 
 def compare(transaction: Transaction, checkpoint: MappedCheckpoint) -> None:
@@ -295,7 +289,7 @@ def compare(transaction: Transaction, checkpoint: MappedCheckpoint) -> None:
     stream = WeightStream(model.mxfp8_config.stream.arrangement)
     with transaction.loading(model):
         tensors = transaction.plain_tensors(model, stream, checkpoint.tensors())
-        tensors, comparison = rehearse(Comparison, model, tensors, model.mxfp8_load_plain)
+        tensors, comparison = run_dry(Comparison, model, tensors, model.mxfp8_load_plain)
     checkpoint.check_unchanged()
     transaction.note_reading(tensors, comparison)
     if different := list(dict.fromkeys(comparison.different)):

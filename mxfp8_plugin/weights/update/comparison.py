@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from mxfp8_plugin.checkpoint.transfer import row_chunks
 from mxfp8_plugin.weights.live import LiveWeight
-from mxfp8_plugin.weights.update.dry_run import NamedTensors, Rehearsal
+from mxfp8_plugin.weights.update.dry_run import DryRun, NamedTensors
 
 
 def _place(tensor: Tensor) -> tuple[object, ...] | None:
@@ -16,7 +16,7 @@ def _place(tensor: Tensor) -> tuple[object, ...] | None:
     return (tensor.data_ptr(), tensor.shape, tensor.stride()) if plain else None
 
 
-class Comparison(Rehearsal):
+class Comparison(DryRun):
     def __init__(self, model: nn.Module, tensors: NamedTensors) -> None:
         super().__init__(model, tensors)
         self._packed_different: list[str] = []

@@ -19,22 +19,22 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 from mxfp8_kernels.formats import E4M3
-from mxfp8_plugin.checkpoint.encoded import Encoded, Transposed, stored
+from mxfp8_plugin.checkpoint.quantized_tensor import QuantizedTensor, Transposed, stored
 from mxfp8_plugin.checkpoint.transfer import row_chunks
-from mxfp8_plugin.weights.guard import Sealed, written_directly
+from mxfp8_plugin.weights.guard import GuardedWeight, written_directly
 from mxfp8_plugin.weights.live import LiveWeight, check_quantizable, largest_magnitude
 from mxfp8_plugin.weights.update.writes import Writes
 
 NamedTensors = list[tuple[str, Tensor]]
 
-current_rehearsal: ContextVar["Rehearsal | None"] = ContextVar("rehearsal", default=None)
+current_dry_run: ContextVar["DryRun | None"] = ContextVar("dry_run", default=None)
 # Whether what is being loaded has passed a rehearsal.
-rehearsed: ContextVar[bool] = ContextVar("rehearsed", default=False)
+passed_dry_run: ContextVar[bool] = ContextVar("passed_dry_run", default=False)
 
 
 def memory_of(tensor: Tensor) -> int:
     """The same number for all views of one allocation; 0 if there is none."""
-    return 0 if isinstance(tensor, Sealed) else stored(tensor).untyped_storage().data_ptr()
+    return 0 if isinstance(tensor, GuardedWeight) else stored(tensor).untyped_storage().data_ptr()
 
 
 def _tensors_in(values: Any) -> list[Tensor]:
@@ -53,7 +53,7 @@ def check_fits(name: str, values: Tensor, dtype: torch.dtype) -> None:
     """Raise ValueError unless the values are finite, and stay so as `dtype`."""
     if isinstance(values, Transposed):
         check_fits(name, values.stack, dtype)
-    elif isinstance(values, Encoded):
+    elif isinstance(values, QuantizedTensor):
         check_quantizable(name, values)
         if dtype == torch.float16:
             for rows in row_chunks(len(values), values[0].numel(), values.device):
@@ -130,14 +130,14 @@ class _Watched(NamedTensors):
         self.last = None
 
 
-class Rehearsal(PackedGuard):
+class DryRun(PackedGuard):
     def __init__(self, model: nn.Module, tensors: NamedTensors) -> None:
         super().__init__(model)
         self.unread = {name for name, _ in tensors}
         self.changed: set[str | None] = set()  # those that the loading code changes in place
         self.dequantized: list[str] = []  # those that came quantized, for a 16-bit layer
         self.largest_piece = 0  # bytes that the real load will move to the device at once
-        self._fault: Exception | None = None
+        self._failure: Exception | None = None
         self._model, self._tensors = model, _Watched(tensors)
         self._sources: dict[int, NamedTensors] = defaultdict(list)
         for name, tensor in tensors:
@@ -146,12 +146,12 @@ class Rehearsal(PackedGuard):
 
     def run(self, load: Callable[[NamedTensors], object]) -> None:
         """Raises ValueError, with the tensor's name, for whatever the real load would trip on."""
-        token = current_rehearsal.set(self)
+        token = current_dry_run.set(self)
         try:
             with _attributes_restored(self._model, self._rebound), _no_threads(), self:
                 load(self._tensors)
-                if self._fault is not None:
-                    raise self._fault
+                if self._failure is not None:
+                    raise self._failure
         except Exception as error:
             last = self._tensors.last
             if isinstance(error, ValueError) and (last is None or last[0] in str(error)):
@@ -160,15 +160,15 @@ class Rehearsal(PackedGuard):
             kind = "" if isinstance(error, ValueError) else f"{type(error).__name__} "
             raise ValueError(f"{what} cannot load: {kind}{error}") from error
         finally:
-            current_rehearsal.reset(token)
+            current_dry_run.reset(token)
 
     @contextmanager
-    def faults_noted(self) -> Iterator[None]:
+    def errors_recorded(self) -> Iterator[None]:
         """Some models log a loader's exception and go on, which would leave a stale weight."""
         try:
             yield
         except Exception as error:
-            self._fault = self._fault or error
+            self._failure = self._failure or error
             raise
 
     def packed_write(self, live: LiveWeight, name: str, rows: range, values: Tensor) -> None:
@@ -186,7 +186,7 @@ class Rehearsal(PackedGuard):
 
     def _plain_write(self, name: str, target: Tensor, values: Tensor) -> None:
         check_fits(name, values, target.dtype)
-        if isinstance(values, Encoded):
+        if isinstance(values, QuantizedTensor):
             self.dequantized.append(name)
 
     def _rebound(self, parameter: Tensor, values: Tensor) -> None:
@@ -203,7 +203,7 @@ class Rehearsal(PackedGuard):
         kwargs = kwargs or {}
         targets = _written_by(func, args, kwargs)
         if any(self._keeps(memory_of(target)) for target in targets):
-            with self.faults_noted():
+            with self.errors_recorded():
                 self._check_write(func, targets[0], [*args, *kwargs.values()])
             return targets[0] if func._schema.returns else None
         result = func(*args, **kwargs)
@@ -292,10 +292,10 @@ def _attributes_restored(
 @contextmanager
 def _no_threads() -> Iterator[None]:
     """A dispatch mode sees its own thread only, and some models load through a pool."""
-    submit, rehearsing = ThreadPoolExecutor.submit, threading.get_ident()
+    submit, in_dry_run = ThreadPoolExecutor.submit, threading.get_ident()
 
     def run_here(pool: Any, work: Any, /, *args: Any, **kwargs: Any) -> Future[Any]:
-        if threading.get_ident() != rehearsing:
+        if threading.get_ident() != in_dry_run:
             return submit(pool, work, *args, **kwargs)
         done: Future[Any] = Future()
         done.set_result(work(*args, **kwargs))

@@ -43,9 +43,9 @@ class Ledger:
             self.written, self.owed, self.debt = False, {}, None
         self.writes, self.accepted, self._refused_now = Writes(), {}, set()
 
-    def refuse(self, faults: Mapping[str, str]) -> None:
-        self.owed.update(faults)
-        self._refused_now.update(faults)
+    def refuse(self, errors: Mapping[str, str]) -> None:
+        self.owed.update(errors)
+        self._refused_now.update(errors)
 
     def accept(self, names: Iterable[str]) -> None:
         for name in names if self.owed else ():
@@ -62,14 +62,14 @@ class Ledger:
     def note_whole_model(self, is_weight: _Test, is_of_tower: _Test) -> None:
         """This update has written all of the language model, so it owes only what it refused."""
         self.owed = {
-            name: fault
-            for name, fault in self.owed.items()
+            name: failure
+            for name, failure in self.owed.items()
             if is_of_tower(name) or (name in self._refused_now and is_weight(name))
         }
 
     def start_again(self, is_of_tower: _Test) -> None:
         """A whole checkpoint has replaced the language model, and all that was written before."""
-        self.owed = {name: fault for name, fault in self.owed.items() if is_of_tower(name)}
+        self.owed = {name: failure for name, failure in self.owed.items() if is_of_tower(name)}
         self.written = bool(self.owed)
 
     def own_debt(self) -> str | None:

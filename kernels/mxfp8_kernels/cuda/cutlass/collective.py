@@ -90,11 +90,15 @@ def multiply(
         return out
     tensors = [0 if part is None else part.data_ptr() for part in (*x, *weight, ends, gather, out)]
     sizes, stream, gpu = Sizes(), current_stream(where.index), device.describe(where)
-    numbers = rows, experts, n, k, width, out.get_device(), gpu.multiprocessors
+    numbers = rows, experts, n, k, width, out.get_device(), gpu.sm_count
 
     def call(function: Function, workspace: int) -> None:
-        if fault := function(_pack(*tensors, workspace, ctypes.addressof(sizes), stream, *numbers)):
-            raise RuntimeError(f"grouped GEMM of {rows} x {experts} x {n} x {k}: {fault.decode()}")
+        if failure := function(
+            _pack(*tensors, workspace, ctypes.addressof(sizes), stream, *numbers)
+        ):
+            raise RuntimeError(
+                f"grouped GEMM of {rows} x {experts} x {n} x {k}: {failure.decode()}"
+            )
 
     call(library.measure, 0)
     workspace = torch.empty(sizes.workspace, dtype=torch.uint8, device=where)

@@ -27,7 +27,7 @@ def _launch(
     rest: Tensor | None = None,
 ) -> None:
     (values, scales), data = x, weight.data
-    decodes = scales is None
+    w8a16 = scales is None
     m, (n, k), where = values.shape[0], data.shape, values.device
     call = _pack(
         values.data_ptr(), 0 if scales is None else scales.data_ptr(),
@@ -35,10 +35,10 @@ def _launch(
         0 if bias is None else bias.data_ptr(), out.data_ptr(),
         0 if rest is None else rest.data_ptr(), current_stream(where.index),
         m, n, k, gated, 0 if rest is None else out.shape[1],
-        where.index, device.describe(where).multiprocessors,
-        k if decodes else MAX_FAST_ACCUMULATION, *tile,
+        where.index, device.describe(where).sm_count,
+        k if w8a16 else MAX_FAST_ACCUMULATION, *tile,
     )  # fmt: skip
-    if error := load(out.dtype, decodes).dense(call):
+    if error := load(out.dtype, w8a16).dense(call):
         raise RuntimeError(f"dense GEMM of {m} x {n} x {k} with {tile}: {error.decode()}")
 
 

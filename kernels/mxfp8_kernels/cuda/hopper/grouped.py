@@ -30,7 +30,7 @@ def grouped_gemm(
     (values, scales), (weight, bias, place, swiglu), ids = x, projection, routing.ids
     routes, gather = (routing.ends, routing.tokens) if ids is None else (ids, None)
     assert routes is not None
-    decodes = scales is None
+    w8a16 = scales is None
     (experts, n, k), where, first = weight.data.shape, values.device, place == "first"
     rows, width = projection.result_shape(values, routing)
     out = torch.empty((rows, width), dtype=dtype, device=where)
@@ -41,10 +41,10 @@ def grouped_gemm(
         gather.data_ptr() if first and gather is not None else 0, current_stream(where.index),
         rows, experts, n, k, 0 if ids is None else ids.element_size(),
         ids.shape[1] if first and ids is not None else 1, place == "second", swiglu,
-        where.index, device.describe(where).multiprocessors,
-        k if decodes else MAX_FAST_ACCUMULATION, *tile,
+        where.index, device.describe(where).sm_count,
+        k if w8a16 else MAX_FAST_ACCUMULATION, *tile,
     )  # fmt: skip
-    if error := load(dtype, decodes)(call):
+    if error := load(dtype, w8a16)(call):
         raise RuntimeError(
             f"grouped GEMM of {rows} x {experts} x {n} x {k} with {tile}: {error.decode()}"
         )

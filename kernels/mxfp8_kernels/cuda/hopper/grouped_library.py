@@ -8,7 +8,7 @@ import torch
 from mxfp8_kernels.cuda.hopper.library import SOURCES
 from mxfp8_kernels.cuda.jit import SHARED_SOURCES, build_with_headers, type_flags
 from mxfp8_kernels.cuda.loading import Function, functions_in
-from mxfp8_kernels.tiles.hopper_grouped import DECODING_KERNELS, KERNELS
+from mxfp8_kernels.tiles.hopper_grouped import KERNELS, W8A16_KERNELS
 
 
 def _instantiation(groups: int, slabs: int, widest: int) -> str:
@@ -20,16 +20,16 @@ static const bool registered =
 """
 
 
-def library_file(dtype: torch.dtype, decodes: bool = False) -> Path:
-    kernels = DECODING_KERNELS if decodes else KERNELS
+def library_file(dtype: torch.dtype, w8a16: bool = False) -> Path:
+    kernels = W8A16_KERNELS if w8a16 else KERNELS
     files = {"grouped_{}_{}_{}.cu".format(*k): _instantiation(*k) for k in kernels}
     shared = SHARED_SOURCES / "common.cuh", SOURCES / "decoding.cuh", SOURCES / "gemm.cuh"
     files |= {path.name: path.read_text() for path in (*SOURCES.glob("grouped*"), *shared)}
-    name = "cutlass-a16" if decodes else "cutlass"
-    return build_with_headers(name, files, type_flags(dtype, decodes), 90)
+    name = "cutlass-a16" if w8a16 else "cutlass"
+    return build_with_headers(name, files, type_flags(dtype, w8a16), 90)
 
 
 @cache
-def load(dtype: torch.dtype, decodes: bool) -> Function:
+def load(dtype: torch.dtype, w8a16: bool) -> Function:
     """For results of this type. Raises BuildError."""
-    return functions_in(library_file(dtype, decodes), ["grouped"])[0]
+    return functions_in(library_file(dtype, w8a16), ["grouped"])[0]

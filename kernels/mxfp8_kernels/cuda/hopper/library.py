@@ -19,21 +19,21 @@ class Library(NamedTuple):
     route: Function
 
 
-def _instantiation(width: int, decodes_to: torch.dtype | None) -> str:
+def _instantiation(width: int, dequantizes_to: torch.dtype | None) -> str:
     """The product of one width, which has to name each of its registers, and the kernels on it."""
     count = width // 2
     registers = ", ".join(f"%{i}" for i in range(count))
     outputs = ", ".join(f'"+f"(sum[{i}])' for i in range(count))
-    if decodes_to is None:
+    if dequantizes_to is None:
         types, a, inputs = "k32.f32.e4m3.e4m3", "uint64_t a", '"l"(a)'
         operands = f"%{count + 1}, %{count}, 1, 1, 1"
     else:
-        types = "k16.f32.f16.f16" if decodes_to == torch.float16 else "k16.f32.bf16.bf16"
+        types = "k16.f32.f16.f16" if dequantizes_to == torch.float16 else "k16.f32.bf16.bf16"
         a, inputs = "const uint32_t (&a)[4]", ", ".join(f'"r"(a[{i}])' for i in range(4))
         operands = f"{{{', '.join(f'%{count + i}' for i in range(1, 5))}}}, %{count}, 1, 1, 1, 0"
     kernels = "".join(
-        f"register_dense_kernel(describe_dense_kernel<{groups}, {width}, {flipped}>()), "
-        for groups, own_width, flipped in kernels_for(decodes_to is not None)
+        f"register_dense_kernel(describe_dense_kernel<{groups}, {width}, {swap_ab}>()), "
+        for groups, own_width, swap_ab in kernels_for(dequantizes_to is not None)
         if own_width == width
     )
     return f"""#include "dense.cuh"
@@ -49,16 +49,16 @@ static const bool registered = ({kernels}true);
 """
 
 
-def library_file(dtype: torch.dtype, decodes: bool = False) -> Path:
+def library_file(dtype: torch.dtype, w8a16: bool = False) -> Path:
     """With `decodes` its GEMM takes 16-bit activations and MXFP8 weights, and else folded ones."""
     own = (path for path in SOURCES.iterdir() if not path.name.startswith("grouped"))
     files = {path.name: path.read_text() for path in (*own, *SHARED_SOURCES.iterdir())}
-    for width in sorted({width for _, width, _ in kernels_for(decodes)}, reverse=True):
-        files[f"dense_{width}.cu"] = _instantiation(width, dtype if decodes else None)
-    return build("hopper-a16" if decodes else "hopper", files, type_flags(dtype, decodes))
+    for width in sorted({width for _, width, _ in kernels_for(w8a16)}, reverse=True):
+        files[f"dense_{width}.cu"] = _instantiation(width, dtype if w8a16 else None)
+    return build("hopper-a16" if w8a16 else "hopper", files, type_flags(dtype, w8a16))
 
 
 @cache
-def load(dtype: torch.dtype, decodes: bool) -> Library:
+def load(dtype: torch.dtype, w8a16: bool) -> Library:
     """For activations of this type. Raises BuildError."""
-    return Library(*functions_in(library_file(dtype, decodes), Library._fields))
+    return Library(*functions_in(library_file(dtype, w8a16), Library._fields))

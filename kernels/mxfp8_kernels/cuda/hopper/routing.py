@@ -14,7 +14,7 @@ MOST_EXPERTS = 1023
 _pack = struct.Struct("5P5i4x").pack
 
 
-def route(topk_ids: Tensor, experts: int, dtype: torch.dtype, decodes: bool = False) -> Routing:
+def route(topk_ids: Tensor, experts: int, dtype: torch.dtype, w8a16: bool = False) -> Routing:
     """topk_ids is int32 or int64 [T, top_k], contiguous, T > 0. Safe under CUDA graph capture.
 
     `dtype` and `decodes` only say which of the libraries to use.
@@ -28,6 +28,6 @@ def route(topk_ids: Tensor, experts: int, dtype: torch.dtype, decodes: bool = Fa
         current_stream(where.index),
         slots, topk_ids.shape[1], experts, topk_ids.element_size(), where.index,
     )  # fmt: skip
-    if error := load(dtype, decodes).route(call):
+    if error := load(dtype, w8a16).route(call):
         raise RuntimeError(f"sorting {slots} slots among {experts} experts: {error.decode()}")
     return Routing(experts, ends, tokens, rows)

@@ -16,14 +16,14 @@ from torch.utils._pytree import tree_map_only
 
 from mxfp8_kernels import MXTensor
 from mxfp8_kernels.core.layouts import Rows, elements_per_item
-from mxfp8_kernels.core.packed import MXFP8, Packing, decode_rows
+from mxfp8_kernels.core.packed import MXFP8, WeightFormat, dequantize_rows
 from mxfp8_kernels.formats import BLOCK, E4M3
 from mxfp8_kernels.ops.packing import check_finite
 from mxfp8_kernels.ops.weight_only import check_four_bit
 from mxfp8_plugin.checkpoint.files import CheckpointError
 from mxfp8_plugin.checkpoint.storage import (
     element_shape,
-    four_bit_packing,
+    four_bit_format,
     is_four_bit,
     plain_scales,
 )
@@ -38,17 +38,17 @@ _CUTS = {
     _aten.split.Tensor: 2,
     _aten.split_with_sizes.default: 2,
 }
-_DECODE_CHUNK = 1 << 22
+_DEQUANTIZE_CHUNK = 1 << 22
 
 
-class Encoded(Tensor):
+class QuantizedTensor(Tensor):
     elements: Tensor  # E4M3 [..., K], or items of 4-bit elements as `pack_weight_only` takes them
     scales: Tensor  # [..., ceil(K / 32)]: E8M0 bytes, or floats for INT4
     label: str  # says in errors where it came from
 
     __torch_function__: Any = torch._C._disabled_torch_function_impl
 
-    def __new__(cls, elements: Tensor, scales: Tensor, label: str) -> "Encoded":
+    def __new__(cls, elements: Tensor, scales: Tensor, label: str) -> "QuantizedTensor":
         shape = *elements.shape[:-1], elements.shape[-1] * elements_per_item(elements.dtype)
         self = Tensor._make_wrapper_subclass(
             cls, shape, dtype=torch.bfloat16, device=elements.device
@@ -60,8 +60,8 @@ class Encoded(Tensor):
         return f"Encoded({self.label}, {list(self.shape)})"
 
     @property
-    def packing(self) -> Packing:
-        return Packing(self.elements.dtype, self.scales.dtype)
+    def weight_format(self) -> WeightFormat:
+        return WeightFormat(self.elements.dtype, self.scales.dtype)
 
     def rows(self, device: torch.device) -> Rows:
         """On `device`, as rows of whole blocks."""
@@ -83,10 +83,10 @@ class Encoded(Tensor):
     def decoded(self, device: torch.device) -> Tensor:
         (data, scales), k = self.checked(device), self.shape[-1]
         out = torch.empty((len(data), k), dtype=torch.bfloat16, device=device)
-        step = max(1, _DECODE_CHUNK // max(1, k))
+        step = max(1, _DEQUANTIZE_CHUNK // max(1, k))
         for start in range(0, len(out) if k else 0, step):
             part = slice(start, start + step)
-            out[part] = decode_rows(Rows(data[part], scales[part]))[:, :k]
+            out[part] = dequantize_rows(Rows(data[part], scales[part]))[:, :k]
         return out.view(self.shape)
 
     @classmethod
@@ -94,7 +94,7 @@ class Encoded(Tensor):
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         first = args[0]
-        if isinstance(first, Encoded):
+        if isinstance(first, QuantizedTensor):
             if func._schema.is_mutable:
                 raise CheckpointError(f"{first.label}: the model's loader changes it in place")
             if not kwargs and (result := first._still_encoded(func, args[1:])) is not None:
@@ -105,21 +105,25 @@ class Encoded(Tensor):
                 first[rows].copy_(args[1][rows].decoded(target))
             return first
         args, kwargs = tree_map_only(
-            Encoded, lambda tensor: tensor.decoded(target or tensor.device), (args, kwargs or {})
+            QuantizedTensor,
+            lambda tensor: tensor.decoded(target or tensor.device),
+            (args, kwargs or {}),
         )
         return func(*args, **kwargs)
 
     def _still_encoded(self, func: Any, rest: Sequence[Any]) -> Any:
         if func in (_aten.detach.default, _aten.alias.default):
-            return Encoded(self.elements, self.scales, self.label)
+            return QuantizedTensor(self.elements, self.scales, self.label)
         if func not in _CUTS:
             return None
         dim = rest[_CUTS[func] - 1] if len(rest) >= _CUTS[func] else 0
         if dim % self.ndim < self.ndim - 1:
             elements, scales = func(self.elements, *rest), func(self.scales, *rest)
             if isinstance(elements, Tensor):
-                return Encoded(elements, scales, self.label)
-            return [Encoded(e, s, self.label) for e, s in zip(elements, scales, strict=True)]
+                return QuantizedTensor(elements, scales, self.label)
+            return [
+                QuantizedTensor(e, s, self.label) for e, s in zip(elements, scales, strict=True)
+            ]
         if func is _aten.slice.Tensor:
             start, stop, step = slice(*(*rest[1:], None, None, None)[:3]).indices(self.shape[-1])
             per_item = elements_per_item(self.elements.dtype)
@@ -127,18 +131,18 @@ class Encoded(Tensor):
             if step == 1 and whole and stop > start:
                 elements = self.elements[..., start // per_item : stop // per_item]
                 scales = self.scales[..., start // BLOCK : -(-stop // BLOCK)]
-                return Encoded(elements, scales, self.label)
+                return QuantizedTensor(elements, scales, self.label)
         return None
 
 
 class Transposed(Tensor):
     """An Encoded stack of experts as [experts, K, N], for a model that transposes it back."""
 
-    stack: Encoded
+    stack: QuantizedTensor
 
     __torch_function__: Any = torch._C._disabled_torch_function_impl
 
-    def __new__(cls, stack: Encoded) -> "Transposed":
+    def __new__(cls, stack: QuantizedTensor) -> "Transposed":
         experts, n, k = stack.shape
         self = Tensor._make_wrapper_subclass(
             cls, (experts, k, n), dtype=stack.dtype, device=stack.device
@@ -162,27 +166,29 @@ class Transposed(Tensor):
 def stored(tensor: Tensor) -> Tensor:
     """The tensor whose memory holds these values."""
     tensor = tensor.stack if isinstance(tensor, Transposed) else tensor
-    return tensor.elements if isinstance(tensor, Encoded) else tensor
+    return tensor.elements if isinstance(tensor, QuantizedTensor) else tensor
 
 
 def moved(tensor: Tensor, device: torch.device, copy: bool) -> Tensor:
     """`Tensor.to`, which would dequantize an Encoded one."""
-    if not isinstance(tensor, Encoded):
+    if not isinstance(tensor, QuantizedTensor):
         return tensor.to(device, copy=copy)
     elements, scales = (t.to(device, copy=copy) for t in (tensor.elements, tensor.scales))
-    return Encoded(elements, scales, tensor.label)
+    return QuantizedTensor(elements, scales, tensor.label)
 
 
-def encode(weight: Tensor, weight_label: str, scales: Tensor, scales_label: str) -> Encoded:
+def encode(weight: Tensor, weight_label: str, scales: Tensor, scales_label: str) -> QuantizedTensor:
     """Join a stored weight and its stored scales, of any dialect. Raises CheckpointError."""
     shape = element_shape(weight.dtype, weight.shape)
     try:
         if not is_four_bit(weight.dtype):
-            packing, plain = MXFP8, plain_scales(scales, shape)
+            weight_format, plain = MXFP8, plain_scales(scales, shape)
         else:
-            packing = four_bit_packing(weight.dtype, shape, scales.dtype, scales.shape)
-            plain = scales.view(packing.scales).repeat_interleave(packing.group // BLOCK, -1)
+            weight_format = four_bit_format(weight.dtype, shape, scales.dtype, scales.shape)
+            plain = scales.view(weight_format.scales).repeat_interleave(
+                weight_format.group // BLOCK, -1
+            )
     except ValueError as error:
         raise CheckpointError(f"{scales_label} {error}") from None
-    items = weight if weight.dtype == packing.items else weight.view(packing.items)
-    return Encoded(items, plain, weight_label)
+    items = weight if weight.dtype == weight_format.items else weight.view(weight_format.items)
+    return QuantizedTensor(items, plain, weight_label)

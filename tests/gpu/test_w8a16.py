@@ -12,7 +12,7 @@ from mxfp8_kernels.cuda.hopper import grouped_library as cutlass_library
 from mxfp8_kernels.cuda.hopper import library as cuda_library
 from mxfp8_kernels.cuda.hopper.dense import dense_gemm
 from mxfp8_kernels.formats import E4M3
-from mxfp8_kernels.tiles.hopper_dense import DecodingTile, kernels_for
+from mxfp8_kernels.tiles.hopper_dense import W8A16Tile, kernels_for
 from support.low_bit import code_values
 from support.numerics import (
     activations,
@@ -34,15 +34,15 @@ pytestmark = [
 PLAN = "weight-only", "cuda-a16"
 
 
-@pytest.mark.parametrize("kernel", kernels_for(decodes=True), ids=str)
+@pytest.mark.parametrize("kernel", kernels_for(w8a16=True), ids=str)
 def test_every_dense_form_on_ragged_shapes(kernel, dtype):
     """The last shape has more tiles than the GPU has multiprocessors."""
-    plain = DecodingTile(*kernel, 3, *FORMS[0])
+    plain = W8A16Tile(*kernel, 3, *FORMS[0])
     for m, n, k in [(2, 16, 64), (1, 80, 832), (5 * plain.tokens + 3, 23 * plain.rows + 48, 704)]:
         q, x = quantize(weights(n, k, device=DEVICE)), activations(m, k, dtype, device=DEVICE)
         packed, bias = pack(q, *PLAN), randn(n, dtype=dtype, device=DEVICE)
         want = x.double() @ decode(q).T + bias
-        tiles = [tile for form in FORMS if (tile := DecodingTile(*kernel, 3, *form)).fits(k)]
+        tiles = [tile for form in FORMS if (tile := W8A16Tile(*kernel, 3, *form)).fits(k)]
         assert tiles
         for tile in tiles:
             y = dense_gemm(Operand(x, None), packed, bias, dtype, tile)

@@ -92,9 +92,9 @@ def check_machine_code(part, sm, dtype, path, widths):
     # CUDA reserves 1 KiB for itself, outside the limit.
     static = max(0, max(int(shared) for _, shared in usage) - 1024)
     for width in widths:
-        fault, sizes = measure(library_of(path, "mxfp8"), width)
+        failure, sizes = measure(library_of(path, "mxfp8"), width)
         assert (
-            not fault and 0 < sizes.shared_memory + static <= (99 if family == 120 else 227) << 10
+            not failure and 0 < sizes.shared_memory + static <= (99 if family == 120 else 227) << 10
         )
 
 
