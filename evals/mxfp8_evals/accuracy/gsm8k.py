@@ -160,5 +160,5 @@ def render(result: dict[str, Any]) -> str:
     if (rate := result["output_tokens_per_second"]) is not None:
         lines.append(f"{rate:,.1f} output tokens a second, over {result['seconds']:.1f} s")
     lines += (f"FAILED, and not counted: {failure}" for failure in result["faults"])
-    lines.append(f"{'Resume with --save' if result['errors'] else 'Saved in'} {result['saved']}")
+    lines.append(f"{'Resume with --save' if result['faults'] else 'Saved in'} {result['saved']}")
     return "\n".join(map(console.printable, lines))

@@ -39,8 +39,10 @@ class Suite:
             for name in self.contenders
         }
         whole = {name: s for name, s in speedups.items() if s and len(s) == len(self.cases)}
+        fields = asdict(self)
+        fields["faults"] = fields.pop("errors")  # the key that every command's JSON uses
         return {
-            **asdict(self),
+            **fields,
             "mean_speedup": {n: round(statistics.geometric_mean(s), 3) for n, s in whole.items()},
             "least_speedup": {name: round(min(s), 3) for name, s in whole.items()},
         }
