@@ -65,7 +65,7 @@ def test_a_written_table_reads_back(tmp_path):
         ("dense", [(8, [16, 64, 384, 4, 3, True])], {}, "no kernel can run"),
     ],
 )
-def test_a_faulty_table_is_named(tmp_path, op, entries, options, message):
+def test_a_bad_table_is_named(tmp_path, op, entries, options, message):
     write(tmp_path, op, entries, **options)
     with pytest.raises(ValueError, match=f"MXFP8_TILES: .*sm90_{op}.json .*{message}"):
         read_settings({"MXFP8_TILES": str(tmp_path)})
@@ -90,8 +90,8 @@ def test_every_shape_gets_a_tile_that_can_run(sm_count):
         gated = rng.random() < 0.5
         tile = selection.choose_for_hopper(gpu, rows, n, k, gated).tile
         assert isinstance(tile, HopperTile) and tile.fits(k) and not (gated and tile.swap_ab)
-        decoding = selection.choose_for_hopper_w8a16(gpu, rows, n, k + k % 64)
-        assert decoding.w8a16 and decoding.fits(k + k % 64)
+        w8a16 = selection.choose_for_hopper_w8a16(gpu, rows, n, k + k % 64)
+        assert w8a16.w8a16 and w8a16.fits(k + k % 64)
 
 
 def test_a_models_shapes_on_one_rank(tmp_path):
@@ -113,6 +113,9 @@ def test_a_models_shapes_on_one_rank(tmp_path):
         ("tune ./nowhere --out x", "./nowhere: no such folder"),
         ("tune qwen3-4b --tp 5 --out x", "cannot be split over 5"),
         ("tune qwen3-4b --out x", "needs an NVIDIA GPU"),
+        ("tune --fit --out x", "needs an NVIDIA GPU"),
+        ("tune qwen3-4b --fit --out x", "--fit times its own shapes"),
+        ("tune --fit --rows 8 --out x", "--fit times its own shapes"),
         ("bench", "needs an NVIDIA GPU"),
         ("bench serving --model ./nowhere", "./nowhere: no such folder"),
     ],
@@ -125,13 +128,16 @@ def test_commands_say_what_is_wrong(tmp_path, monkeypatch, capsys, arguments, me
 
 
 @pytest.mark.parametrize("higher_is_better", [False, True])
-def test_a_report_counts_only_whole_contenders_and_keeps_names_as_text(tmp_path, higher_is_better):
+def test_a_report_counts_only_kernels_that_ran_every_case_and_escapes_names(
+    tmp_path, higher_is_better
+):
     odd = "<b>$x$"
     cases = [
         report.Case("g", "1", {"base": 4, odd: 2, "partial": 1}, 0.5),
         report.Case("g", "2", {"base": 8, odd: 1}),
     ]
     suite = report.Suite("u", higher_is_better, ["base", odd, "partial"], cases).as_json()
+    assert suite["faults"] == [] and "errors" not in suite
     assert suite["mean_speedup"] == {"base": 1, odd: 0.25 if higher_is_better else 4}
     report.write(tmp_path, {"device": "d", "torch": "1", "triton": "2", "suites": {"s": suite}})
     texts = xml.dom.minidom.parse(str(tmp_path / "s.svg")).getElementsByTagName("text")

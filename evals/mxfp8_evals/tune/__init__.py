@@ -10,9 +10,10 @@ import torch
 import triton
 
 from mxfp8_evals.common import models, timing
-from mxfp8_evals.tune import layer_search, tile_search
+from mxfp8_evals.tune import fit, layer_search, tile_search
 from mxfp8_evals.tune.tile_search import ROWS
 from mxfp8_kernels.backends.cutlass import has_cuda_kernels
+from mxfp8_kernels.core.device import Device
 from mxfp8_kernels.formats import LONGEST_NORMALIZED_ROW
 from mxfp8_kernels.tiles import selection, tables
 from mxfp8_plugin.cli import console
@@ -46,6 +47,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="cuda: the CUDA GEMM; layer: the same in a whole fused layer; weight-only: the "
         "same in that mode; dense and grouped: Triton's (default: those that auto uses)",
     )
+    add(
+        "--fit",
+        action="store_true",
+        help="write no tables, but fit the cost model that serves shapes without one (Hopper)",
+    )
 
 
 def _jobs(args: argparse.Namespace) -> list[_Job]:
@@ -77,12 +83,37 @@ def _row_counts(job: _Job, args: argparse.Namespace) -> list[int]:
     return sorted(set(args.rows)) if args.rows and job.experts is None else list(ROWS[job.op])
 
 
+def _has_cuda_gemm(gpu: Device) -> bool:
+    return gpu.sm == 90 and has_cuda_kernels(torch.bfloat16)
+
+
+def _tuned_with(gpu: Device) -> dict[str, str]:
+    return {"device": gpu.name, "torch": torch.__version__, "triton": triton.__version__}
+
+
+def _run_fit(args: argparse.Namespace) -> dict[str, Any]:
+    if args.models or args.shape or args.rows or args.kernels or args.tp * args.ep > 1:
+        raise ValueError(
+            "--fit times its own shapes, and takes no model, --tp, --ep, --shape, --rows or "
+            "--kernels"
+        )
+    gpu = timing.gpu_with_fp8()
+    if not _has_cuda_gemm(gpu):
+        raise ValueError("--fit needs a Hopper GPU and nvcc")
+    args.out.mkdir(parents=True, exist_ok=True)
+    selection.use_tables(None)
+    torch.manual_seed(0)
+    return fit.run(gpu, args.out, _tuned_with(gpu))
+
+
 def run(args: argparse.Namespace) -> dict[str, Any]:
+    if args.fit:
+        return _run_fit(args)
     jobs = _jobs(args)
     if not jobs:
         raise ValueError("nothing to tune: name a model, or a layer with --shape")
     gpu = timing.gpu_with_fp8()
-    has_cuda = gpu.sm == 90 and has_cuda_kernels(torch.bfloat16)
+    has_cuda = _has_cuda_gemm(gpu)
     kernels = args.kernels or (["cuda", "layer"] if has_cuda else ["dense", "grouped"])
     if _CUDA_KERNELS & {*kernels} and not has_cuda:
         raise ValueError("--kernels cuda, layer and weight-only need a Hopper GPU and nvcc")
@@ -92,7 +123,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     args.out.mkdir(parents=True, exist_ok=True)
     paths = {job.op: args.out / tables.file_name(gpu.sm, job.op) for job in jobs}
     content = {op: tables.read(path) if path.exists() else {} for op, path in paths.items()}
-    tuned_with = {"device": gpu.name, "torch": torch.__version__, "triton": triton.__version__}
+    tuned_with = _tuned_with(gpu)
     selection.use_tables(None)
     torch.manual_seed(0)
     compiled = {
@@ -127,6 +158,9 @@ def _describe(search: tile_search.Search) -> dict[str, Any]:
 
 
 def render(result: dict[str, Any]) -> str:
+    if "cost_model" in result:
+        return fit.render(result)
+
     def row(case: dict[str, Any]) -> list[object]:
         tile = "library" if case["library_is_faster"] else " ".join(map(str, case["tile"]))
         shape = f"{case['n']}x{case['k']}"

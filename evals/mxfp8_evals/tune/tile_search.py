@@ -25,7 +25,7 @@ from mxfp8_kernels.core import device
 from mxfp8_kernels.core.operands import Operand, Projection, Routing
 from mxfp8_kernels.cuda.hopper import dense as cuda
 from mxfp8_kernels.cuda.hopper.rows import quantize_rows
-from mxfp8_kernels.tiles import hopper_dense, selection
+from mxfp8_kernels.tiles import cost_model, hopper_dense, selection, tables
 from mxfp8_kernels.tiles.hopper_dense import HopperTile, W8A16Tile
 from mxfp8_kernels.tiles.tables import Entry, Tile
 from mxfp8_kernels.triton.activations import prepare
@@ -76,9 +76,11 @@ def triton_candidates(op: str, rows: int, k: int) -> Iterator[Tile]:
 def cuda_candidates(
     rows: int, n: int, k: int, gated: bool = False, kind: type[HopperTile] = HopperTile
 ) -> list[HopperTile]:
+    """The tiles that the cost model expects to be near the fastest, best first."""
     gpu = device.describe(GPU)
+    model = tables.cost_model_for(gpu)
     guess = {
-        tile: hopper_dense.predicted_microseconds(gpu, tile, rows, n, k)
+        tile: cost_model.predicted_microseconds(model, gpu, tile, rows, n, k)
         for tile in hopper_dense.candidates(gpu, rows, n, k, gated, kind)
     }
     limit = min(guess.values()) * (1.5 if rows <= 1024 else 1.2)
@@ -116,8 +118,8 @@ def _expert_calls(
     return [partial(_run_grouped, x, routing, projection) for projection in projections]
 
 
-def random_weights(copies: int, *shape: int, decoded: bool = False) -> list[PackedTensor]:
-    plan = ("weight-only", "cuda-a16") if decoded else ("folded", "triton")
+def random_weights(copies: int, *shape: int, w8a16: bool = False) -> list[PackedTensor]:
+    plan = ("weight-only", "cuda-a16") if w8a16 else ("folded", "triton")
     return [pack(quantize(random(*shape)), *plan) for _ in range(copies)]
 
 
@@ -162,20 +164,28 @@ def _search(
     return Search(entry, theirs if entry.library_is_faster else final[best], final[current], times)
 
 
-def search_dense(op: str, n: int, k: int, row_counts: list[int]) -> Iterator[Search]:
+def search_dense(
+    op: str, n: int, k: int, row_counts: list[int], every_tile: bool = False
+) -> Iterator[Search]:
+    """With `every_tile`, the CUDA GEMM's candidates are not narrowed down by the cost model."""
     gpu, copies = device.describe(GPU), min(copies_needed(n * k), 64)
-    weights = random_weights(copies, n, k, decoded=op == "weight-only")
+    weights = random_weights(copies, n, k, w8a16=op == "weight-only")
+
+    def cuda_tiles(rows: int, kind: type[HopperTile]) -> list[HopperTile]:
+        if every_tile:
+            return list(hopper_dense.candidates(gpu, rows, n, k, False, kind))
+        return cuda_candidates(rows, n, k, kind=kind)
+
     for rows in row_counts:
         x, used = random(rows, k), weights if rows <= 1024 else weights[:4]
         if op == "cuda":
             current: Any = selection.choose_for_hopper(gpu, rows, n, k).tile
             calls: list[Call] = [partial(_run_cuda, x, w) for w in used]
-            yield _search(rows, cuda_candidates(rows, n, k), current, calls)
+            yield _search(rows, cuda_tiles(rows, HopperTile), current, calls)
         elif op == "weight-only":
             current = selection.choose_for_hopper_w8a16(gpu, rows, n, k)
             calls = [partial(_run_w8a16, x, w) for w in used]
-            tiles = cuda_candidates(rows, n, k, kind=W8A16Tile)
-            yield _search(rows, tiles, current, calls, library=False)
+            yield _search(rows, cuda_tiles(rows, W8A16Tile), current, calls, library=False)
         else:
             current = selection.choose(gpu, op, "folded", rows, n, k).tile
             calls = [partial(_run_dense, x, w) for w in used]

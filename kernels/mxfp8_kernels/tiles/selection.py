@@ -9,7 +9,7 @@ from typing import NamedTuple
 from mxfp8_kernels.core.device import Device
 from mxfp8_kernels.core.integers import ceil_div, power_of_two_above
 from mxfp8_kernels.formats import MAX_FAST_ACCUMULATION
-from mxfp8_kernels.tiles import hopper_dense, tables
+from mxfp8_kernels.tiles import cost_model, tables
 from mxfp8_kernels.tiles.hopper_dense import HopperTile, W8A16Tile
 from mxfp8_kernels.tiles.tables import Entry, Tile
 
@@ -153,7 +153,11 @@ def _size_class(rows: int) -> int:
     return ceil_div(rows, step) * step
 
 
-_best_guess = lru_cache(maxsize=4096)(hopper_dense.best_guess)
+@lru_cache(maxsize=4096)
+def _best_guess(
+    device: Device, rows: int, n: int, k: int, gated: bool, kind: type[HopperTile] = HopperTile
+) -> HopperTile:
+    return cost_model.best_tile(tables.cost_model_for(device), device, rows, n, k, gated, kind)
 
 
 def _near_entries(device: Device, ops: list[str], rows: int, n: int, k: int) -> Iterator[Entry]:
@@ -185,6 +189,7 @@ def choose_for_hopper_w8a16(device: Device, rows: int, n: int, k: int) -> Hopper
 def use_tables(folder: Path | None) -> None:
     """Prefer the tables that `mxfp8 tune` wrote there. Raises ValueError for a faulty one."""
     tables.use(folder)
+    _best_guess.cache_clear()
     choose.cache_clear()
     choose_for_hopper.cache_clear()
     choose_for_hopper_w8a16.cache_clear()

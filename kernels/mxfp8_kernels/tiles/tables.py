@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mxfp8_kernels.core.device import Device
+from mxfp8_kernels.tiles.cost_model import CostModel, limits
 from mxfp8_kernels.tiles.hopper_dense import HopperTile, W8A16Tile
 
 FORMAT = 1
@@ -19,6 +20,8 @@ _SHIPPED_SM_COUNT = 132
 # "weight-only" those of its build for that mode.
 _FILE_NAME = re.compile(r"sm\d+_(dense|grouped|cuda|layer|weight-only)\.json")
 _CUDA_TILES = {"cuda": HopperTile, "layer": HopperTile, "weight-only": W8A16Tile}
+_COST_MODEL_NAME = re.compile(r"sm\d+_cost_[a-z0-9-]*\.json")
+_DEFAULT_COST_MODEL = "sm90_cost_nvidia-h100-80gb-hbm3.json"
 _SHAPE = re.compile(r"[1-9]\d{0,8}x([1-9]\d{0,8})")
 
 
@@ -46,11 +49,19 @@ class Entry(NamedTuple):
 # By "NxK", in rising order of rows.
 Table = dict[str, list[Entry]]
 
-_users: dict[str, Table] = {}
+# The contents of the user's folder, by file name.
+_user_tables: dict[str, Table] = {}
+_user_cost_models: dict[str, CostModel] = {}
 
 
 def file_name(sm: int, op: str) -> str:
     return f"sm{sm}_{op}.json"
+
+
+def cost_model_file_name(gpu: Device) -> str:
+    """The name includes the GPU's, because an H100 and an H200 differ in nothing else here."""
+    words = re.findall(r"[a-z0-9]+", gpu.name.lower())
+    return f"sm{gpu.sm}_cost_{'-'.join(words)}.json"
 
 
 def _is_valid(op: str, tile: Sequence[Any], k: int) -> bool:
@@ -72,11 +83,15 @@ def _entry(op: str, shape: str, k: int, fields: Any) -> Entry:
     return Entry(fields["rows"], tuple(fields["tile"]), fields["library_is_faster"])
 
 
+def _check_format(content: dict[str, Any]) -> None:
+    if content.get("format") != FORMAT or content["format"] is True:
+        raise ValueError(f"its format is {content.get('format')!r}; this release reads {FORMAT}")
+
+
 def _parse(op: str, content: Any) -> Table:
     if not isinstance(content, dict) or not isinstance(content.get("shapes"), dict):
         raise ValueError("it has no shapes")
-    if content.get("format") != FORMAT or content["format"] is True:
-        raise ValueError(f"its format is {content.get('format')!r}; this release reads {FORMAT}")
+    _check_format(content)
     table = {}
     for shape, entries in content["shapes"].items():
         match = _SHAPE.fullmatch(shape)
@@ -96,6 +111,12 @@ def read(path: Path) -> Table:
         raise ValueError(f"{path} is no table of tiles: {error}") from None
 
 
+def _write_atomically(path: Path, text: str) -> None:
+    draft = path.with_suffix(".tmp")
+    draft.write_text(text)
+    draft.replace(path)
+
+
 def write(path: Path, table: Table, tuned_with: Mapping[str, str]) -> None:
     """One entry a line, so that a retuned table makes a readable diff."""
     blocks = [
@@ -105,22 +126,61 @@ def write(path: Path, table: Table, tuned_with: Mapping[str, str]) -> None:
         for shape, entries in table.items()
     ]
     head = f'{{\n  "format": {FORMAT},\n  "tuned_with": {json.dumps(tuned_with)},\n'
-    draft = path.with_suffix(".tmp")
-    draft.write_text(head + '  "shapes": {\n' + ",\n".join(blocks) + "\n  }\n}\n")
-    draft.replace(path)
+    _write_atomically(path, head + '  "shapes": {\n' + ",\n".join(blocks) + "\n  }\n}\n")
+
+
+def _parse_cost_model(content: Any) -> CostModel:
+    if not isinstance(content, dict) or not isinstance(content.get("constants"), dict):
+        raise ValueError("it has no constants")
+    _check_format(content)
+    constants = content["constants"]
+    if unknown := [name for name in constants if name not in CostModel._fields]:
+        raise ValueError(f"{unknown[0]!r} is not one of the constants")
+    if missing := [name for name in CostModel._fields if name not in constants]:
+        raise ValueError(f"it lacks {', '.join(missing)}")
+    for name, value in constants.items():
+        low, high = limits(name)
+        if type(value) not in (int, float) or not low <= value <= high:
+            raise ValueError(f"{name} must be a number from {low:g} to {high:g}, not {value!r}")
+    return CostModel(**constants)
+
+
+def read_cost_model(path: Path) -> CostModel:
+    """Raises a ValueError that names the file if it is unreadable or invalid."""
+    try:
+        return _parse_cost_model(json.loads(path.read_bytes()))
+    except (OSError, ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is not a valid cost model: {error}") from None
+
+
+def write_cost_model(path: Path, model: CostModel, tuned_with: Mapping[str, str]) -> None:
+    content = {"format": FORMAT, "tuned_with": tuned_with, "constants": model._asdict()}
+    _write_atomically(path, json.dumps(content, indent=2) + "\n")
+
+
+def _read_all(folder: Path) -> tuple[dict[str, Table], dict[str, CostModel]]:
+    paths = sorted(folder.glob("*.json"))
+    tables = {path.name: read(path) for path in paths if _FILE_NAME.fullmatch(path.name)}
+    models = {p.name: read_cost_model(p) for p in paths if _COST_MODEL_NAME.fullmatch(p.name)}
+    if not tables and not models:
+        raise ValueError(
+            f"{folder} holds no table of tiles, such as {file_name(90, 'cuda')}, and no cost model"
+        )
+    return tables, models
 
 
 def read_folder(folder: Path) -> dict[str, Table]:
-    paths = [path for path in folder.glob("*.json") if _FILE_NAME.fullmatch(path.name)]
-    if not paths:
-        raise ValueError(f"{folder} holds no table of tiles, such as {file_name(90, 'cuda')}")
-    return {path.name: read(path) for path in paths}
+    """A folder's tables by file name. Raises ValueError for a bad table or cost model in it."""
+    return _read_all(folder)[0]
 
 
 def use(folder: Path | None) -> None:
-    tables = {} if folder is None else read_folder(folder)
-    _users.clear()
-    _users.update(tables)
+    """Make `folder` the user's folder. A ValueError leaves the previous one in use."""
+    tables, models = ({}, {}) if folder is None else _read_all(folder)
+    _user_tables.clear()
+    _user_tables.update(tables)
+    _user_cost_models.clear()
+    _user_cost_models.update(models)
 
 
 @cache
@@ -131,8 +191,22 @@ def shipped(sm: int, op: str) -> Table:
 
 def entries(gpu: Device, ops: Sequence[str], n: int, k: int) -> Iterator[list[Entry]]:
     """What each table has for a shape: the user's tables first, and `ops` in order."""
-    found = [_users.get(file_name(gpu.sm, op), {}) for op in ops]
+    found = [_user_tables.get(file_name(gpu.sm, op), {}) for op in ops]
     # The CUDA kernel's tiles are chosen to fill one chip's waves.
     if gpu.sm_count == _SHIPPED_SM_COUNT or ops[0] not in _CUDA_TILES:
         found += (shipped(gpu.sm, op) for op in ops)
     return filter(None, (table.get(f"{n}x{k}") for table in found))
+
+
+@cache
+def _shipped_cost_model(name: str) -> CostModel:
+    folder = resources.files("mxfp8_configs")
+    file = folder / (name if (folder / name).is_file() else _DEFAULT_COST_MODEL)
+    with resources.as_file(file) as path:
+        return read_cost_model(path)
+
+
+def cost_model_for(gpu: Device) -> CostModel:
+    """The user's constants for this GPU, else the shipped ones for it, else the H100's."""
+    name = cost_model_file_name(gpu)
+    return _user_cost_models.get(name) or _shipped_cost_model(name)
