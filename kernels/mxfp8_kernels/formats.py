@@ -16,18 +16,20 @@ COMPUTE_MODES = ("exact", "folded", "weight-only")
 ROUNDINGS = ("rceil", "floor")
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu2")
 
-# Keeps the scale of an all-zero group from being zero in `per_token_group_quant`.
+# `per_token_group_quant` clamps a group's amax to this, so an all-zero group gets a nonzero scale.
 MIN_GROUP_AMAX = 1e-10
 
-# The folding loss leaves out blocks under this, such as those that weight decay has emptied. No
-# input is large enough to make them count: float16's largest would add 2^-16 to an output.
+# The folding loss ignores blocks whose largest weight is below this, such as those that weight
+# decay has emptied. They cannot matter: times float16's largest input, such a weight adds 2^-16 to
+# an output.
 NEGLIGIBLE_WEIGHT = 2.0**-32
 
-# Hopper sums FP8 products in fewer bits than fp32, so the error grows with K. Longer sums than
-# this would leave the GEMM tolerance after an outlier, so their top bits are moved aside.
+# Hopper's FP8 tensor cores accumulate with less precision than float32, so the error grows with K.
+# Past this many columns, one outlier could push a result out of the GEMM tolerance, so the kernels
+# then promote the accumulator: they move its high bits to separate registers.
 MAX_FAST_ACCUMULATION = 4096
 
-# A fused norm keeps its row in registers.
+# The fused RMSNorm keeps a whole row in registers, which limits the row's length.
 LONGEST_NORMALIZED_ROW = 16384
 
 
@@ -67,7 +69,7 @@ class MXTensor:
         return self.data.shape
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
-        """The values, exact in float32 unless they reach 2^128, then rounded to `dtype`."""
+        """Elements times their scales, rounded to `dtype`. Exact in float32 below 2^128."""
         blocks: Tensor = self.data.to(torch.promote_types(dtype, torch.float32))
         blocks = torch.unflatten(blocks, -1, (self.scales.shape[-1], BLOCK))
         return blocks.mul_(decode_scales(self.scales).unsqueeze(-1)).flatten(-2).to(dtype)
@@ -75,7 +77,10 @@ class MXTensor:
 
 @dataclass(frozen=True, eq=False)
 class FoldedTensor:
-    """`data` float8_e4m3fn [..., K] under one power of two per row, `scales` float32 [...]."""
+    """FP8 with one power-of-two scale per row, in place of MXFP8's scale per block of 32.
+
+    `data` is float8_e4m3fn [..., K], and `scales` is float32 [...].
+    """
 
     data: Tensor
     scales: Tensor

@@ -22,12 +22,17 @@ from mxfp8_kernels.formats import (
     decode_scales,
 )
 
-# Weights are decoded this many at a time, so that the float32 copy stays in the CPU's cache.
+# `matmul` dequantizes this many weights at a time, so that the float32 copy stays in the CPU's
+# cache.
 _DEQUANTIZE_CHUNK = 1 << 18
 
 
 def _scale_bytes(amax: Tensor, rounding: str) -> Tensor:
-    """With amax = m * 2^p, floor's exponent is p - 8, and rceil's is one more if m > 1.75."""
+    """The E8M0 scale of each amax, or the NaN byte if it is not finite.
+
+    With amax = m * 2^p and 1 <= m < 2, "floor" gives the scale 2^(p - 8). "rceil" doubles that if m
+    > 1.75, where amax would otherwise exceed E4M3's largest value, 1.75 * 2^8.
+    """
     bits = amax.view(torch.int32)
     exponent = (bits >> 23) - 8
     if rounding == "rceil":
@@ -36,7 +41,7 @@ def _scale_bytes(amax: Tensor, rounding: str) -> Tensor:
 
 
 def _to_e4m3(values: Tensor) -> Tensor:
-    """Saturate and round to nearest even, with one spelling of NaN."""
+    """Saturates and rounds to nearest even. Every NaN becomes the same byte, whatever its sign."""
     data = values.clamp(-E4M3_MAX, E4M3_MAX).to(E4M3)
     return data.view(torch.uint8).masked_fill_(values.isnan(), E4M3_NAN).view(E4M3)
 
@@ -53,17 +58,21 @@ def quantize(x: Tensor, rounding: str = "rceil") -> MXTensor:
 
 
 def quantize_rows(x: Tensor) -> FoldedTensor:
-    """Quantize each row under the smallest power of two that its largest value fits."""
+    """Quantizes each row with one scale: the smallest power of two that avoids saturation."""
     data, scales = _quantize_last_dim(x, "rceil")
     return FoldedTensor(data, decode_scales(scales))
 
 
 def fold(q: MXTensor) -> FoldedTensor:
+    """Requantizes MXFP8 from one scale per block of 32 to one scale per row."""
     return quantize_rows(q.dequantize())
 
 
 def fold_blocks(q: MXTensor) -> Rows:
-    """q [N, K] under one power of two per 128 x 128, given again for each of those rows."""
+    """Requantizes q [N, K] with one power-of-two scale per block of 128 x 128.
+
+    The scales are [N, K / 128]: each is repeated for every row of its block.
+    """
     n, k = q.shape
     blocks = F.pad(q.dequantize(), (0, 0, 0, -n % TILE)).view(-1, TILE, k // TILE, TILE)
     scales = decode_scales(_scale_bytes(blocks.abs().amax((1, 3), keepdim=True), "rceil"))
@@ -72,9 +81,13 @@ def fold_blocks(q: MXTensor) -> Rows:
 
 
 def block_errors(values: Tensor, changed: Tensor) -> Tensor:
-    """Per row: the sum of its blocks' squared relative errors, and how many blocks count."""
+    """Compares two matrices in blocks of 32 columns, and returns [rows, 2].
+
+    Each row gets the sum of its blocks' squared relative errors, and the number of blocks in that
+    sum. Blocks of negligible weights are left out.
+    """
     values, changed = (x.unflatten(1, (-1, BLOCK)) for x in (values, changed))
-    largest = values.abs().amax(-1, keepdim=True)  # divided out, or the squares could overflow
+    largest = values.abs().amax(-1, keepdim=True)  # divided out, so no square overflows
     errors = (changed - values).div_(largest).square_().sum(-1)
     errors /= (values / largest).square_().sum(-1)
     counts = largest[..., 0] >= NEGLIGIBLE_WEIGHT
@@ -82,6 +95,7 @@ def block_errors(values: Tensor, changed: Tensor) -> Tensor:
 
 
 def folding_errors(q: MXTensor) -> Tensor:
+    """The `block_errors` that `fold` causes in q."""
     values = q.dequantize()
     return block_errors(values, quantize_rows(values).dequantize())
 
@@ -92,14 +106,15 @@ def quantize_groups(x: Tensor, group_size: int, ue8m0: bool) -> tuple[Tensor, Te
     if ue8m0:
         scales = decode_scales(_scale_bytes(amax, "rceil"))
     else:
-        # A tensor divisor, because CUDA turns division by a number into an inexact product.
+        # The divisor is a tensor, because on CUDA torch replaces division by a scalar with an
+        # inexact multiplication by its reciprocal.
         scales = amax / torch.full_like(amax, E4M3_MAX)
         scales.masked_fill_(~amax.isfinite(), torch.nan)
     return _to_e4m3(groups / scales.unsqueeze(-1)).flatten(-2), scales
 
 
 def activate(x: Tensor, activation: Activation) -> Tensor:
-    """In float32, along x's last dimension."""
+    """Applies the activation in float32. Gate and up lie along x's last dimension."""
     gate = up = x.float()
     if activation.gated:
         gate, up = (up[..., ::2], up[..., 1::2]) if activation.interleaved else up.chunk(2, dim=-1)
@@ -117,7 +132,7 @@ def activate(x: Tensor, activation: Activation) -> Tensor:
 
 
 def rms_norm(x: Tensor, norm: Norm) -> Tensor:
-    """In float32, rounded once to x's type. Updates the norm's residual and output in place."""
+    """RMSNorm in float32, rounded once to x's type. Writes `norm.residual` and `norm.out`."""
     total = x.float()
     if norm.residual is not None:
         total = total + norm.residual
@@ -136,16 +151,19 @@ def round_activations(x: Tensor, compute: str, dtype: torch.dtype) -> Tensor:
     return x.to(dtype).float()
 
 
-def _decode_over_256(rows: Rows) -> Tensor:
-    """For finite E4M3, shifting the bits into a float16 beats torch's own cast."""
+def _dequantize_over_256(rows: Rows) -> Tensor:
+    """The dequantized rows divided by 256, in float32. E4M3 elements must be finite.
+
+    Shifting E4M3's bits into a float16 gives the value over 256, and is faster than torch's cast.
+    """
     data, scales = rows
     if data.dtype != E4M3:
         return dequantize_rows(rows).div_(256.0)
     bits = data.view(torch.int8).to(torch.int16).bitwise_left_shift_(7).bitwise_and_(~0x4000)
-    decoded = bits.view(torch.float16).float()
+    values = bits.view(torch.float16).float()
     factors = decode_scales(scales) if scales.dtype == torch.uint8 else scales
-    decoded.view(*scales.shape, -1).mul_(factors[..., None])
-    return decoded
+    values.view(*scales.shape, -1).mul_(factors[..., None])
+    return values
 
 
 def matmul(x: Tensor, weight: PackedTensor, expert: int = 0) -> Tensor:
@@ -154,12 +172,12 @@ def matmul(x: Tensor, weight: PackedTensor, expert: int = 0) -> Tensor:
     step, out = max(16, _DEQUANTIZE_CHUNK // k), x.new_empty(x.shape[0], n)
     for start in range(0, n, step):
         place = slice(expert * n + start, expert * n + min(start + step, n))
-        out[:, start : start + step] = F.linear(x, _decode_over_256(read_rows(weight, place)))
+        out[:, start : start + step] = F.linear(x, _dequantize_over_256(read_rows(weight, place)))
     return out.mul_(256.0)
 
 
 def _groups(routing: Routing) -> list[tuple[int, slice]]:
-    """Experts, each with some rows that meet it."""
+    """Pairs of an expert and a slice of the rows that are routed to it. An expert may repeat."""
     if routing.ids is not None:
         ids = enumerate(routing.ids.flatten().tolist())
         return [(e, slice(row, row + 1)) for row, e in ids if 0 <= e < routing.experts]
@@ -169,7 +187,7 @@ def _groups(routing: Routing) -> list[tuple[int, slice]]:
 
 
 def grouped_matmul(x: Tensor, projection: Projection, routing: Routing) -> Tensor:
-    """All in float32. Rows that meet no expert are zero."""
+    """Each row times its expert's weight, in float32. Rows without an expert are zero."""
     weight, bias, place, swiglu = projection
     if place == "first":
         ids = routing.ids
@@ -183,13 +201,14 @@ def grouped_matmul(x: Tensor, projection: Projection, routing: Routing) -> Tenso
 
 
 def route(topk_ids: Tensor, experts: int) -> Routing:
+    """Sorts the token-expert pairs by expert, stably. Pairs with an invalid id go last."""
     ids = topk_ids.flatten()
     skipped = (ids < 0) | (ids >= experts)
     ids = ids.masked_fill(skipped, experts)
-    slots = ids.argsort(stable=True)
+    pairs = ids.argsort(stable=True)
     ends = ids.bincount(minlength=experts)[:experts].cumsum(0)
-    rows = slots.argsort().masked_fill_(skipped, -1).view(topk_ids.shape)
-    return Routing(experts, ends.int(), (slots // topk_ids.shape[1]).int(), rows.int())
+    rows = pairs.argsort().masked_fill_(skipped, -1).view(topk_ids.shape)
+    return Routing(experts, ends.int(), (pairs // topk_ids.shape[1]).int(), rows.int())
 
 
 def combine(y: Tensor, routing: Routing, weights: Tensor, scale: float) -> Tensor:

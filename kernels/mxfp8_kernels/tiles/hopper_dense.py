@@ -1,4 +1,4 @@
-"""The tiles of the CUDA dense GEMM: which exist, which fit a shape, and which should be fastest."""
+"""The tiles of the Hopper dense GEMM: which are compiled, and which can run a given shape."""
 
 from collections.abc import Iterator
 from itertools import product
@@ -8,12 +8,12 @@ from mxfp8_kernels.core.device import Device
 from mxfp8_kernels.core.integers import ceil_div
 from mxfp8_kernels.formats import MAX_FAST_ACCUMULATION
 
-_WIDTHS = {
+_WIDTHS = {  # the WGMMA widths that are compiled, by the number of consumer warpgroups
     1: (8, 16, 32, 64, 96, 128),
     2: (8, 16, 32, 64, 96, 128, 160, 176, 208, 256),
     3: (8, 16, 32, 64, 96, 128, 160, 192),
 }
-# The first three fields of each tile that there is a kernel for.
+# (groups, width, swap_ab) of each compiled kernel. A tile's other fields are launch arguments.
 KERNELS = (
     *((groups, width, 0) for groups, widths in _WIDTHS.items() for width in widths),
     *((2, width, 1) for width in (96, 160, 224)),
@@ -25,21 +25,30 @@ _MAX_STAGES = 32
 
 
 def kernels_for(w8a16: bool) -> list[tuple[int, int, int]]:
-    """Only the tensor core's 64-row side can take decoded weights, from registers."""
+    """The kernels of the FP8 or the W8A16 library.
+
+    W8A16 has no swap-AB kernels. It dequantizes weights in registers, and WGMMA reads only its
+    64-row operand from registers.
+    """
     return [kernel for kernel in KERNELS if not (w8a16 and kernel[2])]
 
 
 class HopperTile(NamedTuple):
-    groups: int  # warpgroups, of 64 weight rows each
-    width: int  # tokens
-    swap_ab: int  # if 1, the groups hold tokens and the width counts weight rows
-    stages: int
-    split_k: int  # of K, over a cluster
-    cluster_n: int  # blocks that share a load of tokens
-    cluster_m: int  # blocks that share a load of weights
-    passes: int  # 2 stores the result in halves, which leaves more room for stages
-    ctas_per_sm: int  # the most that are launched
-    lookahead: int  # how many blocks of K ahead of the pipeline the weights are fetched into L2
+    """A launch configuration. Tables store the fields by position, so their order is fixed.
+
+    By default the weights are WGMMA's 64-row operand, so a tile can be as narrow as 8 tokens.
+    """
+
+    groups: int  # consumer warpgroups, each with 64 weight rows
+    width: int  # WGMMA's N, in tokens
+    swap_ab: int  # if 1, each warpgroup has 64 tokens instead, and `width` counts weight rows
+    stages: int  # of the shared-memory pipeline
+    split_k: int  # CTAs of a cluster that each accumulate a part of K
+    cluster_n: int  # CTAs along N, which share their tokens by TMA multicast
+    cluster_m: int  # CTAs along M, which share their weights by TMA multicast
+    passes: int  # 2 stores the result in two halves, which frees shared memory for stages
+    ctas_per_sm: int  # the most persistent CTAs that are launched per SM
+    lookahead: int  # how many K steps ahead of the pipeline weights are prefetched into L2
 
     @property
     def w8a16(self) -> bool:
@@ -63,7 +72,7 @@ class HopperTile(NamedTuple):
 
     @property
     def shared_bytes(self) -> int:
-        """As csrc/dense.cuh lays it out."""
+        """A CTA's shared memory. This must agree with the layout in cuda/hopper/csrc/dense.cuh."""
         pipeline = self.stages * self.stage_bytes
         small = 4 * self.groups * self.width * (1 + self.swap_ab) + 512
         if self.split_k > 1:
@@ -71,6 +80,7 @@ class HopperTile(NamedTuple):
         return pipeline + self.groups * self.width // self.passes * 128 + small
 
     def fits(self, k: int) -> bool:
+        """Whether a compiled kernel can run this tile on a weight with k columns."""
         if self[:3] not in KERNELS or min(self[3:-1]) < 1 or not 0 <= self.lookahead <= 64:
             return False
         if self.w8a16 and (self.swap_ab or k % self.block_k):
@@ -96,7 +106,7 @@ class HopperTile(NamedTuple):
 
 
 class W8A16Tile(HopperTile):
-    """For 16-bit tokens and MXFP8 weights."""
+    """A tile of the weight-only kernel, which takes 16-bit activations and MXFP8 weights."""
 
     @property
     def w8a16(self) -> bool:
@@ -104,7 +114,7 @@ class W8A16Tile(HopperTile):
 
 
 def _deepest(tile: HopperTile, resident: int) -> HopperTile:
-    """With as many stages as fit if `resident` blocks are to have room on one multiprocessor."""
+    """The tile with the most pipeline stages that let `resident` CTAs fit on one SM."""
     rest = tile._replace(stages=_MAX_STAGES).shared_bytes - _MAX_STAGES * tile.stage_bytes
     room = SM_SHARED_BYTES // resident - 2048 * (resident > 1) - RESERVED_SHARED_BYTES - rest
     return tile._replace(stages=min(room // tile.stage_bytes, _MAX_STAGES))
@@ -113,7 +123,10 @@ def _deepest(tile: HopperTile, resident: int) -> HopperTile:
 def candidates(
     device: Device, m: int, n: int, k: int, gated: bool, kind: type[HopperTile] = HopperTile
 ) -> Iterator[HopperTile]:
-    """The tiles that could be the fastest for a shape."""
+    """The tiles that could be the fastest for x [m, k] @ w [n, k].T.
+
+    `gated` asks for the SwiGLU epilogue, which swap-AB kernels lack.
+    """
     for groups, width, swap_ab in KERNELS:
         plain = kind(groups, width, swap_ab, 2, 1, 1, 1, 1, 1, 0)
         widest = next((width for width in _WIDTHS[groups] if width >= m), _WIDTHS[groups][-1])

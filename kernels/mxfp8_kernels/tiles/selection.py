@@ -1,4 +1,7 @@
-"""Which tile a GEMM runs with: a table's, else a heuristic's. Nothing is timed here."""
+"""Chooses a GEMM's tile from a tuned table, or else from a heuristic or the cost model.
+
+Nothing is timed here. In this file `rows` is the number of tokens, and the weight is [n, k].
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -15,17 +18,19 @@ from mxfp8_kernels.tiles.tables import Entry, Tile
 
 
 class Choice(NamedTuple):
+    """How to run a Triton GEMM."""
+
     tile: Tile
-    library_is_faster: bool  # than that tile; not read for grouped
-    split: int | None = None  # the length of the spans of K that run side by side, if any
+    library_is_faster: bool  # whether cuBLAS beats that tile; grouped GEMMs ignore this
+    split: int | None = None  # for split-K, the columns of K in each part
 
 
 class HopperChoice(NamedTuple):
     tile: HopperTile
-    library_is_faster: bool  # than our CUDA kernel, unless that also applies the activation
+    library_is_faster: bool  # whether cuBLAS beats that tile; ignored if SwiGLU is fused
 
 
-_FEWEST_ROWS_TO_WIDEN = 1024
+_MIN_ROWS_TO_DEQUANTIZE_FIRST = 1024
 _ONE_WAVE_TILES = (
     Tile(16, 64, 256, 4, 6, True),
     Tile(32, 64, 256, 4, 6, True),
@@ -40,7 +45,10 @@ def _block_m(rows: int, most: int) -> int:
 
 
 def _dense_heuristic(device: Device, rows: int, n: int) -> Choice:
-    """The smallest tile that needs one wave only, pipelined deeply; else several blocks per SM."""
+    """The smallest deeply pipelined tile that needs only one wave, else one with 3 stages.
+
+    Fewer stages take less shared memory, which can let several CTAs share an SM.
+    """
     for tile in _ONE_WAVE_TILES:
         if _tiles(tile, rows, n) <= device.sm_count:
             return Choice(tile, library_is_faster=not tile.swap_ab and rows > 128)
@@ -60,20 +68,20 @@ def _grouped_heuristic(rows: int) -> Choice:
 
 
 def fit(tile: Tile, device: Device, k: int) -> Tile:
-    """Shrink a tile until the device and this K can hold it."""
+    """Shrinks a tile until it suits this K and fits the device's registers and shared memory."""
     while tile.block_k > 128 and k % tile.block_k:
         tile = replace(tile, block_k=tile.block_k // 2)
     if k > MAX_FAST_ACCUMULATION and tile.block_m * tile.block_n > 4096 * tile.warps:
-        tile = replace(tile, block_m=128, block_n=256, warps=8)  # room to carry the sum
+        tile = replace(tile, block_m=128, block_n=256, warps=8)  # promotion needs registers
     while tile.shared_memory > device.shared_memory - 2048:
         tile = replace(tile, stages=tile.stages - 1)
     return tile
 
 
 def accumulation_span(k: int) -> int | None:
-    """After how many columns the FP8 tensor core's sum is carried, if it has to be."""
+    """The columns of K between two promotions of the FP8 accumulator, or None if K needs none."""
     spans = ceil_div(k, MAX_FAST_ACCUMULATION)
-    return None if spans == 1 else ceil_div(k, spans * 512) * 512  # whole tiles of any depth
+    return None if spans == 1 else ceil_div(k, spans * 512) * 512  # every block_k divides 512
 
 
 def _tiles(tile: Tile, rows: int, n: int) -> int:
@@ -81,12 +89,16 @@ def _tiles(tile: Tile, rows: int, n: int) -> int:
 
 
 def folded_split(tile: Tile, device: Device, rows: int, n: int, k: int) -> int | None:
+    """The split-K length if the tiles fill at most half of the SMs and K is long, else None."""
     return accumulation_span(k) if 2 * _tiles(tile, rows, n) <= device.sm_count else None
 
 
 @lru_cache(maxsize=16384)
 def choose(device: Device, op: str, compute: str, rows: int, n: int, k: int) -> Choice:
-    """`op` is "dense" or "grouped", whose `rows` is the mean per expert, rounded down."""
+    """The Triton tile for `op`, which is "dense" or "grouped".
+
+    For a grouped GEMM, `rows` is the mean per expert, rounded down.
+    """
     if compute != "folded":
         return Choice(Tile(_block_m(rows, 128), 64, 128 if rows <= 32 else 64, 4, 3, True), False)
     if entries := next(tables.entries(device, [op], n, k), None):
@@ -104,9 +116,9 @@ def choose(device: Device, op: str, compute: str, rows: int, n: int, k: int) -> 
 def _fitted(
     device: Device, op: str, tile: Tile, stage_bytes: int, rows: int, n: int, k: int
 ) -> Choice:
-    """As many of the tile's stages as fit, and a K split until every multiprocessor has work."""
+    """Cuts the tile's stages to what fits, and splits a dense GEMM's K to give every SM work."""
     buffers = (device.shared_memory - 8192) // stage_bytes
-    stages = min(tile.stages, buffers + (device.sm != 90))  # elsewhere the last needs no buffer
+    stages = min(tile.stages, buffers + (device.sm != 90))  # only SM90 buffers every stage
     split = None
     for parts in (2, 4, 8) if op == "dense" else ():
         whole = k % (parts * tile.block_k) == 0 and k >= 512 * parts
@@ -117,38 +129,43 @@ def _fitted(
 
 @lru_cache(maxsize=16384)
 def choose_for_w8a16(device: Device, op: str, bits: int, rows: int, n: int, k: int) -> Choice:
-    """For weights of that width and 16-bit activations.
+    """The Triton tile for weights of `bits` bits and 16-bit activations.
 
-    Tall tiles decode a weight less often. From some height on, decoding it once into memory and
-    calling the library's 16-bit GEMM costs less still.
+    A tile with more tokens dequantizes each weight less often. With very many tokens, it is faster
+    still to dequantize the weight once into memory and call cuBLAS's 16-bit GEMM.
     """
     block_m = _block_m(rows if op == "dense" else 2 * rows, 128)
     few = rows <= (8 if op == "dense" else 2)
     if few and device.sm == 90 and bits == 4 and k % 512 == 0 and k >= 4096:
-        tile = Tile(8, 32, 512, 4, 3, True)  # whose rows are read 256 bytes at a time
+        tile = Tile(8, 32, 512, 4, 3, True)  # reads 256 contiguous bytes of each weight row
     elif block_m <= 32:
         deep = device.sm == 90 and bits < 16 and k % 256 == 0
         tile = Tile(block_m, 64, 256 if deep else 128, 4, 3 if deep else 4, True)
     elif device.sm == 90:
         tile = Tile(block_m, 128, 128, 8, 4, True)
-    else:  # whose registers hold both operands
+    else:  # other GPUs hold both MMA operands in registers, so the tile is smaller
         tile = Tile(block_m, 64, 64, 4, 4, True)
     stage_bytes = tile.block_k * (2 * tile.block_m + tile.block_n * (bits + 1) // 8)
     choice = _fitted(device, op, tile, stage_bytes, rows, n, k)
-    return choice._replace(library_is_faster=op == "dense" and rows >= _FEWEST_ROWS_TO_WIDEN)
+    return choice._replace(
+        library_is_faster=op == "dense" and rows >= _MIN_ROWS_TO_DEQUANTIZE_FIRST
+    )
 
 
 @lru_cache(maxsize=16384)
 def choose_for_block_scales(device: Device, op: str, rows: int, n: int, k: int) -> Choice:
+    """The Triton tile for MXFP8 activations and MXFP8 weights."""
     block_m = _block_m(rows if op == "dense" else 2 * rows, 128)
-    # Four warps load a tile's scales in whole words, and so ahead. Eight have room for more sums.
+    # With four warps, each thread loads its scales as whole words, which Triton can pipeline. Eight
+    # warps are for large accumulators in registers; SM100 and SM103 keep theirs in tensor memory.
     in_registers = device.sm not in (100, 103)
     tile = Tile(block_m, 128, 128, 8 if block_m > 64 and in_registers else 4, 4, True)
-    stage_bytes = (block_m + 128) * (132 if device.sm >= 100 else 200)  # the emulation widens
+    stage_bytes = (block_m + 128) * (132 if device.sm >= 100 else 200)  # Hopper upcasts to bf16
     return _fitted(device, op, tile, stage_bytes, rows, n, k)
 
 
 def _size_class(rows: int) -> int:
+    """Rounds a token count up, so that nearby counts share one cached search of the cost model."""
     step = max(8, 1 << max(0, rows.bit_length() - 5))
     return ceil_div(rows, step) * step
 
@@ -161,7 +178,10 @@ def _best_guess(
 
 
 def _near_entries(device: Device, ops: list[str], rows: int, n: int, k: int) -> Iterator[Entry]:
-    """How many waves a tile takes changes quickly with the rows, so only a near entry counts."""
+    """The table entries that were tuned for a token count close to `rows`.
+
+    A tile's number of waves changes quickly with the token count, so a distant entry would mislead.
+    """
     for entries in tables.entries(device, ops, n, k):
         entry = next((e for e in entries if rows <= e.rows), None)
         if entry is not None and (rows > 0.75 * entry.rows or entry.rows <= min(128, 8 * rows)):
@@ -172,6 +192,10 @@ def _near_entries(device: Device, ops: list[str], rows: int, n: int, k: int) -> 
 def choose_for_hopper(
     device: Device, rows: int, n: int, k: int, gated: bool = False, in_layer: bool = False
 ) -> HopperChoice:
+    """The tile of the Hopper FP8 GEMM.
+
+    `gated` means that SwiGLU is fused. `in_layer` prefers tiles tuned inside a fused decoder layer.
+    """
     for entry in _near_entries(device, ["layer", "cuda"] if in_layer else ["cuda"], rows, n, k):
         tile = HopperTile(*entry.tile)
         if not (gated and tile.swap_ab):
@@ -187,7 +211,10 @@ def choose_for_hopper_w8a16(device: Device, rows: int, n: int, k: int) -> Hopper
 
 
 def use_tables(folder: Path | None) -> None:
-    """Prefer the tables that `mxfp8 tune` wrote there. Raises ValueError for a faulty one."""
+    """Prefers the tables and cost models that `mxfp8 tune` wrote to `folder` to the shipped ones.
+
+    Raises ValueError if a file there is invalid.
+    """
     tables.use(folder)
     _best_guess.cache_clear()
     choose.cache_clear()

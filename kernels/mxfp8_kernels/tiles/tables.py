@@ -1,4 +1,8 @@
-"""Tables of tuned tiles: the shipped ones, and a user's. One JSON file per architecture and op."""
+"""Reads and writes the JSON files that tile selection uses: tile tables and cost models.
+
+There is one table per architecture and kernel, and one cost model per GPU name. Files in the user's
+folder (MXFP8_TILES) come before those shipped in `mxfp8_configs`.
+"""
 
 import json
 import re
@@ -14,10 +18,10 @@ from mxfp8_kernels.tiles.cost_model import CostModel, limits
 from mxfp8_kernels.tiles.hopper_dense import HopperTile, W8A16Tile
 
 FORMAT = 1
-_SHIPPED_SM_COUNT = 132
-# "dense" and "grouped" hold Triton's tiles, and "cuda" those of the CUDA dense GEMM. "layer" has
-# that kernel's tiles again, as tuned between its neighbours in a fused decoder layer, and
-# "weight-only" those of its build for that mode.
+_SHIPPED_SM_COUNT = 132  # of the H100 SXM, on which the shipped tables were tuned
+# "dense" and "grouped" hold tiles of the Triton GEMMs. The others hold tiles of the Hopper dense
+# GEMM: "cuda" as tuned alone, "layer" as tuned inside a fused decoder layer, and "weight-only" for
+# its W8A16 build.
 _FILE_NAME = re.compile(r"sm\d+_(dense|grouped|cuda|layer|weight-only)\.json")
 _CUDA_TILES = {"cuda": HopperTile, "layer": HopperTile, "weight-only": W8A16Tile}
 _COST_MODEL_NAME = re.compile(r"sm\d+_cost_[a-z0-9-]*\.json")
@@ -27,12 +31,14 @@ _SHAPE = re.compile(r"[1-9]\d{0,8}x([1-9]\d{0,8})")
 
 @dataclass(frozen=True)
 class Tile:
+    """A tile of the Triton GEMMs. Tables store the fields by position, so their order is fixed."""
+
     block_m: int  # activation rows
     block_n: int  # weight rows
     block_k: int
     warps: int
     stages: int
-    swap_ab: bool  # weights take the tensor core's 64-row side, so that few tokens waste little
+    swap_ab: bool  # the weights are the MMA's 64-row operand, so few tokens need little padding
 
     @property
     def shared_memory(self) -> int:
@@ -41,12 +47,12 @@ class Tile:
 
 
 class Entry(NamedTuple):
-    rows: int  # the most that it is for; per expert, if grouped
+    rows: int  # the largest token count that the entry is for; per expert, if grouped
     tile: tuple[Any, ...]
     library_is_faster: bool
 
 
-# By "NxK", in rising order of rows.
+# The entries of each weight shape "NxK", in rising order of rows.
 Table = dict[str, list[Entry]]
 
 # The contents of the user's folder, by file name.
@@ -59,7 +65,7 @@ def file_name(sm: int, op: str) -> str:
 
 
 def cost_model_file_name(gpu: Device) -> str:
-    """The name includes the GPU's, because an H100 and an H200 differ in nothing else here."""
+    """The file is per GPU name, since an H100 and an H200 share an architecture and SM count."""
     words = re.findall(r"[a-z0-9]+", gpu.name.lower())
     return f"sm{gpu.sm}_cost_{'-'.join(words)}.json"
 
@@ -102,7 +108,7 @@ def _parse(op: str, content: Any) -> Table:
 
 
 def read(path: Path) -> Table:
-    """Raises ValueError with the file's name."""
+    """Raises a ValueError that names the file if it is unreadable or invalid."""
     match = _FILE_NAME.fullmatch(path.name)
     assert match is not None
     try:
@@ -118,7 +124,7 @@ def _write_atomically(path: Path, text: str) -> None:
 
 
 def write(path: Path, table: Table, tuned_with: Mapping[str, str]) -> None:
-    """One entry a line, so that a retuned table makes a readable diff."""
+    """Writes one entry per line, so that retuning a table makes a readable diff."""
     blocks = [
         f'    "{shape}": [\n'
         + ",\n".join(f"      {json.dumps(entry._asdict())}" for entry in entries)
@@ -190,9 +196,9 @@ def shipped(sm: int, op: str) -> Table:
 
 
 def entries(gpu: Device, ops: Sequence[str], n: int, k: int) -> Iterator[list[Entry]]:
-    """What each table has for a shape: the user's tables first, and `ops` in order."""
+    """Yields each table's entries for a shape: the user's tables first, each in `ops` order."""
     found = [_user_tables.get(file_name(gpu.sm, op), {}) for op in ops]
-    # The CUDA kernel's tiles are chosen to fill one chip's waves.
+    # The Hopper GEMM's shipped tiles are tuned to fill whole waves, so they suit only one SM count.
     if gpu.sm_count == _SHIPPED_SM_COUNT or ops[0] not in _CUDA_TILES:
         found += (shipped(gpu.sm, op) for op in ops)
     return filter(None, (table.get(f"{n}x{k}") for table in found))

@@ -1,4 +1,4 @@
-"""Turns activations into a GEMM's operand in one launch: norm or activation, quantization."""
+"""Prepares a GEMM's activations in one launch: an optional norm or activation, then quantizing."""
 
 import torch
 import triton
@@ -8,7 +8,7 @@ from torch import Tensor
 from mxfp8_kernels.core.integers import ceil_div, power_of_two_above
 from mxfp8_kernels.core.operands import Activation, Norm, Operand
 from mxfp8_kernels.formats import BLOCK, E4M3
-from mxfp8_kernels.triton.launch import await_inputs, launch
+from mxfp8_kernels.triton.launch import launch, pdl_wait
 from mxfp8_kernels.triton.numerics import (
     decode_e4m3,
     encode_e4m3,
@@ -19,7 +19,7 @@ from mxfp8_kernels.triton.numerics import (
 )
 
 # A longer row does not fit in one program's registers, and is read twice.
-_LONGEST_RESIDENT_ROW = 16384
+_MAX_ROW_IN_REGISTERS = 16384
 _LARGEST_FLOAT = tl.constexpr(torch.finfo(torch.float32).max)
 
 
@@ -30,7 +30,7 @@ def _source_row(x_ptr: tl.tensor, stride: int) -> tl.tensor:
 
 @triton.jit
 def _at_most(x: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
-    """Keeps NaN."""
+    """min(x, LIMIT), except that NaN stays NaN."""
     if LIMIT <= _LARGEST_FLOAT:
         x = tl.where(x > LIMIT, LIMIT, x)
     return x
@@ -40,7 +40,7 @@ def _at_most(x: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
 def _load(
     row_ptr: tl.tensor, columns: tl.tensor, K: tl.constexpr, ACTIVATION: tl.constexpr
 ) -> tl.tensor:
-    """Zero past K."""
+    """Loads columns of a row as float32 and applies ACTIVATION, if any. Columns past K are 0."""
     step: tl.constexpr = 2 if ACTIVATION is not None and ACTIVATION.interleaved else 1
     x = tl.load(row_ptr + step * columns, columns < K, 0.0).to(tl.float32)
     if ACTIVATION is not None:
@@ -82,8 +82,12 @@ def _row_scaled_kernel(
     TAIL: tl.constexpr,
     HOPPER: tl.constexpr,
 ) -> None:
-    """Keeps the first WIDTH columns in registers and, if that covers the row, TAIL more."""
-    await_inputs(HOPPER)
+    """Quantizes one row per program to E4M3, with one scale.
+
+    With TAIL, the row stays in registers as WIDTH + TAIL columns. Without it, only the first WIDTH
+    columns do, and any others are read twice: once for the amax and once to quantize them.
+    """
+    pdl_wait(HOPPER)
     row_ptr = _source_row(x_ptr, stride)
     columns = tl.arange(0, WIDTH)
     head = _load(row_ptr, columns, K, ACTIVATION)
@@ -120,7 +124,7 @@ def _normalize_kernel(
     WIDTH: tl.constexpr,
     HOPPER: tl.constexpr,
 ) -> None:
-    await_inputs(HOPPER)
+    pdl_wait(HOPPER)
     columns = tl.arange(0, WIDTH)
     own = tl.program_id(0).to(tl.int64) * K + columns
     x = _load(_source_row(x_ptr, stride), columns, K, None)
@@ -148,7 +152,7 @@ def _sixteen_bit_kernel(
     BLOCKS: tl.constexpr,
     HOPPER: tl.constexpr,
 ) -> None:
-    await_inputs(HOPPER)
+    pdl_wait(HOPPER)
     block = tl.program_id(1) * BLOCKS + tl.arange(0, BLOCKS)
     columns = block[:, None] * 32 + tl.arange(0, 32)[None, :]
     x = _load(_source_row(x_ptr, stride), columns, K, ACTIVATION)
@@ -171,8 +175,11 @@ def _group_scaled_kernel(
     SIZE: tl.constexpr,
     HOPPER: tl.constexpr,
 ) -> None:
-    """A word holds the scales of 128 columns: four E8M0 bytes, or one float."""
-    await_inputs(HOPPER)
+    """Quantizes to E4M3 with one scale per SIZE columns, where SIZE is 32 or 128.
+
+    A 32-bit word holds the scales of 128 columns: four E8M0 bytes, or one float32.
+    """
+    pdl_wait(HOPPER)
     PER_WORD: tl.constexpr = 128 // SIZE
     group = tl.program_id(1) * (1024 // SIZE) + tl.arange(0, 1024 // SIZE)
     columns = group[:, None] * SIZE + tl.arange(0, SIZE)[None, :]
@@ -189,7 +196,7 @@ def _empty_operand(rows: int, k: int, where: torch.device) -> Operand:
 
 
 def _warps(rows: int, width: int) -> int:
-    """Few rows are bound by latency and want many threads; many rows want wide loads."""
+    """With few rows, latency dominates and more threads help. With many, wider loads do."""
     return min(16, max(1, width // (256 if rows <= 256 else 1024)))
 
 
@@ -198,9 +205,10 @@ def _width(x: Tensor, activation: Activation | None) -> int:
 
 
 def normalize(x: Tensor, norm: Norm) -> Operand:
-    """The folded operand for the RMSNorm of x [M, K], which is rounded to x's type on the way.
+    """Applies RMSNorm to x [M, K], rounds to x's type, and quantizes with one scale per row.
 
-    x is as for `prepare`, and the norm's tensors are contiguous. Safe under CUDA graph capture.
+    x must be as `prepare` requires, and the norm's tensors must be contiguous. Safe under CUDA
+    graph capture.
     """
     rows, k = x.shape
     operand, width = _empty_operand(rows, k, x.device), power_of_two_above(k)
@@ -216,17 +224,17 @@ def normalize(x: Tensor, norm: Norm) -> Operand:
 
 
 def prepare(x: Tensor, compute: str, activation: Activation | None = None) -> Operand:
-    """The operand for x [M, K] or for its activation, for which a gated x is [M, 2K].
+    """Makes the GEMM operand from x [M, K], after `activation` if there is one.
 
-    x is 16-bit with unit stride along K, and M > 0. "folded" gives E4M3 under one scale per row;
-    "exact" gives MXFP8's values in bfloat16, which holds them all; "weight-only" keeps x's type.
-    Safe under CUDA graph capture.
+    x is 16-bit with unit stride along K, and M > 0. For a gated activation it is [M, 2K]. "folded"
+    gives E4M3 with one scale per row. "exact" rounds to MXFP8 and returns the values as bfloat16,
+    which holds them exactly. "weight-only" keeps x's type. Safe under CUDA graph capture.
     """
     rows, k = len(x), _width(x, activation)
     if compute == "folded":
         operand = _empty_operand(rows, k, x.device)
-        width, tail = power_of_two_above(k) if k <= _LONGEST_RESIDENT_ROW else 4096, None
-        if width > 8192 and k <= 12288:  # padded to 16,384, fewer rows would fit on the chip
+        width, tail = power_of_two_above(k) if k <= _MAX_ROW_IN_REGISTERS else 4096, None
+        if width > 8192 and k <= 12288:  # padding to 16,384 columns would lower occupancy
             width, tail = 8192, power_of_two_above(k - 8192)
         launch(
             _row_scaled_kernel,
@@ -272,21 +280,22 @@ def _scale_groups(
 
 
 def prepare_mxfp8(x: Tensor, activation: Activation | None) -> Operand:
-    """As `prepare`, but E4M3 with E8M0 bytes [M, K / 32]."""
+    """Like `prepare`, but gives MXFP8: E4M3 values and E8M0 scale bytes [M, K / 32]."""
     blocks = _width(x, activation) // BLOCK
     scales = torch.empty((len(x), blocks), dtype=torch.uint8, device=x.device)
     return Operand(_scale_groups(x, activation, scales, blocks, 4), scales)
 
 
 def empty_words(rows: int, k: int, dtype: torch.dtype, where: torch.device) -> Tensor:
-    """[rows, K / 128] as the copy engine wants them: by columns, each a multiple of 16 bytes."""
+    """Allocates scales [rows, K / 128] for TMA: column-major, each column padded to 16 bytes."""
     return torch.empty((k // 128, 4 * ceil_div(rows, 4)), dtype=dtype, device=where).t()[:rows]
 
 
 def prepare_words(x: Tensor, compute: str, activation: Activation | None) -> Operand:
-    """As `prepare`, but E4M3 with `empty_words`, for a K that is a multiple of 128.
+    """Like `prepare`, but gives E4M3 with scales laid out by `empty_words`, as DeepGEMM reads them.
 
-    A word is four E8M0 bytes in an int32 if "exact", and a float32 power of two if "folded".
+    K must be a multiple of 128. Each word of scales covers 128 columns. It is four E8M0 bytes in an
+    int32 for "exact", and one float32 power of two for "folded".
     """
     exact = compute == "exact"
     words = empty_words(

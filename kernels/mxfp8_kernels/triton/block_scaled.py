@@ -1,4 +1,4 @@
-"""Products of MXFP8 with MXFP8 on Blackwell's block-scaled tensor cores. Hopper emulates them."""
+"""The MXFP8 x MXFP8 main loop for Blackwell's block-scaled tensor cores. Hopper emulates it."""
 
 import triton
 import triton.language as tl
@@ -19,16 +19,17 @@ def block_scaled_mainloop(
     BLOCK_K: tl.constexpr,
     K: tl.constexpr,
 ) -> tl.tensor:
-    """w @ x.T over SPLIT columns from `start`, which are whole tiles, or else over all.
+    """One tile of w @ x.T, over all of K or over SPLIT columns from `start`.
 
-    The weights take the side that must have 128 rows, so few tokens pay for no more than 16. They
-    are one band of `layouts.Swizzled`, whose scales start at `w_tiles_ptr`; x's are plain.
+    SPLIT is a multiple of BLOCK_K. The weights are the MMA operand that must have 128 rows, so a
+    small batch is padded only to 16 tokens. Their scales are one 128-row band of
+    `layouts.Swizzled`, starting at `w_tiles_ptr`. x's scales are row-major.
     """
     tl.static_assert(w_rows.shape[0] == 128)
     TILES: tl.constexpr = BLOCK_K // 128
     ks, blocks = tl.arange(0, BLOCK_K), tl.arange(0, BLOCK_K // 32)
     tiled = tl.arange(0, 512 * TILES)
-    # Rows outside read row 0, which spares the loop its masks.
+    # Out-of-range rows read row 0 instead, so the loop needs no row masks.
     x_rows, w_rows = tl.where(x_inside, x_rows, 0), tl.where(w_inside, w_rows, 0)
     x_ptrs = x_ptr + (x_rows * K + start)[None, :] + ks[:, None]
     w_ptrs = w_ptr + (w_rows * K + start)[:, None] + ks[None, :]
@@ -40,7 +41,7 @@ def block_scaled_mainloop(
             x, w = tl.load(x_ptrs), tl.load(w_ptrs)
             x_scales, w_scales = tl.load(x_scale_ptrs), tl.load(w_scale_ptrs)
         else:
-            tl.static_assert(TILES == 1)  # whose scales are padded
+            tl.static_assert(TILES == 1)  # the weight's scales are padded to one whole tile
             x = tl.load(x_ptrs, (ks < K - k)[:, None], 0.0)
             w = tl.load(w_ptrs, (ks < K - k)[None, :], 0.0)
             x_scales = tl.load(x_scale_ptrs, (blocks < (K - k) // 32)[None, :], 0)

@@ -1,4 +1,4 @@
-"""The dense GEMM."""
+"""The Triton dense GEMM, with optional split-K."""
 
 import torch
 import triton
@@ -9,10 +9,10 @@ from mxfp8_kernels.core.integers import ceil_div
 from mxfp8_kernels.core.operands import Operand
 from mxfp8_kernels.core.packed import PackedTensor
 from mxfp8_kernels.tiles.tables import Tile
-from mxfp8_kernels.triton.launch import await_inputs, launch
+from mxfp8_kernels.triton.launch import launch, pdl_wait
 from mxfp8_kernels.triton.tile import band_of_scales, gemm, tile_options, weight_items
 
-_ADDED_WIDTH = 512
+_REDUCTION_WIDTH = 512
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -45,10 +45,10 @@ def _dense_kernel(
     columns = (within // height).to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)
     w_scales_ptr = band_of_scales(w_scales_ptr, 0, within // height, N, SWIZZLED_K)
     start = 0
-    if SPLIT is not None:  # each program sums that many columns, into a result of their own
+    if SPLIT is not None:  # split-K: each part of K writes a partial result of its own
         start = tl.program_id(1) * SPLIT
         out_ptr += tl.program_id(1).to(tl.int64) * M * N
-    await_inputs(HOPPER)
+    pdl_wait(HOPPER)
     out = gemm(
         x_ptr, x_scales_ptr, rows, rows < M,
         w_ptr, w_scales_ptr, columns, columns < N,
@@ -71,7 +71,7 @@ def _add_splits_kernel(
     WIDTH: tl.constexpr,
     HOPPER: tl.constexpr,
 ) -> None:
-    await_inputs(HOPPER)
+    pdl_wait(HOPPER)
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
     total = tl.zeros((WIDTH,), tl.float32)
@@ -92,9 +92,9 @@ def dense_gemm(
 ) -> Tensor:
     """x [M, K] @ weight [N, K].T + bias [N], rounded once to `dtype`.
 
-    Everything is contiguous, M > 0, and N is free. With `split`, spans of that many columns run
-    side by side and a second kernel adds them. The order of the sum is fixed, so repeats are
-    bit-identical. Safe under CUDA graph capture.
+    All tensors are contiguous and M > 0. N needs no alignment. With `split`, each run of that many
+    columns of K gets its own programs (split-K), and a second kernel adds the partial results. The
+    order of accumulation is fixed, so repeats are bit-identical. Safe under CUDA graph capture.
     """
     m, (n, k), where = x.values.shape[0], weight.shape, x.values.device
     out = torch.empty((m, n), dtype=dtype, device=where)
@@ -111,6 +111,8 @@ def dense_gemm(
     launch(
         _dense_kernel, (tiles, len(parts)), *operands, None, parts, m, n, k, SPLIT=split, **options
     )
-    grid = m, ceil_div(n, _ADDED_WIDTH)
-    launch(_add_splits_kernel, grid, parts, bias, out, m, n, SPLIT_K=len(parts), WIDTH=_ADDED_WIDTH)
+    grid = m, ceil_div(n, _REDUCTION_WIDTH)
+    launch(
+        _add_splits_kernel, grid, parts, bias, out, m, n, SPLIT_K=len(parts), WIDTH=_REDUCTION_WIDTH
+    )
     return out

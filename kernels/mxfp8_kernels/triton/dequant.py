@@ -1,6 +1,7 @@
-"""Weights of 4 to 16 bits, decoded in registers two at a time.
+"""Loads weights of 4 to 16 bits and dequantizes them in registers, two per 32-bit operation.
 
-It uses no FP8 types, and assembly only for NVIDIA, so that it compiles for Ampere and Intel too.
+The code uses no FP8 types, and uses assembly only on NVIDIA GPUs, so it also compiles for Ampere
+and for Intel GPUs.
 """
 
 from typing import NamedTuple
@@ -14,9 +15,9 @@ from mxfp8_kernels.core import device
 from mxfp8_kernels.core.integers import ceil_div
 from mxfp8_kernels.core.packed import PackedTensor
 from mxfp8_kernels.formats import E4M3
-from mxfp8_kernels.triton.launch import await_inputs, launch
+from mxfp8_kernels.triton.launch import launch, pdl_wait
 
-# Width and exponent width. No exponent means an integer, stored as q + 8.
+# (bits, exponent bits) of an element, by storage type. 0 exponent bits is INT4, stored as q + 8.
 _ELEMENTS = {
     E4M3: (8, 4),
     torch.float8_e5m2: (8, 5),
@@ -25,43 +26,47 @@ _ELEMENTS = {
     torch.bfloat16: (16, 8),
     torch.float16: (16, 5),
 }
-# By the types of elements and scales: the power of two by which `_quick_weights` are too small.
-# It is the most that leaves the digits of every weight from 2^-120 up as they are.
-_SHRINKAGE = {(torch.int32, torch.bfloat16): 6, (torch.uint8, torch.uint8): 12}
+# `_dequantize_fast` returns weights divided by 2 to this power, by (element type, scale type). Each
+# is the largest power that loses no bits of any weight of 2^-120 or more.
+_DOWNSCALE_LOG2 = {(torch.int32, torch.bfloat16): 6, (torch.uint8, torch.uint8): 12}
 
 
 class Encoding(NamedTuple):
-    """What a kernel is compiled for. The weights have `layouts.Interleaved`."""
+    """The weight format and GPU traits that a kernel is compiled for.
+
+    The weights are stored in `layouts.Interleaved`.
+    """
 
     bits: int
     exponent_bits: int
     k: int
     groups: int  # scales in a row
-    # Whether 16-bit products keep subnormal factors, as NVIDIA's do. Else they go through float32.
-    narrow: bool
-    runs_of_four: bool  # whether Triton gives each thread four neighbours along K, as for mma.sync
-    shrinkage: int  # 0 if there is no quick way of decoding
+    # Whether 16-bit multiplication keeps subnormal inputs, as it does on NVIDIA GPUs. If not,
+    # dequantization goes through float32.
+    keeps_subnormals: bool
+    runs_of_four: bool  # whether a thread holds four adjacent elements along K, as for mma.sync
+    downscale_log2: int  # 0 if `_dequantize_fast` does not apply
 
 
 def encoding_of(weight: PackedTensor) -> Encoding:
     gpu, (bits, exponent_bits) = device.describe(weight.data.device), _ELEMENTS[weight.data.dtype]
     sizes, nvidia = (weight.shape[-1], weight.scales.shape[-1]), gpu.kind == "cuda"
     types = weight.data.dtype, weight.scales.dtype
-    shrinkage = _SHRINKAGE.get(types, 0) if nvidia and sizes[1] > 1 else 0
+    downscale_log2 = _DOWNSCALE_LOG2.get(types, 0) if nvidia and sizes[1] > 1 else 0
     runs_of_four = nvidia and not 90 <= gpu.sm < 120
-    return Encoding(bits, exponent_bits, *sizes, nvidia, runs_of_four, shrinkage)
+    return Encoding(bits, exponent_bits, *sizes, nvidia, runs_of_four, downscale_log2)
 
 
 @triton.jit
 def _pairs(
-    words: tl.tensor, SLOT: tl.constexpr, W: tl.constexpr, DTYPE: tl.constexpr, QUICK: tl.constexpr
+    words: tl.tensor, SLOT: tl.constexpr, W: tl.constexpr, DTYPE: tl.constexpr, FAST: tl.constexpr
 ) -> tl.tensor:
-    """That slot of both halves, as the bits of two floats."""
-    if W.exponent_bits == 0 and QUICK:  # the bfloat16 that counts in steps of 2^-129
+    """Extracts element SLOT of both 16-bit halves of each word, as the bits of two DTYPE floats."""
+    if W.exponent_bits == 0 and FAST:  # as a bfloat16, the code times 2^-129
         pairs = (words << 4 if SLOT == 0 else words >> 4 * (SLOT - 1)) & 0x00F000F0
-    elif W.exponent_bits == 0:  # the lowest bits of a float that counts in ones
+    elif W.exponent_bits == 0:  # the code plus 128 (bfloat16) or 1024 (float16)
         pairs = (words >> 4 * SLOT) & 0x000F000F | (0x43004300 if DTYPE.is_bf16() else 0x64006400)
-    elif W.bits == 4 and DTYPE.is_bf16():  # one product puts a copy under each field
+    elif W.bits == 4 and DTYPE.is_bf16():  # one multiply shifts both sign and magnitude
         SHIFT: tl.constexpr = SLOT % 2 * 4
         copies = ((words >> SLOT // 2 * 8) & (0x000F000F << SHIFT)) * (0x1040 >> SHIFT)
         pairs = copies & 0x81C081C0
@@ -74,22 +79,23 @@ def _pairs(
 
 
 @triton.jit
-def _decode(
-    words: tl.tensor, W: tl.constexpr, DTYPE: tl.constexpr, QUICK: tl.constexpr
+def _unpack(
+    words: tl.tensor, W: tl.constexpr, DTYPE: tl.constexpr, FAST: tl.constexpr
 ) -> tl.tensor:
-    """Words [rows, 4 Q] to the elements in order, floats still short of DTYPE's exponent bias.
+    """Unpacks 32-bit words [rows, a multiple of 4] into their elements, in column order.
 
-    Only joins and constants, no `arange`: Triton then decodes in the tensor core's own layout, and
-    else sends the decoded weights through shared memory.
+    The results are DTYPE floats whose exponent bias, or integer offset, is not yet corrected. Only
+    joins, reshapes and constants are used, because Triton then works in the tensor core's register
+    layout. An `arange` would make it send the weights through shared memory.
     """
     ROWS: tl.constexpr = words.shape[0]
     K: tl.constexpr = words.shape[1] * 32 // W.bits
     words = words.to(tl.uint32, bitcast=True).reshape(ROWS, words.shape[1] // 4, 4)
     if W.bits == 8:
-        pairs = tl.join(_pairs(words, 0, W, DTYPE, QUICK), _pairs(words, 1, W, DTYPE, QUICK))
+        pairs = tl.join(_pairs(words, 0, W, DTYPE, FAST), _pairs(words, 1, W, DTYPE, FAST))
     else:
-        even = tl.join(_pairs(words, 0, W, DTYPE, QUICK), _pairs(words, 2, W, DTYPE, QUICK))
-        odd = tl.join(_pairs(words, 1, W, DTYPE, QUICK), _pairs(words, 3, W, DTYPE, QUICK))
+        even = tl.join(_pairs(words, 0, W, DTYPE, FAST), _pairs(words, 2, W, DTYPE, FAST))
+        odd = tl.join(_pairs(words, 1, W, DTYPE, FAST), _pairs(words, 3, W, DTYPE, FAST))
         pairs = tl.join(even, odd).reshape(ROWS, K // 32, 4, 4)
     pairs = pairs.permute(0, 1, 3, 2)
     halves = tl.join(pairs.to(tl.uint16), (pairs >> 16).to(tl.uint16))
@@ -98,31 +104,32 @@ def _decode(
 
 @triton.jit
 def float_scales(scales: tl.tensor) -> tl.tensor:
-    """Finite E8M0 bytes, or floats, as float32."""
+    """Converts scales, which are finite E8M0 bytes or floats, to float32."""
     if scales.dtype.is_uint8():
         scales = tl.maximum(scales.to(tl.int32) << 23, 0x400000).to(tl.float32, bitcast=True)
     return scales.to(tl.float32)
 
 
 @triton.jit
-def _weights(
+def _dequantize(
     words: tl.tensor, scales: tl.tensor, W: tl.constexpr, DTYPE: tl.constexpr
 ) -> tl.tensor:
-    """Elements times their scales [rows, steps], if there are any."""
-    # An E8M0 scale as a float16 would underflow before the weight does.
+    """The elements in `words` as DTYPE, times their scales [rows, steps] if there are any."""
+    # The 16-bit type that holds the scales. In float16, an E8M0 scale would underflow before the
+    # weight does.
     FITS: tl.constexpr = (
         DTYPE if scales is None else (tl.bfloat16 if scales.dtype.is_uint8() else scales.dtype)
     )
-    NARROW: tl.constexpr = W.narrow and FITS == DTYPE
-    RAW: tl.constexpr = DTYPE if NARROW else tl.float16
-    w = _decode(words, W, RAW, False)
+    IN_16_BITS: tl.constexpr = W.keeps_subnormals and FITS == DTYPE
+    RAW: tl.constexpr = DTYPE if IN_16_BITS else tl.float16
+    w = _unpack(words, W, RAW, False)
     if W.exponent_bits == 0:
         w -= tl.full((1, 1), 136 if RAW.is_bf16() else 1032, RAW)
     elif W.exponent_bits < 15 - RAW.fp_mantissa_width:
         BIAS: tl.constexpr = (1 << (W.exponent_bits - 1)) - 1
         w *= tl.full((1, 1), 2.0 ** (RAW.exponent_bias - BIAS), RAW)
     if scales is not None:
-        if not NARROW:
+        if not IN_16_BITS:
             factors = float_scales(scales)
         elif scales.dtype.is_uint8():
             factors = tl.maximum(scales.to(tl.int32) << 7, 0x40).to(tl.int16).to(RAW, bitcast=True)
@@ -134,19 +141,20 @@ def _weights(
 
 
 @triton.jit
-def _quick_weights(words: tl.tensor, scales: tl.tensor, W: tl.constexpr) -> tl.tensor:
-    """4-bit weights over 2^shrinkage, as bfloat16, in one multiplication instead of two.
+def _dequantize_fast(words: tl.tensor, scales: tl.tensor, W: tl.constexpr) -> tl.tensor:
+    """Dequantizes 4-bit weights to bfloat16 with one FMA per pair, in place of two operations.
 
-    The scale takes on the exponent bias that the elements lack. Where it overflows with that, from
-    32 for INT4 and 2^14 for MXFP4, the weights are Inf or NaN.
+    The result is divided by 2^downscale_log2. The correction of the elements' exponent bias is
+    moved into the scale. That overflows for scales of 32 or more (INT4) or 2^14 or more (MXFP4),
+    and the weights are then Inf or NaN.
     """
-    w = _decode(words, W, tl.bfloat16, True)
+    w = _unpack(words, W, tl.bfloat16, True)
     steps = w.reshape(w.shape[0], scales.shape[1], w.shape[1] // scales.shape[1])
     if W.exponent_bits == 0:
-        factors = scales * tl.full((1, 1), 2.0 ** (129 - W.shrinkage), w.dtype)
-        offsets = scales * tl.full((1, 1), -8.0 / (1 << W.shrinkage), w.dtype)
+        factors = scales * tl.full((1, 1), 2.0 ** (129 - W.downscale_log2), w.dtype)
+        offsets = scales * tl.full((1, 1), -8.0 / (1 << W.downscale_log2), w.dtype)
     else:
-        scales = tl.inline_asm_elementwise(  # four bytes to the exponents of two pairs
+        scales = tl.inline_asm_elementwise(  # four E8M0 bytes to two bfloat16 pairs
             "prmt.b32 $1, $2, 0, 0x4342; prmt.b32 $0, $2, 0, 0x4140;"
             "shl.b32 $0, $0, 7; shl.b32 $1, $1, 7;",
             "=r,=r,r",
@@ -155,9 +163,9 @@ def _quick_weights(words: tl.tensor, scales: tl.tensor, W: tl.constexpr) -> tl.t
             is_pure=True,
             pack=4,
         )
-        factors = scales * tl.full((1, 1), 2.0 ** (126 - W.shrinkage), w.dtype)
+        factors = scales * tl.full((1, 1), 2.0 ** (126 - W.downscale_log2), w.dtype)
         offsets = tl.full((1, 1), 0.0, w.dtype)
-    # Triton would take the pairs apart for a single operation.
+    # This is assembly because Triton would split each pair for a lone operation.
     return tl.inline_asm_elementwise(
         "fma.rn.bf16x2 $0, $1, $2, $3;",
         "=r,r,r,r",
@@ -179,11 +187,12 @@ def load_weights(
     W: tl.constexpr,
     DTYPE: tl.constexpr,
     SCALED: tl.constexpr,
-    QUICK: tl.constexpr,
+    FAST: tl.constexpr,
 ) -> tl.tensor:
-    """[rows, BLOCK_K] from column k, a multiple of that. Under 16 bits, `w_ptr` is int32.
+    """Loads and dequantizes [rows, BLOCK_K] weights from column k, a multiple of BLOCK_K.
 
-    If K is whole blocks, each row may be `ahead` of k by some of them.
+    For elements of under 16 bits, `w_ptr` points to int32. Each row is read `ahead` blocks of
+    BLOCK_K further on, which must be 0 unless BLOCK_K divides K.
     """
     PER_ITEM: tl.constexpr = 1 if W.bits == 16 else 32 // W.bits
     ITEMS: tl.constexpr = BLOCK_K // PER_ITEM
@@ -202,9 +211,9 @@ def load_weights(
             groups = (k + ahead[:, None] * BLOCK_K + STEP * tl.arange(0, STEPS)[None, :]) // GROUP
             ptrs = scales_ptr + rows[:, None] * W.groups + groups
         scales = tl.load(ptrs) if EVEN else tl.load(ptrs, groups < W.groups, 0)
-        w = _quick_weights(w, scales, W) if QUICK else _weights(w, scales, W, DTYPE)
+        w = _dequantize_fast(w, scales, W) if FAST else _dequantize(w, scales, W, DTYPE)
     elif W.bits < 16:
-        w = _weights(w, None, W, DTYPE)
+        w = _dequantize(w, None, W, DTYPE)
     return w
 
 
@@ -220,7 +229,7 @@ def _widen_kernel(
     W: tl.constexpr,
     HOPPER: tl.constexpr,
 ) -> None:
-    await_inputs(HOPPER)
+    pdl_wait(HOPPER)
     rows, k = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.program_id(1) * WIDTH
     sources = first + tl.minimum(rows, count - 1)
     DTYPE: tl.constexpr = out_ptr.dtype.element_ty
@@ -232,7 +241,10 @@ def _widen_kernel(
 
 
 def widen(weight: PackedTensor, rows: slice, dtype: torch.dtype) -> Tensor:
-    """Those rows of a weight [N, K] of 4 or 8 bits, as 16-bit. Safe under CUDA graph capture."""
+    """Dequantizes `rows` of a 4- or 8-bit weight [N, K] to the 16-bit `dtype`.
+
+    Safe under CUDA graph capture.
+    """
     count, k = rows.stop - rows.start, weight.shape[1]
     out = torch.empty((count, k), dtype=dtype, device=weight.data.device)
     launch(

@@ -1,4 +1,4 @@
-"""The grouped GEMM: each run of rows against its expert's weight."""
+"""The Triton grouped GEMM, which multiplies each expert's rows by that expert's weight."""
 
 import torch
 import triton
@@ -8,7 +8,7 @@ from torch import Tensor
 from mxfp8_kernels.core.integers import ceil_div, power_of_two_above
 from mxfp8_kernels.core.operands import Operand, Projection, Routing
 from mxfp8_kernels.tiles.tables import Tile
-from mxfp8_kernels.triton.launch import await_inputs, launch
+from mxfp8_kernels.triton.launch import launch, pdl_wait
 from mxfp8_kernels.triton.tile import band_of_scales, gemm, tile_options, weight_items
 
 
@@ -20,13 +20,16 @@ def find_tile(
     PADDED_EXPERTS: tl.constexpr,
     BLOCK_M: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The expert, or -1, and the first row. Row tiles are numbered expert by expert."""
+    """The expert and first row of a tile of rows. Tiles are numbered expert by expert.
+
+    The expert is -1 if `row_tile` is past the last tile.
+    """
     each = tl.arange(0, PADDED_EXPERTS)
     ends = tl.load(ends_ptr + each, each < EXPERTS, 0)
     starts = tl.load(ends_ptr + each - 1, (each > 0) & (each < EXPERTS), 0)
     tiles = tl.cdiv(ends - starts, BLOCK_M)
     nth = row_tile - (tl.cumsum(tiles, 0) - tiles)
-    # One reduction carries both.
+    # The expert and the row are packed into one int64, so that one reduction finds both.
     place = (each.to(tl.int64) << 32) | (starts + nth * BLOCK_M).to(tl.int64)
     place = tl.max(tl.where((nth >= 0) & (nth < tiles), place, -1))
     return place >> 32, place - (place >> 32 << 32)
@@ -61,7 +64,7 @@ def _grouped_kernel(
 ) -> None:
     column_tiles = tl.cdiv(N, BLOCK_N)
     row_tile, column_tile = tl.program_id(0) // column_tiles, tl.program_id(0) % column_tiles
-    await_inputs(HOPPER)
+    pdl_wait(HOPPER)
     if ids_ptr is None:
         expert, first = find_tile(ends_ptr, row_tile, EXPERTS, PADDED_EXPERTS, BLOCK_M)
     else:
@@ -80,7 +83,7 @@ def _grouped_kernel(
 
     columns = column_tile * BLOCK_N + tl.arange(0, BLOCK_N)
     w_rows = columns
-    if SWIGLU:  # 8 rows of the gate, then the same 8 of up, so that one thread gets both
+    if SWIGLU:  # alternate 8 gate rows with the matching 8 up rows, so one thread gets both
         w_rows = columns // 16 * 8 + columns % 8 + columns // 8 % 2 * (N // 2)
         tl.static_assert(SWIZZLED_K is None)
     w_scales_ptr = band_of_scales(w_scales_ptr, expert, column_tile, N, SWIZZLED_K)
@@ -102,7 +105,7 @@ def _grouped_kernel(
 
 
 def most_tiles(rows: int, experts: int, height: int) -> int:
-    """How many tiles of rows the worst routing fills."""
+    """The most tiles of `height` rows that any routing of `rows` rows can need."""
     busy = min(rows, experts)
     return busy + (rows - busy) // height
 
@@ -112,9 +115,9 @@ def grouped_gemm(
 ) -> Tensor:
     """Each row times its expert's weight [N, K], plus its bias, rounded once to `dtype`.
 
-    Everything is contiguous and there is at least one row; rows that meet no expert are left
+    All tensors are contiguous and there is at least one row. Rows without an expert are left
     unwritten. With SwiGLU, N is a multiple of 16. Repeats are bit-identical. Safe under CUDA graph
-    capture: the grid is the worst case's.
+    capture, because the grid is sized for the worst routing.
     """
     weight, ids, first = projection.weight, routing.ids, projection.place == "first"
     experts, n, k = weight.shape

@@ -1,4 +1,4 @@
-"""How every Triton kernel here is started."""
+"""Launches every Triton kernel of this package, with programmatic dependent launch (PDL)."""
 
 from typing import Any
 
@@ -8,16 +8,17 @@ import triton.language as tl
 
 from mxfp8_kernels.core import device
 
-# Intel's Triton may lack these, and looks up even the names that are not reached.
+# Intel's Triton may lack these functions, and its compiler resolves names even in dead branches.
 _nvidia = getattr(tl.extra, "cuda", None)
 gdc_wait: Any = getattr(_nvidia, "gdc_wait", None)
 gdc_launch_dependents: Any = getattr(_nvidia, "gdc_launch_dependents", None)
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
-    """Run `kernel` on the current stream of its first argument's device.
+    """Runs `kernel` on the current stream of its first argument's device.
 
-    Every kernel takes a constant HOPPER, true from SM90 on, and calls `await_inputs` early.
+    Every kernel takes a constant HOPPER, which is true on SM90 and newer. There the launch uses
+    PDL, so the kernel must call `pdl_wait` before it touches global memory.
     """
     where = args[0].device
     if device.describe(where).sm >= 90:
@@ -32,9 +33,10 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> No
 
 
 @triton.jit
-def await_inputs(HOPPER: tl.constexpr) -> None:
-    """With dependent launch a kernel starts early, and must touch no memory before this."""
+def pdl_wait(HOPPER: tl.constexpr) -> None:
+    """Waits for the previous kernel, which under PDL may still be running."""
     if HOPPER:
         gdc_wait()
-        # Only after the wait, so that the next kernel never overlaps the one before this.
+        # Signalled only after the wait, so the next kernel can overlap this one but never an
+        # earlier one.
         gdc_launch_dependents()

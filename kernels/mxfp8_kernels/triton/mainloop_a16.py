@@ -1,4 +1,4 @@
-"""The inner loop for 16-bit activations and weights that `decoding` reads."""
+"""The GEMM main loop for 16-bit activations and weights that `dequant` loads."""
 
 import triton
 import triton.language as tl
@@ -12,7 +12,7 @@ def _repeated(values: tl.tensor, TIMES: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _sum(
+def _accumulate(
     x_ptr: tl.tensor,
     x_rows: tl.tensor,
     x_inside: tl.tensor,
@@ -24,14 +24,16 @@ def _sum(
     BLOCK_K: tl.constexpr,
     W: tl.constexpr,
     PARTS: tl.constexpr,
-    QUICK: tl.constexpr,
+    FAST: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> tl.tensor:
-    """Each step takes PARTS blocks of K. Every row on both sides then counts as that many rows, and
-    only the products of like parts are kept.
+    """Accumulates w @ x.T over LENGTH columns from `start`, PARTS blocks of K per step.
 
-    The weights go left, where they stay in registers. The loop's length is a constant: if it might
-    be zero, Hopper's assembler would have each product wait for the one before.
+    With PARTS > 1, each row of both operands becomes PARTS rows, one for each block. Only the
+    results in which both rows come from the same block are kept, and they are added at the end.
+
+    The weights are the left operand, which the MMA can read from registers. LENGTH is a constant
+    because, if the loop might run zero times, ptxas would serialize the WGMMAs on Hopper.
     """
     N: tl.constexpr = w_rows.shape[0]
     M: tl.constexpr = x_rows.shape[0]
@@ -49,9 +51,10 @@ def _sum(
             present = present & (ks < W.k - k)[:, None]
         x = tl.load(x_ptrs + k, present, 0.0)
         w = load_weights(
-            w_ptr, scales_ptr, w_rows, w_parts, start + k, BLOCK_K, W, x.dtype, W.groups > 1, QUICK
+            w_ptr, scales_ptr, w_rows, w_parts, start + k, BLOCK_K, W, x.dtype, W.groups > 1, FAST
         )
-        if W.runs_of_four and W.bits < 16:  # one shuffle of K on both sides, which moves nothing
+        # Permute K alike in both operands, so that no data has to move between threads.
+        if W.runs_of_four and W.bits < 16:
             ws = w.reshape(w.shape[0], BLOCK_K // 16, 2, 4, 2).permute(0, 1, 3, 2, 4)
             xs = x.reshape(BLOCK_K // 16, 2, 4, 2, x.shape[1]).permute(0, 2, 1, 3, 4)
             w, x = ws.reshape(w.shape), xs.reshape(x.shape)
@@ -76,25 +79,27 @@ def a16_mainloop(
     BLOCK_K: tl.constexpr,
     W: tl.constexpr,
 ) -> tl.tensor:
-    """w @ x.T over SPLIT columns from `start`, which are whole tiles, or else over all.
+    """One tile of w @ x.T, over all of K or over SPLIT columns from `start`.
 
-    A product has at least 16 tokens. A tile of 8 fills them with two halves of BLOCK_K, so that it
-    reads runs of memory twice as long from the same shared memory. K is then whole tiles too.
+    SPLIT is a multiple of BLOCK_K. `tl.dot` needs at least 16 tokens, so a tile of 8 tokens fills
+    the 16 with the two halves of BLOCK_K. For the same shared memory, it then reads contiguous runs
+    that are twice as long. BLOCK_K must divide K in that case.
     """
     LENGTH: tl.constexpr = W.k if SPLIT is None else SPLIT
     PARTS: tl.constexpr = 2 if x_rows.shape[0] == 8 else 1
-    QUICK: tl.constexpr = x_ptr.dtype.element_ty.is_bf16() if W.shrinkage > 0 else False
-    w_rows = tl.where(w_inside, w_rows, 0)  # which spares the loop a mask
-    acc = _sum(
+    FAST: tl.constexpr = x_ptr.dtype.element_ty.is_bf16() if W.downscale_log2 > 0 else False
+    w_rows = tl.where(w_inside, w_rows, 0)  # out-of-range rows read row 0, so need no mask
+    acc = _accumulate(
         x_ptr, x_rows, x_inside, w_ptr, scales_ptr, w_rows, start,
-        LENGTH, BLOCK_K // PARTS, W, PARTS, QUICK, None,
+        LENGTH, BLOCK_K // PARTS, W, PARTS, FAST, None,
     )  # fmt: skip
-    if QUICK:
-        acc *= 1 << W.shrinkage
-        # A scale that overflowed has spoilt its row for every token. No trained weight is that
-        # large, so the loop for it is small instead of fast.
+    if FAST:
+        acc *= 1 << W.downscale_log2
+        # A scale that overflows in the fast path makes its weight row Inf or NaN for every token,
+        # and the tile is then computed again. Trained weights are never that large, so this
+        # fallback is built for small code and not for speed.
         if tl.min(tl.max((tl.abs(acc) < float("inf")).to(tl.int32), 1)) == 0:
-            acc = _sum(
+            acc = _accumulate(
                 x_ptr, x_rows, x_inside, w_ptr, scales_ptr, w_rows, start,
                 LENGTH, 32, W, 1, False, 1,
             )  # fmt: skip

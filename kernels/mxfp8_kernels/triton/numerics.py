@@ -1,6 +1,6 @@
-"""E4M3 and E8M0 inside kernels, bit for bit as in `reference`.
+"""E4M3 and E8M0 conversions for use inside kernels. They match `reference` bit for bit.
 
-Magnitudes are compared as integers, because a float maximum would drop NaN.
+Magnitudes are compared as integers, because a floating-point maximum would drop NaN.
 """
 
 import triton
@@ -14,6 +14,7 @@ def magnitude_bits(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def scale_byte(amax_bits: tl.tensor, RCEIL: tl.constexpr) -> tl.tensor:
+    """The E8M0 scale for an amax from `magnitude_bits`, or 255 (NaN) if it is not finite."""
     exponent = (amax_bits >> 23) - 8
     if RCEIL:
         exponent += ((amax_bits & 0x7FFFFF) > 0x600000).to(tl.int32)
@@ -28,18 +29,19 @@ def scale_value(byte: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def inverse_scale(byte: tl.tensor) -> tl.tensor:
-    """For bytes from `scale_byte`, which are at most 247, or 255."""
+    """1 / scale, for a byte from `scale_byte`. Such a byte is at most 247, or is 255 (NaN)."""
     return tl.where(byte == 255, 0x7FC00000, (254 - byte) << 23).to(tl.float32, bitcast=True)
 
 
 @triton.jit
 def encode_e4m3(x: tl.tensor, HOPPER: tl.constexpr) -> tl.tensor:
-    """float32 to E4M3 bytes, saturating and rounding to nearest even."""
+    """Converts float32 to E4M3 bytes, saturating and rounding to nearest even."""
     if HOPPER:
         byte = x.to(tl.float8e4nv).to(tl.uint8, bitcast=True)
     else:
-        # Ampere has no conversion, and Triton may round twice on Ada. Adding 2^20 times the
-        # binade makes float32 round to E4M3's step, and leaves the count of steps in its low bits.
+        # Ampere has no FP8 conversion, and on Ada Triton's may round twice. Adding 2^20 times the
+        # value's power of two makes the float32 addition round to E4M3's spacing, and leaves the
+        # number of E4M3 steps in the sum's low bits.
         bits = magnitude_bits(x)
         clamped = tl.minimum(bits, 0x43E00000)
         binade = tl.maximum(clamped >> 23, 121)
@@ -53,6 +55,9 @@ def encode_e4m3(x: tl.tensor, HOPPER: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def decode_e4m3(byte: tl.tensor) -> tl.tensor:
-    """Finite E4M3 bytes to float32, on any GPU: the bits, moved into a float16, are x / 256."""
+    """Converts finite E4M3 bytes to float32 on any GPU.
+
+    The bits, shifted into a float16, are the value divided by 256.
+    """
     bits = (byte.to(tl.int8, bitcast=True).to(tl.int16) << 7) & -0x4001
     return bits.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32) * 256.0

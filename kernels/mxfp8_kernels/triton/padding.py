@@ -1,4 +1,4 @@
-"""Rows into and out of a form in which each expert starts a tile, as DeepGEMM wants them."""
+"""Pads and unpads routed rows for DeepGEMM, which needs each expert to start on a tile boundary."""
 
 from typing import NamedTuple
 
@@ -11,15 +11,15 @@ from mxfp8_kernels.core.integers import ceil_div, power_of_two_above
 from mxfp8_kernels.core.operands import Operand, Projection, Routing
 from mxfp8_kernels.triton.activations import empty_words
 from mxfp8_kernels.triton.grouped import find_tile, most_tiles
-from mxfp8_kernels.triton.launch import await_inputs, launch
+from mxfp8_kernels.triton.launch import launch, pdl_wait
 
 _ROWS, _WIDTH = 8, 512
 
 
 class Padded(NamedTuple):
-    operand: Operand  # rows that meet no expert may hold anything
-    experts: Tensor  # int32: each padded row's, or -1
-    rows: Tensor  # int32: each padded row's place without padding, where it has an expert
+    operand: Operand  # the padding rows are uninitialized
+    experts: Tensor  # int32: each padded row's expert, or -1 for padding
+    rows: Tensor  # int32: each padded row's index before padding; meaningless for padding
 
 
 @triton.jit(do_not_specialize=["word_stride", "padded_rows"])
@@ -42,7 +42,7 @@ def _pad_kernel(
     WIDTH: tl.constexpr,
     HOPPER: tl.constexpr,
 ) -> None:
-    await_inputs(HOPPER)
+    pdl_wait(HOPPER)
     top = tl.program_id(0).to(tl.int64) * ROWS
     places = top + tl.arange(0, ROWS)
     expert, first = find_tile(ends_ptr, top // HEIGHT, EXPERTS, PADDED_EXPERTS, HEIGHT)
@@ -64,9 +64,10 @@ def _pad_kernel(
 
 
 def pad(x: Operand, projection: Projection, routing: Routing, height: int) -> Padded:
-    """x has `empty_words` for scales, the routing is sorted, and `height` is a multiple of 8.
+    """Copies x's rows so that each expert starts at a multiple of `height`, itself a multiple of 8.
 
-    The size is the worst routing's, so this is safe under CUDA graph capture.
+    x's scales must be laid out by `empty_words`, and the routing must be sorted. The output is
+    sized for the worst routing, so this is safe under CUDA graph capture.
     """
     (values, words), where = x, x.values.device
     assert words is not None and height % _ROWS == 0
@@ -103,7 +104,7 @@ def _unpad_kernel(
     WIDTH: tl.constexpr,
     HOPPER: tl.constexpr,
 ) -> None:
-    await_inputs(HOPPER)
+    pdl_wait(HOPPER)
     places = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     columns = (tl.program_id(1) * WIDTH + tl.arange(0, WIDTH))[None, :]
     experts = tl.load(experts_ptr + places).to(tl.int64)
@@ -115,7 +116,7 @@ def _unpad_kernel(
 
 
 def unpad(y: Tensor, padded: Padded, bias: Tensor | None, out: Tensor) -> Tensor:
-    """Fill `out` with the rows of y that meet an expert, plus its float32 bias [experts, N]."""
+    """Copies y to `out` without the padding rows, and adds the float32 bias [experts, N] if any."""
     launch(
         _unpad_kernel,
         (len(y) // _ROWS, ceil_div(y.shape[1], _WIDTH)),

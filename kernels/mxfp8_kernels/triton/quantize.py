@@ -1,4 +1,7 @@
-"""The quantizers behind the public functions. Inputs are contiguous and not empty."""
+"""The Triton kernels behind the public quantization functions.
+
+Their inputs must be contiguous and not empty.
+"""
 
 import torch
 import triton
@@ -14,7 +17,7 @@ from mxfp8_kernels.formats import (
     FoldedTensor,
     MXTensor,
 )
-from mxfp8_kernels.triton.launch import await_inputs, launch
+from mxfp8_kernels.triton.launch import launch, pdl_wait
 from mxfp8_kernels.triton.numerics import (
     decode_e4m3,
     encode_e4m3,
@@ -37,7 +40,7 @@ def _quantize_kernel(
     BLOCKS: tl.constexpr,
     HOPPER: tl.constexpr,
 ) -> None:
-    await_inputs(HOPPER)
+    pdl_wait(HOPPER)
     block = tl.program_id(0).to(tl.int64) * BLOCKS + tl.arange(0, BLOCKS)
     offsets = block[:, None] * 32 + tl.arange(0, 32)[None, :]
     inside = block < blocks
@@ -93,7 +96,7 @@ def _fold_kernel(
     BLOCKS: tl.constexpr,
     HOPPER: tl.constexpr,
 ) -> None:
-    await_inputs(HOPPER)
+    pdl_wait(HOPPER)
     row = tl.program_id(0).to(tl.int64)
     byte = _row_scale_byte(data_ptr, scales_ptr, row, blocks, BLOCKS)
     tl.store(row_scales_ptr + row, scale_value(byte))
@@ -127,7 +130,7 @@ def _folding_errors_kernel(
     BLOCKS: tl.constexpr,
     HOPPER: tl.constexpr,
 ) -> None:
-    await_inputs(HOPPER)
+    pdl_wait(HOPPER)
     row = tl.program_id(0).to(tl.int64)
     byte = _row_scale_byte(data_ptr, scales_ptr, row, blocks, BLOCKS)
     errors, counted = tl.zeros((BLOCKS,), tl.float32), tl.zeros((BLOCKS,), tl.float32)
@@ -137,7 +140,7 @@ def _folding_errors_kernel(
         folded = decode_e4m3(encode_e4m3(values * inverse_scale(byte), HOPPER)) * scale_value(byte)
         largest = tl.max(tl.abs(values), 1)
         counts = largest >= NEGLIGIBLE
-        # Each block is scaled to E4M3's range, or its squares could overflow.
+        # Each block is first scaled to E4M3's range, so that its squares cannot overflow.
         unit = inverse_scale(scale_byte(magnitude_bits(largest), True))[:, None]
         change, size = (folded - values) * unit, values * unit
         energy = tl.where(counts, tl.sum(size * size, 1), 1.0)
@@ -148,7 +151,7 @@ def _folding_errors_kernel(
 
 
 def folding_errors(q: MXTensor) -> Tensor:
-    """`reference.folding_errors` of finite q [rows, K], but for the order of its sums."""
+    """`reference.folding_errors` for a finite q [rows, K], summed in a different order."""
     out = torch.empty((len(q.data), 2), dtype=torch.float32, device=q.data.device)
     launch(
         _folding_errors_kernel,
@@ -162,7 +165,10 @@ def folding_errors(q: MXTensor) -> Tensor:
 
 @triton.jit
 def _quotient(x: tl.tensor, divisor: tl.tensor, reciprocal: tl.tensor) -> tl.tensor:
-    """The steps of `div_rn` after its reciprocal, for operands far from float32's limits."""
+    """x / divisor, by the refinement that `div_rn` does once it has the reciprocal.
+
+    The operands must be far from float32's limits.
+    """
     estimate = x * reciprocal
     return tl.fma(tl.fma(estimate, divisor, x * -1.0), reciprocal * -1.0, estimate)  # keeps -0
 
@@ -184,7 +190,10 @@ def _quantize_groups_kernel(
     UE8M0: tl.constexpr,
     HOPPER: tl.constexpr,
 ) -> None:
-    """Groups are taken down a band of rows, then along it."""
+    """Quantizes GROUPS groups per program.
+
+    Groups are numbered down a band of BAND rows first, and then along the rows.
+    """
     index = tl.program_id(0).to(tl.int64) * GROUPS + tl.arange(0, GROUPS)
     row = index // (BAND * GROUPS_PER_ROW) * BAND + index % BAND
     along = index // BAND % GROUPS_PER_ROW
@@ -192,7 +201,7 @@ def _quantize_groups_kernel(
     inside = (row < rows)[:, None] & (column < SIZE)
     sources = x_ptr + group[:, None] * SIZE + column
     at = row * row_stride + along * group_stride
-    await_inputs(HOPPER)  # late, since a small input would notice the steps above
+    pdl_wait(HOPPER)  # as late as possible, so the index math overlaps the previous kernel
     x = tl.load(sources, inside, 0.0).to(tl.float32)
     floor = magnitude_bits(tl.full((GROUPS,), MIN_AMAX, tl.float32))
     amax = tl.maximum(tl.max(magnitude_bits(x), 1), floor)
@@ -213,12 +222,15 @@ def _quantize_groups_kernel(
     tl.store(scales_ptr + at, scale, row < rows)
 
 
-def _shape_of_programs(x: Tensor, scales: Tensor) -> tuple[int, int, int]:
-    """Their elements, warps and band. A small input waits for one thread's work, not for memory."""
+def _launch_config(x: Tensor, scales: Tensor) -> tuple[int, int, int]:
+    """The elements per program, the warps, and the rows in a band.
+
+    A small input is bound by each thread's latency and not by memory, so it gets small programs.
+    """
     elements = x.numel()
     if elements <= 1 << 16:
         return 256, 2, 1
-    # Scales by columns are written 8 at a time, which is a whole sector of memory.
+    # Column-major scales are written 8 rows at a time, which fills a 32-byte memory sector.
     band = 8 if scales.stride(0) == 1 and len(x) >= 32 else 1
     if elements <= 1 << 23:
         return (1024 if elements <= 1 << 20 else _ELEMENTS_PER_PROGRAM), 8, band
@@ -226,11 +238,11 @@ def _shape_of_programs(x: Tensor, scales: Tensor) -> tuple[int, int, int]:
 
 
 def quantize_groups(x: Tensor, scales: Tensor, ue8m0: bool) -> Tensor:
-    """Fill `scales` [rows, groups], of any strides, for x [rows, K], and return the E4M3 values."""
+    """Returns x [rows, K] as E4M3, and fills `scales` [rows, groups], of any strides."""
     data = torch.empty(x.shape, dtype=torch.uint8, device=x.device)
     size = x.shape[1] // scales.shape[1]
     padded = power_of_two_above(size)
-    elements, warps, band = _shape_of_programs(x, scales)
+    elements, warps, band = _launch_config(x, scales)
     per_program = elements // padded
     launch(
         _quantize_groups_kernel,

@@ -1,4 +1,7 @@
-"""Sorts tokens by expert, and sums the experts' results again. No atomics, so both repeat."""
+"""Sorts token-expert pairs by expert, and combines the experts' outputs for each token.
+
+Neither kernel uses atomics, so both are deterministic.
+"""
 
 import torch
 import triton
@@ -8,64 +11,70 @@ from torch import Tensor
 from mxfp8_kernels.core import device
 from mxfp8_kernels.core.integers import ceil_div, power_of_two_above
 from mxfp8_kernels.core.operands import Routing
-from mxfp8_kernels.triton.launch import await_inputs, launch
+from mxfp8_kernels.triton.launch import launch, pdl_wait
 
-_LINE = tl.constexpr(64)  # of L2, in 16-bit elements
-_MOST_CACHED_BYTES = 64 << 20  # past this, an H100 has written most of a result back already
+_LINE = tl.constexpr(64)  # an L2 cache line, in 16-bit elements
+_MAX_CACHED_BYTES = 64 << 20  # an H100 has already written most of a larger tensor back to DRAM
 
 
 @triton.jit
-def _load_ids(ids_ptr: tl.tensor, slot: tl.tensor, slots: int, EXPERTS: tl.constexpr) -> tl.tensor:
-    """Skipped slots become expert EXPERTS, and slots past the end belong to none."""
-    ids = tl.load(ids_ptr + slot, slot < slots, 0)
+def _load_ids(ids_ptr: tl.tensor, pair: tl.tensor, pairs: int, EXPERTS: tl.constexpr) -> tl.tensor:
+    """Loads expert ids. An invalid id becomes EXPERTS, and a pair past the end EXPERTS + 1."""
+    ids = tl.load(ids_ptr + pair, pair < pairs, 0)
     ids = tl.where((ids < 0) | (ids >= EXPERTS), EXPERTS, ids).to(tl.int32)
-    return tl.where(slot < slots, ids, EXPERTS + 1)
+    return tl.where(pair < pairs, ids, EXPERTS + 1)
 
 
-@triton.jit(do_not_specialize=["slots"])
+@triton.jit(do_not_specialize=["pairs"])
 def _route_kernel(
     ids_ptr: tl.tensor,
     ends_ptr: tl.tensor,
     tokens_ptr: tl.tensor,
     rows_ptr: tl.tensor,
-    slots: int,
+    pairs: int,
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
     WIDTH: tl.constexpr,
     HOPPER: tl.constexpr,
 ) -> None:
-    """One program per expert counts the slots of lower experts, then places its own."""
-    await_inputs(HOPPER)
+    """Each program serves one expert: it counts the pairs of lower experts, then places its own.
+
+    One more program places the skipped pairs last.
+    """
+    pdl_wait(HOPPER)
     expert = tl.program_id(0)
     lower = tl.zeros((WIDTH,), tl.int32)
-    for start in range(0, slots, WIDTH):
-        ids = _load_ids(ids_ptr, start + tl.arange(0, WIDTH), slots, EXPERTS)
+    for start in range(0, pairs, WIDTH):
+        ids = _load_ids(ids_ptr, start + tl.arange(0, WIDTH), pairs, EXPERTS)
         lower += (ids < expert).to(tl.int32)
     end = tl.sum(lower)
-    for start in range(0, slots, WIDTH):
-        slot = start + tl.arange(0, WIDTH)
-        own = _load_ids(ids_ptr, slot, slots, EXPERTS) == expert
+    for start in range(0, pairs, WIDTH):
+        pair = start + tl.arange(0, WIDTH)
+        own = _load_ids(ids_ptr, pair, pairs, EXPERTS) == expert
         row = end + tl.cumsum(own.to(tl.int32), 0) - 1
-        tl.store(tokens_ptr + row, slot // TOP_K, own)
-        tl.store(rows_ptr + slot, tl.where(expert < EXPERTS, row, -1), own)
+        tl.store(tokens_ptr + row, pair // TOP_K, own)
+        tl.store(rows_ptr + pair, tl.where(expert < EXPERTS, row, -1), own)
         end += tl.sum(own.to(tl.int32))
     tl.store(ends_ptr + expert, end, expert < EXPERTS)
 
 
 def route(topk_ids: Tensor, experts: int) -> Routing:
-    """topk_ids is int32 or int64 [T, top_k], contiguous, T > 0. Safe under CUDA graph capture."""
-    slots, where = topk_ids.numel(), topk_ids.device
+    """Sorts the pairs of topk_ids, which is int32 or int64 [T, top_k], contiguous, with T > 0.
+
+    Safe under CUDA graph capture.
+    """
+    pairs, where = topk_ids.numel(), topk_ids.device
     routing = Routing(
         experts,
         torch.empty((experts,), dtype=torch.int32, device=where),
-        torch.empty((slots,), dtype=torch.int32, device=where),
+        torch.empty((pairs,), dtype=torch.int32, device=where),
         torch.empty(topk_ids.shape, dtype=torch.int32, device=where),
     )
-    width, warps = (256, 2) if slots <= 256 else (1024, 8) if slots <= 2048 else (4096, 16)
+    width, warps = (256, 2) if pairs <= 256 else (1024, 8) if pairs <= 2048 else (4096, 16)
     launch(
         _route_kernel,
         (experts + 1,),
-        *(topk_ids, routing.ends, routing.tokens, routing.rows, slots),
+        *(topk_ids, routing.ends, routing.tokens, routing.rows, pairs),
         EXPERTS=experts,
         TOP_K=topk_ids.shape[1],
         WIDTH=width,
@@ -84,7 +93,7 @@ def _discard_rows(
     PADDED_TOP_K: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    """Has L2 drop those rows' columns from `first` on, so that it never writes them to memory."""
+    """Discards WIDTH columns of a token's rows from L2, so they are never written to DRAM."""
     LINES: tl.constexpr = WIDTH // _LINE
     line = tl.arange(0, PADDED_TOP_K * LINES)
     rows = tl.load(rows_ptr + line // LINES, line < TOP_K * LINES, -1).to(tl.int64)
@@ -116,7 +125,7 @@ def _combine_kernel(
     DISCARDS: tl.constexpr,
     HOPPER: tl.constexpr,
 ) -> None:
-    await_inputs(HOPPER)
+    pdl_wait(HOPPER)
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
     total = tl.zeros((WIDTH,), tl.float32)
@@ -128,7 +137,7 @@ def _combine_kernel(
             kept = row >= 0
             inside = kept & (columns < N)
             y = tl.load(y_ptr + row * N + columns, inside, 0.0, eviction_policy="evict_first")
-        else:  # neither load waits for the other
+        else:  # unsorted routing: the row is known, so the two loads are independent
             y = tl.load(y_ptr + row * N + columns, columns < N, 0.0)
             expert = tl.load(ids_ptr + row)
             kept = (expert >= 0) & (expert < EXPERTS)
@@ -142,10 +151,10 @@ def _combine_kernel(
 
 
 def combine(y: Tensor, routing: Routing, weights: Tensor, scale: float) -> Tensor:
-    """out[t] = scale * sum over j of weights[t, j] * y[that slot's row], in float32, in order of j.
+    """out[t] = scale * the sum over j of weights[t, j] * y[the row of pair (t, j)].
 
-    Skipped slots add nothing. All contiguous, T > 0, and y holds anything afterwards. Safe under
-    CUDA graph capture.
+    The sum is in float32, in order of j, and skipped pairs add nothing. All tensors are contiguous
+    and T > 0. y's contents are undefined afterwards. Safe under CUDA graph capture.
     """
     (tokens, top_k), n = weights.shape, y.shape[1]
     out = torch.empty((tokens, n), dtype=y.dtype, device=y.device)
@@ -154,7 +163,7 @@ def combine(y: Tensor, routing: Routing, weights: Tensor, scale: float) -> Tenso
     launch(
         _combine_kernel,
         (tokens, ceil_div(n, width)),
-        *(y, routing.rows, routing.ids, weights, out, scale, int(y.nbytes <= _MOST_CACHED_BYTES)),
+        *(y, routing.rows, routing.ids, weights, out, scale, int(y.nbytes <= _MAX_CACHED_BYTES)),
         N=n,
         EXPERTS=routing.experts,
         TOP_K=top_k,

@@ -19,7 +19,7 @@ from mxfp8_kernels.triton.numerics import decode_e4m3, scale_value
 
 
 def weight_items(weight: PackedTensor) -> Tensor:
-    """The weight as `product` takes it. Triton refuses FP8 pointers on Ampere."""
+    """The weight's data in the type that `gemm` loads. Triton refuses FP8 pointers on Ampere."""
     layout, data = layout_for(weight), weight.data
     if weight.compute == "folded" or isinstance(layout, Swizzled) or data.itemsize == 2:
         return data
@@ -43,19 +43,22 @@ def tile_options(tile: Tile, weight: PackedTensor) -> dict[str, Any]:
     }
     short_four_bit = encoding and encoding.bits == 4 and tile.block_m <= 16
     if short_four_bit and device.describe(weight.data.device).sm == 90:
-        options["maxnreg"] = 128  # for the four blocks that shared memory has room for
+        options["maxnreg"] = 128  # so that registers, like shared memory, allow 4 CTAs per SM
     return options
 
 
 @triton.jit
-def _pack_tops(x: tl.tensor) -> tl.tensor:
-    """The top 16 bits of neighbouring floats in one word. Triton gives a bfloat16 a whole one."""
+def _pack_high_halves(x: tl.tensor) -> tl.tensor:
+    """Packs the high 16 bits of two adjacent floats into one word.
+
+    A bfloat16 tensor would save nothing, because Triton gives each element a whole register.
+    """
     even, odd = x.to(tl.int32, bitcast=True).reshape(x.shape[0], x.shape[1] // 2, 2).split()
     return (even >> 16) & 0xFFFF | odd & -0x10000
 
 
 @triton.jit
-def _unpack_tops(words: tl.tensor) -> tl.tensor:
+def _unpack_high_halves(words: tl.tensor) -> tl.tensor:
     pairs = tl.join(words << 16, words & -0x10000)
     return pairs.reshape(words.shape[0], 2 * words.shape[1]).to(tl.float32, bitcast=True)
 
@@ -71,11 +74,14 @@ def _fp8_mainloop(
     EVEN_K: tl.constexpr,
     SPAN: tl.constexpr,
 ) -> tl.tensor:
-    """Inner products of `length` elements between the rows that `left` and `right` point to."""
+    """Inner products of `length` elements between the rows that `left` and `right` point to.
+
+    With SPAN, the accumulator is promoted every SPAN columns (see MAX_FAST_ACCUMULATION).
+    """
     ks = tl.arange(0, BLOCK_K)
     left_ptrs, right_ptrs = left[:, None] + ks[None, :], right[None, :] + ks[:, None]
     acc = tl.zeros((left.shape[0], right.shape[0]), tl.float32)
-    carried = tl.zeros((left.shape[0], right.shape[0] // 2), tl.int32)
+    promoted = tl.zeros((left.shape[0], right.shape[0] // 2), tl.int32)
     for k in range(0, length, BLOCK_K):
         left_mask, right_mask = left_inside[:, None], right_inside[None, :]
         if not EVEN_K:
@@ -86,17 +92,18 @@ def _fp8_mainloop(
         right_ptrs += BLOCK_K
         if SPAN is not None:  # noqa: SIM102
             if (k + BLOCK_K) % SPAN == 0:
-                # The top bits move aside, at half a register each; the sum goes on from the rest.
-                acc += _unpack_tops(carried)
-                carried = _pack_tops(acc)
-                acc -= _unpack_tops(carried)
+                # The high 16 bits of the total move to `promoted`, at half a register each. The
+                # tensor core goes on accumulating from the small remainder.
+                acc += _unpack_high_halves(promoted)
+                promoted = _pack_high_halves(acc)
+                acc -= _unpack_high_halves(promoted)
     if SPAN is not None:
-        acc += _unpack_tops(carried)
+        acc += _unpack_high_halves(promoted)
     return acc
 
 
 @triton.jit
-def _plain_product(
+def _plain_mxfp8_mainloop(
     x_rows: tl.tensor,
     x_inside: tl.tensor,
     w_rows: tl.tensor,
@@ -105,7 +112,10 @@ def _plain_product(
     K: int,
     BLOCK_K: tl.constexpr,
 ) -> tl.tensor:
-    """w @ x.T on 16-bit tensor cores. The weights go left, where they may stay in registers."""
+    """w @ x.T on 16-bit tensor cores, for MXFP8 weights in the plain row-major layout.
+
+    The weights are the left operand, which the MMA can read from registers.
+    """
     BLOCK_N: tl.constexpr = w_rows.shape[0]
     acc = tl.zeros((BLOCK_N, x_rows.shape[0]), tl.float32)
     for k in range(0, K, BLOCK_K):
@@ -124,7 +134,7 @@ def _plain_product(
 def band_of_scales(
     scales_ptr: tl.tensor, expert: tl.tensor, band: tl.tensor, N: int, SWIZZLED_K: tl.constexpr
 ) -> tl.tensor:
-    """What `product` takes: swizzled scales from that band of 128 rows on, and others whole."""
+    """The scale pointer for `gemm`. Swizzled scales advance to a band of 128 rows; others stay."""
     if SWIZZLED_K is not None:
         band_bytes: tl.constexpr = (SWIZZLED_K + 127) // 128 * 512
         scales_ptr += (expert * tl.cdiv(N, 128) + band).to(tl.int64) * band_bytes
@@ -151,9 +161,10 @@ def gemm(
     ENCODING: tl.constexpr,
     SWIZZLED_K: tl.constexpr,
 ) -> tl.tensor:
-    """float32 [x_rows, w_rows], scales applied. Row numbers are int64; both matrices contiguous.
+    """One float32 tile [x_rows, w_rows] of x @ w.T, with the scales applied.
 
-    It sums all K columns, or with SPLIT, which plain MXFP8 does not take, that many from `start`.
+    Row indices are int64, and both matrices are contiguous. The tile covers all of K, or SPLIT
+    columns from `start`. The main loop for plain MXFP8 weights does not support SPLIT.
     """
     if ENCODING is not None:
         out = tl.trans(a16_mainloop(
@@ -168,14 +179,15 @@ def gemm(
     elif x_scales_ptr is None:
         x, w = x_ptr + x_rows * K, w_ptr + w_rows * K
         scale_rows = w_scales_ptr + w_rows * (K // 32)
-        out = tl.trans(_plain_product(x, x_inside, w, scale_rows, w_inside, K, BLOCK_K))
-    else:  # both sides are folded
+        out = tl.trans(_plain_mxfp8_mainloop(x, x_inside, w, scale_rows, w_inside, K, BLOCK_K))
+    else:  # both operands are E4M3 with one scale per row
         x, w = x_ptr + start + x_rows * K, w_ptr + start + w_rows * K
         length = K
         if SPLIT is not None:
             length = tl.multiple_of(tl.minimum(K - start, SPLIT), 32)
         if SWAP_AB:
-            # Loaded first, to hide their latency. Wide tiles cannot spare the registers.
+            # The scales are loaded before the loop to hide their latency. The wide tiles of the
+            # other branch cannot spare the registers.
             x_scales = tl.load(x_scales_ptr + x_rows, x_inside, 0.0)
             w_scales = tl.load(w_scales_ptr + w_rows, w_inside, 0.0)
             out = tl.trans(_fp8_mainloop(w, w_inside, x, x_inside, length, BLOCK_K, EVEN_K, SPAN))
