@@ -1,1 +1,1 @@
-"""Data: tuned tile tables, recipes for `mxfp8 eval table`, and the lm-eval task."""
+"""Data: tile tables, cost models, recipes for `mxfp8 eval table`, and the lm-eval task."""

@@ -1,1 +1,1 @@
-"""Benchmarks and tuning. Private: run them as the docs say, and import nothing from here."""
+"""Accuracy evaluations, benchmarks and the tuner. Use them as commands: this is no public API."""

@@ -1,4 +1,4 @@
-"""Time `mxfp8 quantize` against `cp -r` on made-up checkpoints, and measure its peak memory.
+"""Time `mxfp8 quantize` against `cp -r` on random checkpoints, and measure its peak memory.
 
 python -m mxfp8_evals.converter_bench SCRATCH_DIR --layers 8 80
 """
@@ -14,7 +14,7 @@ from pathlib import Path
 
 from mxfp8_evals.common.models import write_model
 
-# A forked child starts from its parent's peak, so the command is started by a small process.
+# A forked child inherits its parent's peak memory, so a small process starts the command.
 _REPORT_PEAK = (
     "import resource, subprocess, sys;"
     "subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL);"

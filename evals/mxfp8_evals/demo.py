@@ -37,7 +37,7 @@ def main() -> int:
     if servers.is_in_use(args.port):
         parser.error(f"port {args.port} is in use; try make serve PORT={args.port + 1}")
     try:
-        folder = locate(args.model)  # given a hub id, each of SGLang's processes would ask again
+        folder = locate(args.model)  # with a hub id, every SGLang process would query the hub
     except CheckpointError as error:
         parser.error(str(error))
     url = f"http://127.0.0.1:{args.port}"

@@ -1,4 +1,4 @@
-"""Time /update_weights_from_disk on a GPU, for a made-up Qwen3-4B in the file cache.
+"""Time /update_weights_from_disk on a GPU, for a random Qwen3-4B in the page cache.
 
 python -m mxfp8_evals.reload_bench SCRATCH_DIR
 """
@@ -22,7 +22,10 @@ _FLAGS = ["--skip-tokenizer-init", "--max-total-tokens", "8192", "--disable-cuda
 
 
 def log_extra_memory(*_: object) -> None:
-    """Runs in the server, as a custom weight loader: the peak above now, since the last call."""
+    """Prints how far GPU memory peaked above its current use since the last call.
+
+    The server runs this as a custom weight loader.
+    """
     extra = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     print(f"extra bytes: {extra}", flush=True)

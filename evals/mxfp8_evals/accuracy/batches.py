@@ -12,7 +12,7 @@ from mxfp8_evals.accuracy.client import Reply
 from mxfp8_evals.accuracy.problems import Problem
 from mxfp8_evals.common.servers import Server
 
-# Some chat templates tell the date, which would change the prompts overnight.
+# Some chat templates include the date, which would change the prompts from day to day.
 _TODAY = date(2025, 1, 1)
 
 Batch = Sequence[list[int]]
@@ -21,7 +21,10 @@ Batch = Sequence[list[int]]
 def encode(
     folder: Path, shots: Sequence[Problem], asked: Sequence[Problem], chat: bool
 ) -> list[list[int]]:
-    """SGLang schedules a list of token ids together, and a list of texts as each is ready."""
+    """Tokenizes the prompts, so that SGLang schedules them as one batch.
+
+    SGLang would schedule a list of texts one by one, as each is tokenized.
+    """
     tokenizer = pretrained.tokenizer(folder)
     if not chat:
         return list(tokenizer([prompts.completion(shots, p.question) for p in asked]).input_ids)
@@ -41,15 +44,18 @@ def _generate(server: Server, batch: Batch, max_tokens: int) -> tuple[Any, float
 
 
 def warm_up(server: Server, batch: Batch) -> None:
-    """Keeps what a GPU compiles on first use out of the timings."""
+    """Runs a batch once, so that kernels that compile on first use stay out of the timings."""
     _generate(server, batch, 4)
 
 
 def answer(server: Server, batch: Batch, max_tokens: int) -> list[Reply]:
-    """Each reply has the seconds of the whole batch. Earlier batches leave no trace in it."""
+    """Answers a batch after flushing the prefix cache, so that earlier batches cannot affect it.
+
+    Each reply holds the seconds of the whole batch.
+    """
     server.post("/flush_cache?timeout=60")
     if examples := os.path.commonprefix(batch):  # noqa: RUF071, these are no paths
-        _generate(server, [list(examples)], 1)  # so that the batch finds them in the cache
+        _generate(server, [list(examples)], 1)  # puts the shared examples in the prefix cache
     outputs, seconds = _generate(server, batch, max_tokens)
     replies = []
     for output in outputs:

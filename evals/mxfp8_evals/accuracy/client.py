@@ -23,7 +23,7 @@ class RequestFailed(ValueError):
 
 
 class Asking(NamedTuple):
-    """How every question of a run is put."""
+    """The settings that all requests of a run share."""
 
     model: str
     shots: Sequence[Problem]
@@ -39,7 +39,7 @@ class Reply(NamedTuple):
 
 
 class Client:
-    """It is asynchronous because only a task can be stopped while a reply trickles in."""
+    """An HTTP client. It is asynchronous so that a slowly arriving reply can be cancelled."""
 
     def __init__(self, endpoint: Endpoint, timeout: float) -> None:
         self.endpoint, self._timeout = endpoint, timeout
@@ -49,7 +49,7 @@ class Client:
             headers={"Authorization": f"Bearer {endpoint.key}"} if endpoint.key else {},
             timeout=httpx.Timeout(None, connect=10),
             limits=limits,
-            follow_redirects=False,  # the answers would be another server's
+            follow_redirects=False,  # a redirect could lead to another server
             # Given a transport, httpx ignores the environment's proxies.
             transport=None if endpoint.may_use_proxy else httpx.AsyncHTTPTransport(limits=limits),
         )
@@ -58,7 +58,7 @@ class Client:
         await self._http.aclose()
 
     def _excerpt(self, text: str) -> str:
-        """Some servers repeat the key that they refuse."""
+        """The start of a reply without credentials, since some servers echo a rejected key."""
         url = self.endpoint.url
         login = f"{url.username}:{url.password}" if url.userinfo else ""
         basic = base64.b64encode(login.encode()).decode()
@@ -140,7 +140,7 @@ class Client:
         return Reply(text, tokens if isinstance(tokens, int) else None, seconds, ending == "length")
 
     async def first_logprobs(self, asking: Asking, question: str) -> Any:
-        """Of an SGLang server's likeliest first tokens, or None if it gives none."""
+        """The logprobs of an SGLang server's likeliest first tokens, or None if it gives none."""
         options = {"logprobs": True, "top_logprobs": 5} if asking.chat else {"logprobs": 5}
         try:
             # The salt bypasses the prefix cache, whose content depends on earlier traffic.

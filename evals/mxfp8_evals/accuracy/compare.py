@@ -20,7 +20,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         raise ValueError(f"{args.first} and {args.second} have no answered question in common")
     if odd := next((a for a, b in pairs if a.expected != b.expected), None):
         raise ValueError(f"the runs expect different numbers for {odd.question[:60]!r}")
-    keys = (settings.keys() | others.keys()) - {"server"}  # which is meant to differ
+    keys = (settings.keys() | others.keys()) - {"server"}  # the servers are meant to differ
     return {
         "questions": len(pairs),
         "unpaired": len(first) + len(second) - 2 * len(pairs),

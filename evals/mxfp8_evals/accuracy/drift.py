@@ -22,11 +22,12 @@ from mxfp8_plugin.cli import console
 from mxfp8_plugin.runtime.settings import read_settings
 
 _TOKENS_AT_ONCE = 2048
-_MOST_BYTES_A_TOKEN = 64
+_MAX_BYTES_PER_TOKEN = 64
 _FEWEST_WINDOWS = 4  # two to rank on, and two for a standard error
 _LAYERS_SHOWN = 10
-# From here on, folding adds about as much error to a layer as all of MXFP8's rounding does.
-_MOST_FOLDING_PENALTY = 1.4
+# At this ratio of folded to exact error, folding adds about as much error to a layer as MXFP8's own
+# rounding does, since independent errors add in squares.
+_MAX_FOLDING_PENALTY = 1.4
 _UNITS = {"%": 0.01, "mb": 1e6, "gb": 1e9, "mib": 2**20, "gib": 2**30}
 
 
@@ -36,7 +37,7 @@ class _Budget(NamedTuple):
 
 
 class _Scores(NamedTuple):
-    """Each is a mean for each window."""
+    """Means per window of text: KL divergence, negative log-likelihood and top-1 agreement."""
 
     kl: Tensor
     surprise: Tensor
@@ -83,7 +84,7 @@ def _read_text(path: Path, most_bytes: int) -> str:
 
 
 def _windows(tokenizer: Any, text: str, tokens: int, context: int) -> Tensor:
-    """[count, context], each beginning as the tokenizer begins a text."""
+    """Cuts the text into token ids [count, context]. Each row starts with BOS if texts do."""
     ids = tokenizer(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
     start = [token for token in tokenizer("").input_ids[:1] if token == tokenizer.bos_token_id]
     step = context - len(start)
@@ -113,7 +114,7 @@ def _score(truth: Tensor, logits: Tensor, ids: Tensor) -> Tensor:
 def _measure(
     model: Any, variants: Mapping[str, tuple[Sequence[Layer], str]], windows: Tensor
 ) -> dict[str, _Scores]:
-    """The first variant is the one that all are compared with."""
+    """Scores each variant (its quantized layers and mode) against the first variant."""
     rows: dict[str, list[Tensor]] = {name: [] for name in variants}
     parts = windows.split(max(1, _TOKENS_AT_ONCE // windows.shape[1]))
     for ids, name in console.steps("measuring", [(ids, name) for ids in parts for name in rows]):
@@ -141,7 +142,11 @@ def _figures(scores: _Scores) -> dict[str, float]:
 
 
 def _picks(harms: list[float], costs: list[int], budget: int, damaged: list[int]) -> list[int]:
-    """The layers that folding damages, whatever they cost, and the best that the rest buys."""
+    """The layers to leave unquantized.
+
+    Those that folding damages are always picked. The rest of the budget goes to the layers that
+    lower the KL most.
+    """
     others = [index for index in range(len(costs)) if index not in damaged]
     left = max(0, budget - sum(costs[index] for index in damaged))
     best = ranking.best_within([harms[i] for i in others], [costs[i] for i in others], left)
@@ -152,7 +157,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     device, ignore = console.chosen_device(args.device), read_settings().ignore
     if args.context < 2 or args.tokens < _FEWEST_WINDOWS * args.context:
         raise ValueError(f"--context must be from 2 to 1/{_FEWEST_WINDOWS} of --tokens")
-    text = _read_text(args.text, args.tokens * _MOST_BYTES_A_TOKEN)
+    text = _read_text(args.text, args.tokens * _MAX_BYTES_PER_TOKEN)
     manifest = pretrained.unquantized(files.locate(args.model))
     config = text_config(manifest.config, str(manifest.folder / "config.json"))
     if args.context > (longest := config.number("max_position_embeddings", args.context)):
@@ -168,7 +173,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     costs = [simulation.extra_bytes(layer, args.compute) for layer in layers]
     budget = round(args.budget.amount * (sum(costs) if args.budget.is_share else 1))
     penalties = ranking.folding_penalties(model, layers, seen) if args.compute == "folded" else []
-    damaged = [index for index, ratio in enumerate(penalties) if ratio > _MOST_FOLDING_PENALTY]
+    damaged = [index for index, ratio in enumerate(penalties) if ratio > _MAX_FOLDING_PENALTY]
     picks = _picks(harms, costs, budget, damaged)
 
     variants: dict[str, tuple[Sequence[Layer], str]] = {"unquantized": ([], args.compute)}

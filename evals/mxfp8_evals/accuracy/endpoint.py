@@ -15,12 +15,12 @@ class Endpoint(NamedTuple):
 
     @property
     def address(self) -> str:
-        """Without a user and password, so that it can be saved and shown."""
+        """The URL without its user and password, so that it can be saved and shown."""
         return str(self.url.copy_with(userinfo=b"")).rstrip("/")
 
     @property
     def may_use_proxy(self) -> bool:
-        """A proxy can read a key in plain HTTP, and its loopback is another machine's."""
+        """False if a proxy could read the key in plain HTTP, or if the server is local."""
         if self.url.scheme == "http" and (self.key or self.url.userinfo):
             return False
         try:

@@ -31,7 +31,7 @@ _CLAUSE_END = re.compile(r"[.,;]\** | \(| because | since ")
 
 
 def _reply(text: str) -> str:
-    """Without the reasoning before the reply, or a question that the model made up after it."""
+    """The reply without the reasoning before it, or a question that the model made up after it."""
     # A chat template can open the reasoning itself, so its end alone is enough.
     text = plain(_THOUGHT_BEGINS.split(_THOUGHT_ENDS.split(text)[-1])[0])
     # A question that comes before every number only repeats the one that was asked.
@@ -56,7 +56,7 @@ def has_mark(text: str) -> bool:
 
 
 def _opens_working(line: re.Match[str]) -> bool:
-    """Whether a line such as "#### 1. Add them" or "Answer: 9 are left" has the answer below."""
+    """Whether a line like "#### 1. Add them" or "Answer: 9 are left" only starts the working."""
     below = line.string[line.end() :]
     if _NUMBERED_HEADING.match(line[0]):
         return bool(NUMBER.search(below))

@@ -16,7 +16,7 @@ from mxfp8_evals.accuracy.problems import Problem
 from mxfp8_evals.accuracy.runs import Answer, Run
 from mxfp8_plugin.cli import console
 
-_MOST_FAILURES_IN_A_ROW = 20
+_MAX_FAILURES_IN_A_ROW = 20
 _START_ANEW = "Give this run another --save"
 
 
@@ -35,11 +35,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 async def _ask_all(
     verb: str, client: Client, asking: Asking, questions: Sequence[str], parallel: int
 ) -> AsyncGenerator[tuple[str, Reply | RequestFailed]]:
-    """In the order in which the replies come. Closing it drops the requests that are left."""
-    slots = asyncio.Semaphore(parallel)
+    """Yields the replies as they arrive. Closing the generator cancels the remaining requests."""
+    semaphore = asyncio.Semaphore(parallel)
 
     async def attempt(question: str) -> tuple[str, Reply | RequestFailed]:
-        async with slots:
+        async with semaphore:
             try:
                 return question, await client.answer(asking, question)
             except RequestFailed as failure:
@@ -95,14 +95,15 @@ async def _collect(
                 in_a_row = 0
             else:
                 failures.append(str(reply))
-                if (in_a_row := in_a_row + 1) == _MOST_FAILURES_IN_A_ROW:
+                if (in_a_row := in_a_row + 1) == _MAX_FAILURES_IN_A_ROW:
                     break
     return failures
 
 
 def _result(run: Run, asked: Sequence[Problem], seconds: float) -> dict[str, Any]:
     known = run.saved | {answer.question: answer for answer in run.new}
-    # Against today's data, whose labels may have been corrected since.
+    # Score against the current data set, whose labels may have been corrected since the answers
+    # were saved.
     answers = [
         known[p.question]._replace(expected=problems.label(p)) for p in asked if p.question in known
     ]

@@ -1,4 +1,4 @@
-"""Tells servers apart, which a URL and a model id do not: a restart or an update keeps both."""
+"""Identifies a server. Its URL and model id are not enough: a restart or an update keeps both."""
 
 import asyncio
 from collections.abc import Iterable, Mapping
@@ -8,7 +8,8 @@ from mxfp8_evals.accuracy import prompts
 from mxfp8_evals.accuracy.client import Asking, Client, RequestFailed
 from mxfp8_evals.accuracy.runs import Answer
 
-# What SGLang says of itself. The fields are listed, because /server_info holds its keys too.
+# The fields that identify an SGLang server. They are listed by name because /server_info also holds
+# its API keys.
 _FIELDS = {
     "/model_info": ("model_path", "weight_version", "tokenizer_path", "reasoning_parser"),
     "/server_info": (
@@ -22,10 +23,10 @@ _FIELDS = {
         "version",
     ),
 }
-# A user who knows better can overrule these, as they can differ for the same weights.
+# --same-server overrides a difference in these, because they can differ for the same weights.
 _CIRCUMSTANTIAL = ("url", "logprobs")
 _PROBE = "A box holds 12 pens. How many pens are in 7 boxes?"
-_MOST_PROBES = 4
+_MAX_PROBES = 4
 _REPLAYED = 16
 
 
@@ -38,9 +39,12 @@ async def _described(client: Client, route: str) -> dict[str, Any]:
 
 
 async def _fingerprint(client: Client, asking: Asking) -> dict[str, str]:
-    """Empty unless it repeats: logprobs move when the request is batched with another client's."""
+    """A digest of a fixed prompt's logprobs, or nothing if they never repeat.
+
+    Logprobs change when the request is batched with another client's.
+    """
     last = None
-    for _ in range(_MOST_PROBES):
+    for _ in range(_MAX_PROBES):
         if not (logprobs := await client.first_logprobs(asking, _PROBE)):
             break
         if logprobs == last:
@@ -56,7 +60,7 @@ async def identify(client: Client, asking: Asking) -> dict[str, Any]:
 
 
 def difference(then: Mapping[str, Any], now: Mapping[str, Any], vouched: bool) -> str | None:
-    """What shows that these are two servers, if anything does."""
+    """A reason to believe that these are two different servers, or None."""
     for key in then:
         if key in now and then[key] != now[key] and not (vouched and key in _CIRCUMSTANTIAL):
             if key == "logprobs":
@@ -68,7 +72,7 @@ def difference(then: Mapping[str, Any], now: Mapping[str, Any], vouched: bool) -
 def to_replay(
     then: Mapping[str, Any], now: Mapping[str, Any], answers: Iterable[Answer]
 ) -> list[Answer]:
-    """The saved answers that a server must repeat, where no logprobs show it to be the same."""
+    """The saved answers that a server must reproduce if logprobs cannot identify it."""
     if "logprobs" in then and "logprobs" in now:
         return []
     # One changed token changes all that follows, so other weights rarely repeat a long answer.

@@ -37,14 +37,14 @@ _REWRITES = [
 
 
 def plain(text: str) -> str:
-    """Without currency signs and LaTeX's typesetting. Bold is left as Markdown's."""
+    """Removes currency signs and LaTeX typesetting. LaTeX bold becomes Markdown bold."""
     for pattern, replacement in _REWRITES:
         text = pattern.sub(replacement, text)
     return text
 
 
 def value(number: re.Match[str]) -> Decimal:
-    """Of a match of NUMBER."""
+    """The value of a match of NUMBER."""
     context = Context(prec=100, traps=[])  # a model that is stuck can write digits without end
     if number["digits"]:
         size = Decimal(re.sub("[, ]", "", number["digits"]))

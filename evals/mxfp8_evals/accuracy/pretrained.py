@@ -1,4 +1,7 @@
-"""A checkpoint through transformers, which is slow to import. Nothing in the checkpoint is run."""
+"""Loads a checkpoint with transformers, without running any code from the checkpoint.
+
+transformers is slow to import, so each function imports it when called.
+"""
 
 from pathlib import Path
 from typing import Any
@@ -36,7 +39,7 @@ def model(folder: Path, dtype: torch.dtype, device: torch.device) -> Any:
 
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        for part in (config, config.get_text_config()):  # the tensors are floats, whatever it says
+        for part in (config, config.get_text_config()):  # the weights are known to be unquantized
             vars(part).pop("quantization_config", None)
         loaded, report = AutoModelForCausalLM.from_pretrained(
             folder,
@@ -49,8 +52,8 @@ def model(folder: Path, dtype: torch.dtype, device: torch.device) -> Any:
             experts_implementation="eager",
             output_loading_info=True,
         )
-    except Exception as error:  # a config's faults come as many types
+    except Exception as error:  # a bad config raises many types of error
         raise ValueError(f"transformers cannot load {folder}: {error}") from None
-    if report["missing_keys"]:  # which transformers fills with random values
+    if report["missing_keys"]:  # transformers would fill these with random values
         raise ValueError(f"{folder} lacks {min(report['missing_keys'])}")
     return loaded.requires_grad_(False).to(device)

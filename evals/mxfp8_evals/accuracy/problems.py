@@ -22,7 +22,7 @@ def label(problem: Problem) -> str:
 
 
 def json_lines(path: Path, may_end_early: bool = False) -> Iterator[tuple[str, Any]]:
-    """Each row, with its place for errors."""
+    """Yields each row of a JSON Lines file, after its location for use in error messages."""
     content = path.read_bytes()
     try:
         # Not splitlines, which also splits at characters that JSON strings may hold.

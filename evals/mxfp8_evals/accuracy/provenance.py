@@ -1,4 +1,4 @@
-"""Tells apart the servers that `table` starts: by their checkpoint, software and device."""
+"""Identifies the servers that `mxfp8 eval table` starts, by checkpoint, software and device."""
 
 import hashlib
 from importlib import metadata
@@ -41,7 +41,8 @@ def _version(package: str) -> str | None:
 
 
 def identify(folder: Path) -> dict[str, Any]:
-    # By content, as archives and images give different checkpoints the same names and times.
+    # Files are hashed, because archives and images give different checkpoints the same names and
+    # times.
     paths = _served_files(folder)
     with ThreadPool(8) as pool:  # unlike an executor, it does not hold up an interrupted command
         results = pool.imap(_content, paths)

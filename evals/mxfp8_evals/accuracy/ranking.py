@@ -1,8 +1,8 @@
-"""Which layers add most to the KL divergence, and which of them a memory budget should buy back.
+"""Ranks layers by the KL divergence that quantizing them adds, and picks some within a budget.
 
-If a layer's output for one token is off by d, the KL grows by about E[(g . d)^2] / 2. Here g is
-the gradient, at that output, of the log-likelihood of tokens drawn from the model itself. So a
-backward pass scores every layer at once, where trying each in turn takes a forward pass a layer.
+If a layer's output for one token is off by d, the KL grows by about E[(g . d)^2] / 2. Here g is the
+gradient, at that output, of the log-likelihood of tokens drawn from the model itself. So one
+backward pass scores every layer, where trying each in turn would take a forward pass per layer.
 Squaring token by token keeps the noise low, but misses errors that add up in attention.
 """
 
@@ -21,13 +21,17 @@ from mxfp8_plugin.cli import console
 
 _TOKENS_AT_ONCE = 512  # their activations are all kept for the backward pass
 _DRAWS = 2
-_MOST_BUDGET_STEPS = 1 << 16
+_MAX_BUDGET_STEPS = 1 << 16
 
 
 def _add_error(
     compute: str, share: Tensor, module: Any, inputs: tuple[Tensor, ...], output: Tensor
 ) -> Tensor:
-    """Each token's share of its error is zero, so the share's gradient is g . d."""
+    """A forward hook that adds `share` times the layer's quantization error d to its output.
+
+    `share` is zero, so the output is unchanged, and the gradient of `share` is g . d for each
+    token.
+    """
     with torch.no_grad():
         error = simulation.forward(module, compute, *inputs) - output
     return output + (share.view(*output.shape[:-1], 1) * error).to(output.dtype)
@@ -69,7 +73,8 @@ def _add_errors(total: Tensor, module: Any, inputs: tuple[Tensor, ...], output: 
 def folding_penalties(model: Any, layers: Sequence[Layer], windows: Tensor) -> list[float]:
     """How many times larger each layer's error is in `folded` mode than in `exact`.
 
-    An input far above the rest of its token takes their low bits, which no weight can show.
+    With one scale per token, an outlier activation costs the token's other values their low bits.
+    The weights alone cannot reveal that.
     """
     totals = torch.zeros(len(layers), 2, dtype=torch.float64)
     with ExitStack() as hooks:
@@ -87,7 +92,7 @@ def best_within(values: Sequence[float], costs: Sequence[int], budget: int) -> l
     budget = min(budget, sum(costs))
     if budget == sum(costs):
         return list(range(len(costs)))
-    unit = max(math.gcd(*costs), budget // _MOST_BUDGET_STEPS)
+    unit = max(math.gcd(*costs), budget // _MAX_BUDGET_STEPS)
     sizes, room = [-(-cost // unit) for cost in costs], budget // unit
     best, taken = torch.zeros(room + 1, dtype=torch.float64), []
     for value, size in zip(values, sizes, strict=True):

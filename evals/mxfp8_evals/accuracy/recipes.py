@@ -14,7 +14,7 @@ def names() -> list[str]:
 
 
 def read(recipe: str, parser: argparse.ArgumentParser) -> argparse.Namespace:
-    """A shipped recipe by name, or a file. The parser must have `exit_on_error=False`."""
+    """Parses a recipe, given as a shipped name or a path. `parser` needs `exit_on_error=False`."""
     path = _SHIPPED / f"{recipe}.toml" if recipe in names() else Path(recipe).expanduser()
     if not path.is_file():
         raise ValueError(f"--recipe {recipe} is no file, nor one of {', '.join(names())}")

@@ -1,4 +1,4 @@
-"""A saved run: a line of settings, then a line for each answer as it comes."""
+"""The file of a saved run: one JSON line of settings, then one line per answer."""
 
 import fcntl
 import json
@@ -18,7 +18,7 @@ FORMAT = 1
 
 class Answer(NamedTuple):
     question: str
-    expected: str  # the number
+    expected: str  # the right answer, as a number
     text: str
     tokens: int | None
     seconds: float
@@ -38,7 +38,7 @@ class Answer(NamedTuple):
 
 
 def read(path: Path) -> tuple[dict[str, Any], dict[str, Answer]]:
-    """The settings, and the answers by question. A line that a kill cut short is left out."""
+    """The settings, and the answers by question. A truncated last line is ignored."""
     rows = json_lines(path, may_end_early=True)
     _, head = next(rows, ("", None))
     if not isinstance(head, dict) or not isinstance(head.get("settings"), dict):
@@ -62,7 +62,7 @@ def _line(answer: Answer) -> bytes:
 
 
 def _whole_lines(content: bytes) -> bytes:
-    """Without a last line that a kill cut short."""
+    """The content without its last line, if a killed process left that line incomplete."""
     start = max(content.rfind(b"\n"), content.rfind(b"\r")) + 1
     try:
         json.loads(content[start:])

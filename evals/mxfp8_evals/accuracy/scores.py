@@ -23,7 +23,7 @@ def summary(answers: Sequence[Answer]) -> dict[str, Any]:
 
 
 def paired(pairs: Sequence[tuple[Answer, Answer]]) -> dict[str, Any]:
-    """With McNemar's exact test."""
+    """Compares two runs' answers to the same questions, with McNemar's exact test."""
     from scipy.stats import binomtest
 
     lost = [a.question for a, b in pairs if a.is_right and not b.is_right]

@@ -1,4 +1,4 @@
-"""MXFP8 in a transformers model: the layers that a server would quantize, in plain torch."""
+"""Simulates MXFP8 in a transformers model, by running the quantized layers in plain torch."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -32,13 +32,13 @@ class Layer(NamedTuple):
 
 
 def _place(name: str) -> tuple[int | None, str]:
-    """What a layer's names share, in a checkpoint and in transformers, which renames some."""
+    """A key that matches a layer in the checkpoint to its module, which transformers may rename."""
     number = layer_number(name)
     return number, "experts" if experts_of(name) else name.partition(f".{number}.")[2]
 
 
 def _pattern(name: str) -> str:
-    """From `layers.N` on, because what comes before differs between checkpoints and SGLang."""
+    """The name from `layers.N` on, because the prefix differs between checkpoints and SGLang."""
     before, number, after = name.partition(f".{layer_number(name)}.")
     return before.rpartition(".")[2] + number + after
 
@@ -83,18 +83,18 @@ def layers(model: nn.Module, names: Iterable[str]) -> list[Layer]:
 
 
 def _packed(weight: Tensor, compute: str) -> PackedTensor:
-    """In `folded` mode, a weight that folding would damage keeps its block scales, as served."""
+    """Packs a weight as a server would: one that folding would damage keeps its block scales."""
     q, plan = quantize(weight), Plan(compute, "reference")
     check_finite(q)
     if compute == "folded" and "mxfp8_folding_loss" not in vars(weight):
-        vars(weight)["mxfp8_folding_loss"] = folding_loss(q, plan)  # it is packed for every batch
+        vars(weight)["mxfp8_folding_loss"] = folding_loss(q, plan)  # cached, as each batch repacks
     if compute == "folded" and vars(weight)["mxfp8_folding_loss"] > folding.MAX_LOSS:
         plan = Plan("exact", "reference")
     return pack_for(q, plan)
 
 
 def extra_bytes(layer: Layer, compute: str) -> int:
-    """What leaving it in 16 bits adds to a server's memory."""
+    """The memory that a server needs in addition if this layer stays in 16 bits."""
     total = 0
     for weight in (p for module in layer.modules for p in module.parameters() if p.ndim > 1):
         rows = weight.flatten(0, -2)

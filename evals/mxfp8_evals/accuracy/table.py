@@ -52,7 +52,7 @@ def _flags(text: str) -> list[str]:
     except ValueError as error:
         raise argparse.ArgumentTypeError(f"{text!r}: {error}") from None
     for flag in flags:
-        name = flag.partition("=")[0]  # which SGLang lets be abbreviated
+        name = flag.partition("=")[0]  # SGLang accepts abbreviated flags
         if len(name) > 2 and any(own.startswith(name) for own in _OWN_FLAGS):
             raise argparse.ArgumentTypeError(f"{flag} is set by this command")
         # The flags are saved and printed, and a key would lock this command out of its server.
@@ -85,7 +85,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--recipe", help=f"a TOML file of these flags, or one of {', '.join(recipes.names())}")
     add("--save", type=Path, required=True, help="the folder of answers, resumed if it exists")
     _add_recipe_keys(parser)
-    # None tells a flag that was left out, which the recipe may set.
+    # Every default is None, which marks a flag that was not given and that the recipe may set.
     parser.set_defaults(**dict.fromkeys(vars(_recipe_parser().parse_args([]))))
 
 
@@ -107,7 +107,7 @@ def _rows(args: argparse.Namespace) -> list[_Row]:
         _Row("baseline", [*common, *args.baseline_flags]),
         _Row("online", [*mxfp8, "--quantization", "mxfp8"]),
         _Row("converted", mxfp8, converted=True),
-        # From random weights, so that an update which did nothing cannot pass.
+        # This server starts from random weights, so that an update that did nothing cannot pass.
         _Row("reloaded", [*mxfp8, "--load-format", "dummy"], converted=True, reloads=True),
     ]
 
@@ -118,7 +118,7 @@ def _converted(source: Path, parent: Path, ignore: Sequence[str]) -> Iterator[Pa
     quantize.add_arguments(parser)
     with tempfile.TemporaryDirectory(prefix="checkpoint-", dir=parent) as scratch:
         folder = Path(scratch, "mxfp8").resolve()
-        # On the CPU, which leaves the GPU's memory to the servers.
+        # Converting on the CPU leaves the GPU's memory to the servers.
         flags = ["--device=cpu", *(f"--ignore={pattern}" for pattern in ignore)]
         quantize.run(parser.parse_args([str(source), str(folder), *flags]))
         yield folder
@@ -127,7 +127,7 @@ def _converted(source: Path, parent: Path, ignore: Sequence[str]) -> Iterator[Pa
 def _confirm(run: Run, server: dict[str, Any], modified: dict[Path, int]) -> None:
     """Refuses answers that another checkpoint, release or device gave."""
     reason = identity.difference(run.server, server, vouched=False)
-    # Where the run does not name its server, only the files' times can tell.
+    # If the saved run does not identify its server, only the files' modification times can.
     newest = max(modified, key=modified.__getitem__)
     if not run.server and modified[newest] > run.path.stat().st_mtime_ns:
         reason = f"{newest} has changed since"
@@ -147,7 +147,7 @@ def _ask(
 ) -> None:
     log = run.path.with_suffix(".log")
     with servers.running(model, row.flags) as server:
-        server.timeout = None  # a batch takes as long as it takes
+        server.timeout = None  # a large batch can take arbitrarily long
         try:
             if row.name != "baseline" and "] mxfp8:" not in server.log.read_text(errors="replace"):
                 raise ValueError("it logged no `mxfp8:` line, so the plugin is not serving")
@@ -224,7 +224,8 @@ def run(given: argparse.Namespace) -> dict[str, Any]:
             saved = opened[row.name].saved
             pending[row.name] = [b for b in every if any(p.question not in saved for p in b.asked)]
         if any(pending.values()):
-            # First, so that a model which cannot be quantized is refused before any server starts.
+            # Convert first, so that a model that cannot be quantized is refused before any server
+            # starts.
             converted = stack.enter_context(_converted(source, args.save, plugin.ignore.texts))
             for row in (row for row in rows if pending[row.name]):
                 model = converted if row.converted else source

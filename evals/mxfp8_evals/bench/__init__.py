@@ -1,4 +1,4 @@
-"""Time our kernels or server beside the peers that are installed, and write a table and a plot."""
+"""Time our kernels or server against the installed baselines, and write a table and a plot."""
 
 import argparse
 import shlex
@@ -15,7 +15,7 @@ from mxfp8_plugin.cli import console
 
 _KERNEL_SUITES = tuple(kernels.SUITES)
 _DEFAULT_SUITES = ("dense", "grouped", "moe", "quantizers")
-# Qwen3-4B's four projections and a square, and Qwen3-30B-A3B's experts.
+# The defaults are Qwen3-4B's four projections, one square weight, and Qwen3-30B-A3B's experts.
 _SHAPES = ((6144, 2560), (2560, 4096), (19456, 2560), (2560, 9728), (8192, 8192))
 _EXPERTS = (128, 8, 2048, 768)
 _ROWS = (1, 16, 64, 256, 1024, 8192)
@@ -105,7 +105,8 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         "suites": {},
         "faults": [],
     }
-    for name in sorted(suites, key="serving".__ne__):  # while this process holds no GPU memory
+    # Serving runs first, while this process holds no GPU memory.
+    for name in sorted(suites, key="serving".__ne__):
         if name == "serving":
             servers = dict(args.server or map(_server, serving.SERVERS))
             suite = serving.run(config, servers, args.loads)

@@ -1,7 +1,8 @@
-"""Each kernel that is timed, ours and the peers', behind one interface.
+"""Our kernels and the baselines, behind one interface for the benchmark.
 
-A contender takes bfloat16 weights, keeps its own form of them, and gives a function. That takes the
-inputs, does what is not to be timed, and gives the call to time.
+A `Contender` is one implementation of an operation, and runs in three steps. `make(weights)`
+converts bfloat16 weights to its own format and returns a `Bind`. `bind(*inputs)` does the
+preparation that is not timed, and returns the call that is timed.
 """
 
 import importlib
@@ -25,12 +26,13 @@ Bind = Callable[..., Callable[[], Any]]
 
 class Contender(NamedTuple):
     make: Callable[[Tensor], Bind]
-    ours: bool = False  # then it is held to our tolerances, on the values that it multiplies
-    module: str | None = None  # that has to be installed
-    compiles: bool = False
+    # If so, it must meet our tolerances against a reference on quantized operands.
+    ours: bool = False
+    module: str | None = None  # a module that must be installed
+    compiles: bool = False  # whether it compiles on first use, which is then done in parallel
     needs_hopper: bool = False
-    # Turns its result into floats, if it is not that already.
-    decode: Callable[[Any], Tensor] = Tensor.float
+    # Converts its result to float32 for checking.
+    dequantize: Callable[[Any], Tensor] = Tensor.float
 
 
 def _bf16(w: Tensor) -> Bind:
@@ -49,20 +51,20 @@ def _gemm_alone(w: Tensor) -> Bind:
 
 
 def _sglang_fp8(w: Tensor) -> Bind:
-    """What --quantization fp8 multiplies with."""
-    multiply, rows = importlib.import_module("sgl_kernel").fp8_scaled_mm, reference.quantize_rows(w)
+    """The GEMM that SGLang runs for --quantization fp8."""
+    gemm, rows = importlib.import_module("sgl_kernel").fp8_scaled_mm, reference.quantize_rows(w)
 
     def bind(x: Tensor) -> Callable[[], Any]:
         q = reference.quantize_rows(x)
         return partial(
-            multiply, q.data, rows.data.t(), q.scales[:, None], rows.scales[:, None], x.dtype
+            gemm, q.data, rows.data.t(), q.scales[:, None], rows.scales[:, None], x.dtype
         )
 
     return bind
 
 
 def _for_deep_gemm(w: Tensor) -> tuple[Any, tuple[Tensor, Tensor]]:
-    """The module, and the weights under a scale per 128 x 128."""
+    """The DeepGEMM module, and the weights quantized with one scale per 128 x 128 block."""
     deep_gemm = importlib.import_module("deep_gemm")
     deep_gemm.set_pdl(True)
     blocks = w.unflatten(-1, (-1, 128)).unflatten(-3, (-1, 128))
@@ -71,7 +73,7 @@ def _for_deep_gemm(w: Tensor) -> tuple[Any, tuple[Tensor, Tensor]]:
 
 
 def _deep_gemm_operand(x: Tensor) -> tuple[Tensor, Tensor]:
-    """With the scales as it reads them, or it would transpose them on every call."""
+    """Quantizes x with scales in DeepGEMM's layout, which it would otherwise make on every call."""
     values, groups = per_token_group_quant(x.flatten(0, -2), 128)
     *stack, rows, _ = x.shape
     aligned = groups.new_empty((*stack, groups.shape[1], ceil_div(rows, 4) * 4)).mT[..., :rows, :]
@@ -144,7 +146,7 @@ def _grouped_torch(w: Tensor) -> Bind:
 
 
 def _grouped_deep_gemm(w: Tensor) -> Bind:
-    """Its masked form, in which each expert has room for the busiest one's rows."""
+    """DeepGEMM's masked grouped GEMM, in which every expert has room for the busiest one's rows."""
     deep_gemm, weight = _for_deep_gemm(w)
     experts, n, k = w.shape
 
@@ -166,7 +168,8 @@ def _grouped_deep_gemm(w: Tensor) -> Bind:
 
 def _grouped_humming(w: Tensor) -> Bind:
     layer, form = _humming_layer(w), {"gemm_type": "grouped_contiguous"}
-    # Its own choice for one size. Left to itself, it would first compile those for every size.
+    # Ask Humming for this size's config. Otherwise it would first compile the configs of every
+    # size.
     choose = importlib.import_module("humming.tune").get_heuristics_config
     return lambda x, ends: partial(
         layer,
@@ -184,20 +187,23 @@ GROUPED = {
     "mxfp8 triton": Contender(partial(_grouped, "triton"), ours=True, compiles=True),
     "torch fp8": Contender(_grouped_torch, module="torch", needs_hopper=True),
     "DeepGEMM": Contender(
-        _grouped_deep_gemm, module="deep_gemm", compiles=True, decode=lambda r: r[0][r[1]].float()
+        _grouped_deep_gemm,
+        module="deep_gemm",
+        compiles=True,
+        dequantize=lambda r: r[0][r[1]].float(),
     ),
     "Humming": Contender(_grouped_humming, module="humming", compiles=True),
 }
 
 
 def expert_stacks(w: Tensor) -> tuple[Tensor, Tensor]:
-    """w13 and w2, from the gate's rows, the up projection's, and the down projection's columns."""
+    """Splits w [experts, 3 * intermediate, hidden] into w13 (gate and up) and w2 (down)."""
     gate_up, down = w.split(2 * w.shape[1] // 3, 1)
     return gate_up.contiguous(), down.mT.contiguous()
 
 
 def _sglang_moe(fused: bool, w: Tensor) -> Bind:
-    """`fused` is what SGLANG_OPT_FUSE_SWIGLU_INTERLEAVED turns on."""
+    """SGLang's bf16 fused MoE. `fused` matches SGLANG_OPT_FUSE_SWIGLU_INTERLEAVED."""
     from mxfp8_evals.bench.upstream import fused_experts
 
     w13, w2 = expert_stacks(w)
@@ -227,7 +233,7 @@ def _dequantize_rows(result: Operand) -> Tensor:
 
 
 def dequantize_groups(result: tuple[Tensor, Tensor]) -> Tensor:
-    """Of 128, under floats or under E8M0 bytes in words."""
+    """Dequantizes groups of 128, whose scales are floats or E8M0 bytes packed in int32."""
     values, scales = result
     if scales.dtype == torch.int32:
         scales = decode_scales(scales.flatten().view(torch.uint8)).view(len(values), -1)
@@ -235,7 +241,7 @@ def dequantize_groups(result: tuple[Tensor, Tensor]) -> Tensor:
 
 
 def on_input(function: Callable[[Tensor], Any]) -> Callable[[Tensor], Bind]:
-    """A quantizer's input is what has to be cold, so it takes the place of the weights."""
+    """Adapts a quantizer. Its input must be cold in L2, so it takes the place of the weights."""
     return lambda x: lambda: partial(function, x)
 
 
@@ -252,9 +258,11 @@ def _sglang_rows(x: Tensor) -> Operand:
 
 QUANTIZERS = {
     "bf16 copy": Contender(on_input(lambda x: x * 1)),
-    "rows": Contender(on_input(partial(_rows, "auto")), decode=_dequantize_rows),
-    "rows triton": Contender(on_input(partial(_rows, "triton")), decode=_dequantize_rows),
-    "stock rows": Contender(on_input(_sglang_rows), module="sgl_kernel", decode=_dequantize_rows),
-    "MXFP8": Contender(on_input(quantize), decode=lambda q: q.dequantize()),
-    "groups of 128": Contender(on_input(per_token_group_quant), decode=dequantize_groups),
+    "rows": Contender(on_input(partial(_rows, "auto")), dequantize=_dequantize_rows),
+    "rows triton": Contender(on_input(partial(_rows, "triton")), dequantize=_dequantize_rows),
+    "stock rows": Contender(
+        on_input(_sglang_rows), module="sgl_kernel", dequantize=_dequantize_rows
+    ),
+    "MXFP8": Contender(on_input(quantize), dequantize=lambda q: q.dequantize()),
+    "groups of 128": Contender(on_input(per_token_group_quant), dequantize=dequantize_groups),
 }

@@ -10,7 +10,7 @@ import torch
 from mxfp8_evals.bench import problems
 from mxfp8_evals.bench.baselines import DENSE, GROUPED, MOE, QUANTIZERS, Bind, Contender
 from mxfp8_evals.bench.other_formats import FORMATS, GROUP_QUANTIZERS, WEIGHT_ONLY
-from mxfp8_evals.bench.problems import PEER_TOLERANCE, Problem, Sizes
+from mxfp8_evals.bench.problems import BASELINE_TOLERANCE, Problem, Sizes
 from mxfp8_evals.bench.report import Suite
 from mxfp8_evals.common import timing
 from mxfp8_plugin.cli import console
@@ -24,13 +24,13 @@ SUITES: dict[str, tuple[Mapping[str, Contender], Callable[[Sizes], Iterator[Prob
     "weight-only": (WEIGHT_ONLY, partial(problems.dense, weight_only=True)),
     "formats": (FORMATS, partial(problems.grouped, weight_only=True)),
 }
-_MOST_COPIES = 256
+_MAX_COPIES = 256
 
 
 def _compile(job: tuple[str, str, Sizes]) -> None:
     suite, label, sizes = job
     contenders, make_problems = SUITES[suite]
-    with suppress(Exception):  # it fails again when its turn comes, and is reported then
+    with suppress(Exception):  # the timed run fails in the same way, and reports it
         for problem in make_problems(sizes):
             contenders[label].make(problem.weight)(*problem.inputs)()
     torch.cuda.empty_cache()
@@ -39,12 +39,14 @@ def _compile(job: tuple[str, str, Sizes]) -> None:
 def _checked_calls(
     contender: Contender, copies: list[Bind], problem: Problem
 ) -> list[Callable[[], object]]:
-    """Raises ArithmeticError for a wrong result."""
-    while len(copies) < (needed := min(timing.copies_needed(problem.elements_read), _MOST_COPIES)):
+    """The calls to time, one per copy of the weight. Raises ArithmeticError for a wrong result."""
+    while len(copies) < (needed := min(timing.copies_needed(problem.elements_read), _MAX_COPIES)):
         copies.append(contender.make(problem.weight.clone()))
     calls = [bind(*problem.inputs) for bind in copies[:needed]]
-    error = timing.worst_row_error(contender.decode(calls[0]()), problem.expected(contender.ours))
-    if not error <= (problem.tolerance if contender.ours else PEER_TOLERANCE):
+    error = timing.worst_row_error(
+        contender.dequantize(calls[0]()), problem.expected(contender.ours)
+    )
+    if not error <= (problem.tolerance if contender.ours else BASELINE_TOLERANCE):
         raise ArithmeticError(f"its result is off by {error:.2g}")
     return calls
 
@@ -61,7 +63,7 @@ def _measure(
         for label, contender in contenders.items():
             try:
                 calls[label] = _checked_calls(contender, copies[label], problem)
-            except Exception as error:  # a peer may fail in any way, and the rest still count
+            except Exception as error:  # a baseline may fail in any way; the others are still timed
                 if label not in failed:
                     where = f"{problem.case.group}, {problem.case.size} rows"
                     remarks = suite.notes if contender.module else suite.errors

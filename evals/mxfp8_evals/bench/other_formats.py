@@ -1,6 +1,7 @@
-"""Contenders with 16-bit activations, and the forms of `per_token_group_quant`.
+"""The kernels of the weight-only, formats and groups suites.
 
-The weights of these suites are small multiples of a power of two, which every format holds.
+The GEMM suites here use weights that are small multiples of a power of two. Every format holds
+those exactly, so all formats can be checked against one result.
 """
 
 from collections.abc import Callable
@@ -109,7 +110,10 @@ FORMATS = {
 
 
 def _sglang_groups(column_major: bool, ue8m0: bool, x: Tensor) -> tuple[Tensor, Tensor]:
-    """Its powers of two by columns come as bytes, four to a word."""
+    """SGLang's group quantizer.
+
+    Its column-major UE8M0 scales are bytes, packed four to an int32.
+    """
     from mxfp8_evals.bench import upstream  # SGLang is slow to import
 
     form = {"column_major_scales": column_major, "scale_tma_aligned": column_major and ue8m0}
@@ -128,13 +132,13 @@ GROUP_QUANTIZERS = {
     **{
         name: Contender(
             on_input(partial(per_token_group_quant, column_major_scales=major, ue8m0=ue8m0)),
-            decode=dequantize_groups,
+            dequantize=dequantize_groups,
         )
         for name, (major, ue8m0) in _FORMS.items()
     },
     **{
         f"stock {name}": Contender(
-            on_input(partial(_sglang_groups, *form)), module="sglang", decode=dequantize_groups
+            on_input(partial(_sglang_groups, *form)), module="sglang", dequantize=dequantize_groups
         )
         for name, form in _FORMS.items()
     },

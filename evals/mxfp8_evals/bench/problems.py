@@ -1,4 +1,4 @@
-"""What the kernel suites time: inputs, their right result, and the floor."""
+"""The problems of the kernel suites: inputs, expected results, and roofline times ("floors")."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
@@ -17,8 +17,8 @@ from mxfp8_kernels import quantize, reference
 from mxfp8_kernels.core.operands import SWIGLU
 
 _QUANTIZED_WIDTH = 8192
-# Against the unquantized result, two E4M3 operands are about 0.04 off.
-PEER_TOLERANCE = 0.07
+# Quantizing both operands to E4M3 already causes a relative error of about 0.04.
+BASELINE_TOLERANCE = 0.07
 
 
 class Sizes(NamedTuple):
@@ -32,7 +32,7 @@ class Problem(NamedTuple):
     case: Case
     weight: Tensor
     inputs: tuple[Tensor, ...]
-    # The result in float32: from bfloat16 operands, or with True from the ones that we multiply.
+    # Gives the float32 result: from the bfloat16 operands, or with True from the quantized ones.
     expected: Callable[[bool], Tensor]
     elements_read: int  # of the weight
     tolerance: float  # for our own kernels
@@ -40,7 +40,10 @@ class Problem(NamedTuple):
 
 @cache
 def ceilings() -> tuple[float, float]:
-    """Bytes and FP8 operations a microsecond: of a large copy, and of a large cuBLASLt product."""
+    """The measured roofline: the bytes of a copy, and the FLOPs of a cuBLASLt FP8 GEMM.
+
+    Both are per microsecond, on large tensors.
+    """
     source = random(1 << 28)
     bandwidth = 2 * source.nbytes / microseconds([source.neg])
     a, one = random(8192, 8192).to(torch.float8_e4m3fn), torch.ones((), device=timing.GPU)
@@ -55,7 +58,7 @@ def _floor(nbytes: int, operations: int = 0) -> float:
     return round(max(nbytes / bandwidth, operations / rate), 2)
 
 
-def _product(x: Tensor, w: Tensor, quantized: bool) -> Tensor:
+def _matmul(x: Tensor, w: Tensor, quantized: bool) -> Tensor:
     if quantized:
         return reference.quantize_rows(x).dequantize() @ quantize(w).dequantize().T
     return x.float() @ w.float().T
@@ -63,19 +66,19 @@ def _product(x: Tensor, w: Tensor, quantized: bool) -> Tensor:
 
 def _grouped_matmul(x: Tensor, w: Tensor, counts: Tensor, quantized: bool) -> Tensor:
     parts = enumerate(x.split(counts.tolist()))
-    return torch.cat([_product(part, w[e], quantized) for e, part in parts if len(part)])
+    return torch.cat([_matmul(part, w[e], quantized) for e, part in parts if len(part)])
 
 
 def _gemm_tolerance(k: int) -> float:
     return 5e-3 if k <= 16384 else 1e-2
 
 
-def _mixture(x: Tensor, w: Tensor, weights: Tensor, ids: Tensor, quantized: bool) -> Tensor:
+def _moe_forward(x: Tensor, w: Tensor, weights: Tensor, ids: Tensor, quantized: bool) -> Tensor:
     out, (w13, w2) = torch.zeros_like(x, dtype=torch.float32), expert_stacks(w)
     for expert in ids.unique().tolist():
         token, choice = (ids == expert).nonzero(as_tuple=True)
-        inner = reference.activate(_product(x[token], w13[expert], quantized), SWIGLU).to(x.dtype)
-        out[token] += _product(inner, w2[expert], quantized) * weights[token, choice, None]
+        inner = reference.activate(_matmul(x[token], w13[expert], quantized), SWIGLU).to(x.dtype)
+        out[token] += _matmul(inner, w2[expert], quantized) * weights[token, choice, None]
     return out
 
 
@@ -96,7 +99,7 @@ def _gemm_problem(
     touched: int,
 ) -> Problem:
     (m, k), n = inputs[0].shape, w.shape[-2]
-    if weight_only:  # whose formats have floors of their own
+    if weight_only:  # no floor is set, because each weight format would have its own
         expected = partial(_unrounded, expected)
     else:
         case.floor = _floor(touched + m * k + 2 * m * n, 2 * m * n * k)
@@ -108,7 +111,7 @@ def dense(sizes: Sizes, weight_only: bool = False) -> Iterator[Problem]:
         w = _weights(weight_only, n, k)
         for m in sizes.rows:
             x, case = random(m, k), Case(f"{n}x{k}", str(m))
-            yield _gemm_problem(weight_only, case, w, (x,), partial(_product, x, w), n * k)
+            yield _gemm_problem(weight_only, case, w, (x,), partial(_matmul, x, w), n * k)
 
 
 def grouped(sizes: Sizes, weight_only: bool = False) -> Iterator[Problem]:
@@ -135,13 +138,16 @@ def moe(sizes: Sizes) -> Iterator[Problem]:
         touched = len(choices[1].unique()) * w[0].numel()
         floor = _floor(touched + 2 * x.nbytes, 2 * tokens * top_k * w[0].numel())
         case = Case(f"top {top_k} of {experts}x{hidden}x{inner}", str(tokens), floor=floor)
-        # A last bit after the first GEMM flips roundings before the second.
-        expected = partial(_mixture, x, w, *choices)
-        yield Problem(case, w, (x, *choices), expected, touched, PEER_TOLERANCE)
+        # The tolerance is loose, because a rounding difference after the first GEMM can change how
+        # the second GEMM's input is quantized.
+        expected = partial(_moe_forward, x, w, *choices)
+        yield Problem(case, w, (x, *choices), expected, touched, BASELINE_TOLERANCE)
 
 
 def quantizers(sizes: Sizes) -> Iterator[Problem]:
     for m in sizes.rows:
         x = random(m, _QUANTIZED_WIDTH)
         case = Case(f"K = {_QUANTIZED_WIDTH}", str(m), floor=_floor(3 * x.numel()))
-        yield Problem(case, x, (), partial(lambda x, _: x.float(), x), x.numel(), PEER_TOLERANCE)
+        yield Problem(
+            case, x, (), partial(lambda x, _: x.float(), x), x.numel(), BASELINE_TOLERANCE
+        )

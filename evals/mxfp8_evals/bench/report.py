@@ -13,7 +13,7 @@ from mxfp8_plugin.cli import console
 class Case:
     group: str  # cases of one group share a panel of the plot
     size: str
-    figures: dict[str, float] = field(default_factory=dict)  # by contender
+    figures: dict[str, float] = field(default_factory=dict)  # by kernel or server
     floor: float | None = None
 
 
@@ -21,7 +21,7 @@ class Case:
 class Suite:
     unit: str
     higher_is_better: bool
-    contenders: list[str]  # the first is the baseline
+    contenders: list[str]  # kernels or servers; speedups are relative to the first
     cases: list[Case] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     errors: list[str] = field(default_factory=list)
@@ -33,7 +33,7 @@ class Suite:
         return ratio if self.higher_is_better else 1 / ratio
 
     def as_json(self) -> dict[str, Any]:
-        """A contender's mean is given only if it ran every case."""
+        """A kernel's mean and least speedups are given only if it ran every case."""
         speedups = {
             name: [ratio for case in self.cases if (ratio := self.speedup(case, name))]
             for name in self.contenders
@@ -87,7 +87,7 @@ def render(result: dict[str, Any]) -> str:
 
 
 def plot(path: Path, data: dict[str, Any], device: str) -> None:
-    import matplotlib  # slow, and no other command needs it
+    import matplotlib  # slow to import, and no other command needs it
     from matplotlib.figure import Figure
 
     suite = _from_json(data)

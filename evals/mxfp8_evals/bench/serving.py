@@ -12,7 +12,7 @@ from mxfp8_evals.bench.report import Case, Suite
 from mxfp8_evals.common import servers
 from mxfp8_plugin.cli import console
 
-# Each at its best: without graphs for large batches, all of them wait for Python.
+# Every server captures CUDA graphs for large batches, which would otherwise be bound by Python.
 _GRAPHS = "--cuda-graph-max-bs-decode 1280"
 SERVERS = {
     "bf16": _GRAPHS,
@@ -30,7 +30,7 @@ class Client:
         return self._random.choices(range(self._vocabulary), k=count)
 
     def check(self) -> None:
-        """Dummy weights have no right answer, but a wrong kernel seldom gives finite ones."""
+        """Checks that logprobs are finite. Dummy weights have no right answer to compare with."""
         sampling = {"temperature": 0, "max_new_tokens": 4, "ignore_eos": True}
         text, _ = self._server.post(
             "/generate", input_ids=self.tokens(64), sampling_params=sampling, return_logprob=True
@@ -68,7 +68,7 @@ def _prefill(client: Client, _: int) -> float:
 
 
 class Load(NamedTuple):
-    rate: Callable[[Client, int], float]  # tokens a second, for so many steps of decoding
+    rate: Callable[[Client, int], float]  # tokens per second, given the number of decode steps
     steps: int
     repeats: int
 
@@ -82,7 +82,7 @@ LOADS = {
 
 
 def measure(server: servers.Server, client: Client, load: Load) -> float:
-    load.rate(client, 4)  # whatever is compiled on first use
+    load.rate(client, 4)  # a warm-up, for kernels that compile on first use
     rates = []
     for _ in range(load.repeats):
         server.post("/flush_cache?timeout=60")

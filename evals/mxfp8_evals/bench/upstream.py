@@ -14,7 +14,10 @@ group_quantizer = sglang_per_token_group_quant_fp8
 
 @cache
 def fused_experts() -> Callable[..., Tensor]:
-    """Takes x, w13, w2, and the router's weights and ids. Sets SGLang's flags for this process."""
+    """SGLang's fused MoE, which takes x, w13, w2, and the router's weights and ids.
+
+    As a side effect, this sets SGLang's global server arguments for the process.
+    """
     publish(ServerArgs(model_path="dummy"), role="scheduler")
     get_parallel().override_permanently(tp_group=None)
     return partial(fused_experts_impl, filter_expert=False)

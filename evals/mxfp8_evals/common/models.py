@@ -1,4 +1,4 @@
-"""Models by their shapes alone, and made-up checkpoints of one of them."""
+"""Reads a model's layer shapes from its config, and writes Qwen3-4B with random weights."""
 
 import json
 from pathlib import Path
@@ -57,14 +57,14 @@ class Experts(NamedTuple):
 
 
 def read_config(model: str) -> dict[str, Any]:
-    """Of a name in CONFIGS, a folder or a hub id."""
+    """The config.json of a model, given as a name in CONFIGS, a folder or a hub id."""
     if model in CONFIGS:
         return CONFIGS[model]
     return files.read_json(files.locate(model, wanted=["config.json"]) / "config.json")
 
 
 def layer_shapes(model: str, tp: int, ep: int) -> tuple[list[tuple[int, int]], Experts | None]:
-    """[N, K] of the dense layers on one rank, and its experts."""
+    """The [N, K] of each dense layer on one rank, and the sizes of that rank's experts, if any."""
     config = text_config(read_config(model), f"{model}/config.json")
 
     def size(*keys: str, default: int | None = None) -> int:
@@ -119,7 +119,7 @@ def _random(shape: tuple[int, ...]) -> torch.Tensor:
 
 
 def write_model(folder: Path, layers: int) -> None:
-    """Qwen3-4B with that many layers, and random values."""
+    """Writes a checkpoint with Qwen3-4B's shapes, `layers` layers and random weights."""
     folder.mkdir()
     config = {**CONFIGS["qwen3-4b"], "num_hidden_layers": layers}
     (folder / "config.json").write_text(json.dumps(config))

@@ -54,7 +54,7 @@ class Server:
     timeout: float | None = 1800
 
     def post(self, route: str, **body: Any) -> tuple[bytes, float]:
-        """The reply, and the seconds that it took. Raises ValueError for a refusal."""
+        """Returns the reply and the seconds that it took. Raises ValueError for an HTTP error."""
         headers = {"Content-Type": "application/json", "Authorization": f"Bearer {self.key}"}
         request = urllib.request.Request(self.url + route, json.dumps(body).encode(), headers)
         began = time.perf_counter()
@@ -67,8 +67,8 @@ class Server:
 
 @contextmanager
 def running(model: Path, flags: Sequence[str]) -> Iterator[Server]:
-    """A server of our own for a benchmark. Raises ValueError with its log if it does not start."""
-    # Low, because SGLang derives other ports from it.
+    """Starts a server and kills it on exit. Raises ValueError with its log if it does not start."""
+    # The port is low because SGLang derives other ports by adding to it.
     port = next(p for p in range(10000 + os.getpid() % 900 * 10, 20000, 10) if not is_in_use(p))
     with tempfile.TemporaryDirectory() as scratch:
         server = Server(f"http://127.0.0.1:{port}", secrets.token_hex(), Path(scratch, "log"))

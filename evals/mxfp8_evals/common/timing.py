@@ -1,4 +1,4 @@
-"""Kernel times as a model sees them: replayed from a CUDA graph, with weights that L2 has lost."""
+"""Times kernels as a served model runs them: from a CUDA graph, with weights that are not in L2."""
 
 import multiprocessing
 import os
@@ -16,7 +16,7 @@ from mxfp8_kernels.core.device import Device
 T = TypeVar("T")
 
 COLD_BYTES = 200 << 20
-SKEW = 0.3  # the spread of the experts' own logits, where a token's have a spread of 1
+SKEW = 0.3  # the standard deviation of each expert's router bias; a token's logits have 1
 GPU = torch.device("cuda", 0)
 
 
@@ -36,13 +36,13 @@ def random(*shape: int) -> torch.Tensor:
 def skewed_routes(
     tokens: int, experts: int, top_k: int, skew: float = SKEW
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Weights and ids from a router that likes some experts better, as trained ones do."""
+    """Top-k weights and ids from a router that favours some experts, as trained routers do."""
     top = (random(tokens, experts).float() + skew * random(experts)).topk(top_k)
     return top.values.softmax(-1), top.indices.int()
 
 
 def worst_row_error(got: torch.Tensor, want: torch.Tensor) -> float:
-    """NaN if there is one."""
+    """The largest relative L2 error of any row, or NaN if a row has a NaN."""
     return float(((got.float() - want).norm(dim=1) / want.norm(dim=1)).max())
 
 
@@ -59,7 +59,7 @@ def compile_in_parallel(run: Callable[[Any], object], jobs: Sequence[Any]) -> No
 
 
 def copies_needed(bytes_read: int) -> int:
-    """How many copies of a weight to rotate through, if one call reads this much of it."""
+    """How many copies of a weight to rotate through so that L2 is cold for every call."""
     return max(2, -(-COLD_BYTES // bytes_read))
 
 
@@ -68,20 +68,17 @@ def _capture_stream() -> torch.cuda.Stream:
     return torch.cuda.Stream()
 
 
-def fairly(
-    contenders: Mapping[T, Sequence[Callable[[], object]]], rounds: int = 3
-) -> dict[T, float]:
-    """`microseconds` of each, taken in turns, since a GPU under load slows down as it warms."""
-    turns = [
-        {name: microseconds(calls) for name, calls in contenders.items()} for _ in range(rounds)
-    ]
-    return {name: statistics.median(turn[name] for turn in turns) for name in contenders}
+def fairly(variants: Mapping[T, Sequence[Callable[[], object]]], rounds: int = 3) -> dict[T, float]:
+    """The median `microseconds` of each variant. They take turns, as a GPU slows while it warms."""
+    turns = [{name: microseconds(calls) for name, calls in variants.items()} for _ in range(rounds)]
+    return {name: statistics.median(turn[name] for turn in turns) for name in variants}
 
 
 def microseconds(calls: Sequence[Callable[[], object]], replays: int = 5) -> float:
     """The median time of one call, when all of `calls` run in turn."""
     graph = torch.cuda.CUDAGraph()
-    # Not `torch.cuda.graph`, which collects garbage and empties the allocator's cache every time.
+    # This avoids `torch.cuda.graph`, which collects garbage and empties the allocator's cache on
+    # every capture.
     torch.cuda.synchronize()
     with torch.cuda.stream(_capture_stream()):
         calls[0]()
@@ -98,5 +95,5 @@ def microseconds(calls: Sequence[Callable[[], object]], replays: int = 5) -> flo
     times = [marks[i].elapsed_time(marks[i + 1]) for i in range(replays)]
     del graph
     if torch.cuda.memory_reserved() > torch.cuda.mem_get_info()[0]:
-        torch.cuda.empty_cache()  # dead graphs' pools are not freed while the next one captures
+        torch.cuda.empty_cache()  # the allocator cannot free old graphs' pools during a capture
     return float(statistics.median(times)) * 1000 / len(calls)

@@ -23,7 +23,7 @@ _CUDA_KERNELS = {"cuda", "layer", "weight-only"}
 
 class _Job(NamedTuple):
     op: str
-    shapes: tuple[tuple[int, int], ...]  # one, but for a whole layer
+    shapes: tuple[tuple[int, int], ...]  # a single shape, or all four if `op` is "layer"
     experts: models.Experts | None = None
 
     def is_servable(self) -> bool:
@@ -65,13 +65,13 @@ def _jobs(args: argparse.Namespace) -> list[_Job]:
             jobs += (_Job("grouped", (s,), experts) for s in ((2 * inner, hidden), (hidden, inner)))
         elif dense[0][1] <= LONGEST_NORMALIZED_ROW:
             jobs.append(_Job("layer", tuple(dense)))
-    # First, because a layer's search starts from their results.
+    # Single GEMMs are tuned first, because a layer's search starts from their results.
     singles = [_Job(op, (shape,)) for op in ("cuda", "weight-only", "dense") for shape in shapes]
     return list(dict.fromkeys(filter(_Job.is_servable, singles + jobs)))
 
 
 def _search(job: _Job, row_counts: list[int]) -> list[Sequence[tile_search.Search]]:
-    """For each of the job's shapes, by rows."""
+    """The search results for each of the job's shapes, in order of token count."""
     if job.op == "layer":
         return list(zip(*layer_search.search_layer(job.shapes, row_counts), strict=True))
     if job.experts is not None:
@@ -141,7 +141,8 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         for (n, k), found in zip(job.shapes, _search(job, _row_counts(job, args)), strict=True):
             content[job.op][f"{n}x{k}"] = [search.entry for search in found]
             cases += ({"kernel": job.op, "n": n, "k": k, **_describe(search)} for search in found)
-        tables.write(paths[job.op], content[job.op], tuned_with)  # so that an interrupt keeps it
+        # Written after each job, so that an interrupted run keeps what it finished.
+        tables.write(paths[job.op], content[job.op], tuned_with)
     return {"device": gpu.name, "tables": [str(path) for path in paths.values()], "cases": cases}
 
 

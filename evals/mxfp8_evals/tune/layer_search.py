@@ -1,7 +1,8 @@
 """Tunes a dense decoder layer's four GEMMs together.
 
-Each starts on its weights while the one before it runs, if both fit on a multiprocessor. So the
-tile that is fastest after itself need not be the fastest after its real neighbour.
+With programmatic dependent launch (PDL), a GEMM starts loading its weights while the previous one
+still runs, if both fit on an SM. So the tile that is fastest when a GEMM is repeated need not be
+the fastest between the layer's other kernels.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -28,20 +29,20 @@ from mxfp8_kernels.tiles.hopper_dense import HopperTile
 from mxfp8_kernels.tiles.tables import Entry
 
 _GATE_UP = 2
-_MOST_ROWS_THAT_OVERLAP = 128
+_MAX_ROWS_THAT_OVERLAP = 128
 
 Tiles = tuple[HopperTile, ...]
 
 
 def _layer(attended: Tensor, gain: Tensor, weights: Sequence[PackedTensor], tiles: Tiles) -> Tensor:
-    """From one attention's output to the next one's input: o, gate_up, down, qkv."""
+    """Runs the GEMMs between two attention calls: o, gate_up, down, and the next layer's qkv."""
     qkv, o, gate_up, down = weights
     norm = Norm(gain, 1e-6)
     y = dense_gemm(quantize_rows(attended), o, None, gain.dtype, tiles[1])
     y = dense_gemm(quantize_rows(y, norm), gate_up, None, gain.dtype, tiles[_GATE_UP], gated=True)
     y = dense_gemm(quantize_rows(y), down, None, gain.dtype, tiles[3])
     y = dense_gemm(quantize_rows(y, norm), qkv, None, gain.dtype, tiles[0])
-    gain.mul_(1)  # as with attention, nothing overlaps across this
+    gain.mul_(1)  # stands in for attention: an ordinary kernel that no GEMM overlaps
     return y
 
 
@@ -59,7 +60,7 @@ def _search(
         for place, shape in enumerate(shapes)
     )
     want = _layer(*inputs, copies[0], first).float()
-    overlaps = rows <= _MOST_ROWS_THAT_OVERLAP
+    overlaps = rows <= _MAX_ROWS_THAT_OVERLAP
     for place in (_GATE_UP, 3, 1, 0, _GATE_UP, 3) if overlaps else (_GATE_UP,):
         options = cuda_candidates(rows, *shapes[place], place == _GATE_UP)[: 30 if overlaps else 12]
         trials = [(*best[:place], tile, *best[place + 1 :]) for tile in options]
@@ -68,7 +69,8 @@ def _search(
             {tiles: calls(tiles) for tiles in [best, *sorted(times, key=times.__getitem__)[:3]]}
         )
         best = min(leaders, key=leaders.__getitem__)
-    # Quantizing between the GEMMs amplifies their last bits, so this only catches a wrong tile.
+    # The tolerance is loose because requantizing between GEMMs amplifies rounding differences. It
+    # only has to catch a tile that computes the wrong result.
     if not worst_row_error(_layer(*inputs, copies[0], best), want) <= 0.1:
         raise RuntimeError(f"{best} disagrees with {first} at {rows} rows")
     final = fairly({first: calls(first), best: calls(best)})
@@ -78,7 +80,10 @@ def _search(
 def search_layer(
     shapes: Sequence[tuple[int, int]], row_counts: list[int]
 ) -> Iterator[list[Search]]:
-    """For qkv, o, gate_up and down, in that order. The times are the whole layer's."""
+    """Yields, per token count, the results for qkv, o, gate_up and down.
+
+    `shapes` has the same order. Each result holds the time of the whole layer.
+    """
     count = min(16, 1 + copies_needed(sum(n * k for n, k in shapes)))
     copies = [[random_weights(1, *shape)[0] for shape in shapes] for _ in range(count)]
     return (_search(rows, shapes, copies) for rows in row_counts)

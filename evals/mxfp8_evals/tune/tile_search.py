@@ -1,4 +1,4 @@
-"""Times the candidate tiles of each kernel, each behind its quantizer and with cold weights."""
+"""Times candidate tiles of one GEMM, together with its activation quantizer and with L2 cold."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import astuple
@@ -41,19 +41,19 @@ ROWS = {
     "dense": (8, 16, 32, 64, 128, 256, 512, 1024, 2048, 8192),
     "grouped": (0, 2, 4, 8, 16, 32, 64, 128, 512),  # per expert
 }
-# A library's launch costs the host more than ours, so it has to win by this much.
+# Launching cuBLAS costs the host more than launching our kernels, so it must win by this factor.
 _LIBRARY_MARGIN = 1.02
 _FINALISTS = 4
 
-# Runs one copy of the weight with a tile, or with the library's kernel for None.
+# Runs the GEMM on one copy of the weight with the given tile, or with cuBLAS if the tile is None.
 Call = Callable[[Any], Tensor]
 
 
 class Search(NamedTuple):
     entry: Entry
     microseconds: float
-    before: float  # with the tile that was in use
-    times: dict[Any, float]
+    before: float  # microseconds with the tile that was in use before tuning
+    times: dict[Any, float]  # microseconds of every tile that was tried
 
 
 def triton_candidates(op: str, rows: int, k: int) -> Iterator[Tile]:
@@ -124,10 +124,10 @@ def random_weights(copies: int, *shape: int, w8a16: bool = False) -> list[Packed
 
 
 def compile_triton(job: tuple[Tile, int, Experts | None]) -> None:
-    """The kernels specialize on K, the experts and the tile, but not on N."""
+    """Compiles a tile's kernels, which specialize on K, the experts and the tile, but not on N."""
     tile, k, experts = job
     if experts is None:
-        for rows in (16, 8192):  # split, if K is long, and not
+        for rows in (16, 8192):  # with split-K, if K is long enough, and without it
             _run_dense(random(rows, k), random_weights(1, 1024, k)[0], tile)
     else:
         weights = random_weights(1, experts.number, 64, k)
@@ -137,7 +137,10 @@ def compile_triton(job: tuple[Tile, int, Experts | None]) -> None:
 def _search(
     rows: int, tiles: list[Any], current: Any, calls: list[Call], library: bool = True
 ) -> Search:
-    """`current` is the tile in use. Every result is checked against its result before timing."""
+    """Finds the fastest of `tiles` and `current`, which is the tile in use.
+
+    Each tile's result is checked against `current`'s before the tile is timed.
+    """
     want, times = calls[0](current).float(), {}
     has_library = library and device.describe(GPU).sm == 90 and want.shape[1] % 16 == 0
 
@@ -154,7 +157,7 @@ def _search(
     if isinstance(current, HopperTile):
         for tile, ahead in product(sorted(times, key=times.__getitem__)[:3], (4, 8)):
             attempt(tile._replace(lookahead=ahead))
-    # The best of many noisy timings flatters itself, so the leaders run again.
+    # The minimum of many noisy timings is biased low, so the fastest tiles are timed again.
     finalists = [*sorted(times, key=times.__getitem__)[:_FINALISTS], current, *[None] * has_library]
     final = fairly({tile: bound(tile) for tile in finalists})
     theirs = final.pop(None, float("inf"))
