@@ -10,9 +10,10 @@ import torch
 import triton
 
 from mxfp8_evals.common import models, timing
-from mxfp8_evals.tune import layer_search, tile_search
+from mxfp8_evals.tune import fit, layer_search, tile_search
 from mxfp8_evals.tune.tile_search import ROWS
 from mxfp8_kernels.backends.cutlass import has_cuda_kernels
+from mxfp8_kernels.core.device import Device
 from mxfp8_kernels.formats import LONGEST_NORMALIZED_ROW
 from mxfp8_kernels.tiles import selection, tables
 from mxfp8_plugin.cli import console
@@ -22,7 +23,7 @@ _CUDA_KERNELS = {"cuda", "layer", "weight-only"}
 
 class _Job(NamedTuple):
     op: str
-    shapes: tuple[tuple[int, int], ...]  # one, but for a whole layer
+    shapes: tuple[tuple[int, int], ...]  # a single shape, or all four if `op` is "layer"
     experts: models.Experts | None = None
 
     def is_servable(self) -> bool:
@@ -46,6 +47,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="cuda: the CUDA GEMM; layer: the same in a whole fused layer; weight-only: the "
         "same in that mode; dense and grouped: Triton's (default: those that auto uses)",
     )
+    add(
+        "--fit",
+        action="store_true",
+        help="write no tables, but fit the cost model that serves shapes without one (Hopper)",
+    )
 
 
 def _jobs(args: argparse.Namespace) -> list[_Job]:
@@ -59,13 +65,13 @@ def _jobs(args: argparse.Namespace) -> list[_Job]:
             jobs += (_Job("grouped", (s,), experts) for s in ((2 * inner, hidden), (hidden, inner)))
         elif dense[0][1] <= LONGEST_NORMALIZED_ROW:
             jobs.append(_Job("layer", tuple(dense)))
-    # First, because a layer's search starts from their results.
+    # Single GEMMs are tuned first, because a layer's search starts from their results.
     singles = [_Job(op, (shape,)) for op in ("cuda", "weight-only", "dense") for shape in shapes]
     return list(dict.fromkeys(filter(_Job.is_servable, singles + jobs)))
 
 
 def _search(job: _Job, row_counts: list[int]) -> list[Sequence[tile_search.Search]]:
-    """For each of the job's shapes, by rows."""
+    """The search results for each of the job's shapes, in order of token count."""
     if job.op == "layer":
         return list(zip(*layer_search.search_layer(job.shapes, row_counts), strict=True))
     if job.experts is not None:
@@ -77,12 +83,37 @@ def _row_counts(job: _Job, args: argparse.Namespace) -> list[int]:
     return sorted(set(args.rows)) if args.rows and job.experts is None else list(ROWS[job.op])
 
 
+def _has_cuda_gemm(gpu: Device) -> bool:
+    return gpu.sm == 90 and has_cuda_kernels(torch.bfloat16)
+
+
+def _tuned_with(gpu: Device) -> dict[str, str]:
+    return {"device": gpu.name, "torch": torch.__version__, "triton": triton.__version__}
+
+
+def _run_fit(args: argparse.Namespace) -> dict[str, Any]:
+    if args.models or args.shape or args.rows or args.kernels or args.tp * args.ep > 1:
+        raise ValueError(
+            "--fit times its own shapes, and takes no model, --tp, --ep, --shape, --rows or "
+            "--kernels"
+        )
+    gpu = timing.gpu_with_fp8()
+    if not _has_cuda_gemm(gpu):
+        raise ValueError("--fit needs a Hopper GPU and nvcc")
+    args.out.mkdir(parents=True, exist_ok=True)
+    selection.use_tables(None)
+    torch.manual_seed(0)
+    return fit.run(gpu, args.out, _tuned_with(gpu))
+
+
 def run(args: argparse.Namespace) -> dict[str, Any]:
+    if args.fit:
+        return _run_fit(args)
     jobs = _jobs(args)
     if not jobs:
         raise ValueError("nothing to tune: name a model, or a layer with --shape")
     gpu = timing.gpu_with_fp8()
-    has_cuda = gpu.sm == 90 and has_cuda_kernels(torch.bfloat16)
+    has_cuda = _has_cuda_gemm(gpu)
     kernels = args.kernels or (["cuda", "layer"] if has_cuda else ["dense", "grouped"])
     if _CUDA_KERNELS & {*kernels} and not has_cuda:
         raise ValueError("--kernels cuda, layer and weight-only need a Hopper GPU and nvcc")
@@ -92,7 +123,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     args.out.mkdir(parents=True, exist_ok=True)
     paths = {job.op: args.out / tables.file_name(gpu.sm, job.op) for job in jobs}
     content = {op: tables.read(path) if path.exists() else {} for op, path in paths.items()}
-    tuned_with = {"device": gpu.name, "torch": torch.__version__, "triton": triton.__version__}
+    tuned_with = _tuned_with(gpu)
     selection.use_tables(None)
     torch.manual_seed(0)
     compiled = {
@@ -110,7 +141,8 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         for (n, k), found in zip(job.shapes, _search(job, _row_counts(job, args)), strict=True):
             content[job.op][f"{n}x{k}"] = [search.entry for search in found]
             cases += ({"kernel": job.op, "n": n, "k": k, **_describe(search)} for search in found)
-        tables.write(paths[job.op], content[job.op], tuned_with)  # so that an interrupt keeps it
+        # Written after each job, so that an interrupted run keeps what it finished.
+        tables.write(paths[job.op], content[job.op], tuned_with)
     return {"device": gpu.name, "tables": [str(path) for path in paths.values()], "cases": cases}
 
 
@@ -127,6 +159,9 @@ def _describe(search: tile_search.Search) -> dict[str, Any]:
 
 
 def render(result: dict[str, Any]) -> str:
+    if "cost_model" in result:
+        return fit.render(result)
+
     def row(case: dict[str, Any]) -> list[object]:
         tile = "library" if case["library_is_faster"] else " ".join(map(str, case["tile"]))
         shape = f"{case['n']}x{case['k']}"

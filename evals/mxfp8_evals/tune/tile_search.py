@@ -1,4 +1,4 @@
-"""Times the candidate tiles of each kernel, each behind its quantizer and with cold weights."""
+"""Times candidate tiles of one GEMM, together with its activation quantizer and with L2 cold."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import astuple
@@ -25,7 +25,7 @@ from mxfp8_kernels.core import device
 from mxfp8_kernels.core.operands import Operand, Projection, Routing
 from mxfp8_kernels.cuda.hopper import dense as cuda
 from mxfp8_kernels.cuda.hopper.rows import quantize_rows
-from mxfp8_kernels.tiles import hopper_dense, selection
+from mxfp8_kernels.tiles import cost_model, hopper_dense, selection, tables
 from mxfp8_kernels.tiles.hopper_dense import HopperTile, W8A16Tile
 from mxfp8_kernels.tiles.tables import Entry, Tile
 from mxfp8_kernels.triton.activations import prepare
@@ -41,19 +41,19 @@ ROWS = {
     "dense": (8, 16, 32, 64, 128, 256, 512, 1024, 2048, 8192),
     "grouped": (0, 2, 4, 8, 16, 32, 64, 128, 512),  # per expert
 }
-# A library's launch costs the host more than ours, so it has to win by this much.
+# Launching cuBLAS costs the host more than launching our kernels, so it must win by this factor.
 _LIBRARY_MARGIN = 1.02
 _FINALISTS = 4
 
-# Runs one copy of the weight with a tile, or with the library's kernel for None.
+# Runs the GEMM on one copy of the weight with the given tile, or with cuBLAS if the tile is None.
 Call = Callable[[Any], Tensor]
 
 
 class Search(NamedTuple):
     entry: Entry
     microseconds: float
-    before: float  # with the tile that was in use
-    times: dict[Any, float]
+    before: float  # microseconds with the tile that was in use before tuning
+    times: dict[Any, float]  # microseconds of every tile that was tried
 
 
 def triton_candidates(op: str, rows: int, k: int) -> Iterator[Tile]:
@@ -76,9 +76,11 @@ def triton_candidates(op: str, rows: int, k: int) -> Iterator[Tile]:
 def cuda_candidates(
     rows: int, n: int, k: int, gated: bool = False, kind: type[HopperTile] = HopperTile
 ) -> list[HopperTile]:
+    """The tiles that the cost model expects to be near the fastest, best first."""
     gpu = device.describe(GPU)
+    model = tables.cost_model_for(gpu)
     guess = {
-        tile: hopper_dense.predicted_microseconds(gpu, tile, rows, n, k)
+        tile: cost_model.predicted_microseconds(model, gpu, tile, rows, n, k)
         for tile in hopper_dense.candidates(gpu, rows, n, k, gated, kind)
     }
     limit = min(guess.values()) * (1.5 if rows <= 1024 else 1.2)
@@ -116,16 +118,16 @@ def _expert_calls(
     return [partial(_run_grouped, x, routing, projection) for projection in projections]
 
 
-def random_weights(copies: int, *shape: int, decoded: bool = False) -> list[PackedTensor]:
-    plan = ("weight-only", "cuda-a16") if decoded else ("folded", "triton")
+def random_weights(copies: int, *shape: int, w8a16: bool = False) -> list[PackedTensor]:
+    plan = ("weight-only", "cuda-a16") if w8a16 else ("folded", "triton")
     return [pack(quantize(random(*shape)), *plan) for _ in range(copies)]
 
 
 def compile_triton(job: tuple[Tile, int, Experts | None]) -> None:
-    """The kernels specialize on K, the experts and the tile, but not on N."""
+    """Compiles a tile's kernels, which specialize on K, the experts and the tile, but not on N."""
     tile, k, experts = job
     if experts is None:
-        for rows in (16, 8192):  # split, if K is long, and not
+        for rows in (16, 8192):  # with split-K, if K is long enough, and without it
             _run_dense(random(rows, k), random_weights(1, 1024, k)[0], tile)
     else:
         weights = random_weights(1, experts.number, 64, k)
@@ -135,7 +137,10 @@ def compile_triton(job: tuple[Tile, int, Experts | None]) -> None:
 def _search(
     rows: int, tiles: list[Any], current: Any, calls: list[Call], library: bool = True
 ) -> Search:
-    """`current` is the tile in use. Every result is checked against its result before timing."""
+    """Finds the fastest of `tiles` and `current`, which is the tile in use.
+
+    Each tile's result is checked against `current`'s before the tile is timed.
+    """
     want, times = calls[0](current).float(), {}
     has_library = library and device.describe(GPU).sm == 90 and want.shape[1] % 16 == 0
 
@@ -152,7 +157,7 @@ def _search(
     if isinstance(current, HopperTile):
         for tile, ahead in product(sorted(times, key=times.__getitem__)[:3], (4, 8)):
             attempt(tile._replace(lookahead=ahead))
-    # The best of many noisy timings flatters itself, so the leaders run again.
+    # The minimum of many noisy timings is biased low, so the fastest tiles are timed again.
     finalists = [*sorted(times, key=times.__getitem__)[:_FINALISTS], current, *[None] * has_library]
     final = fairly({tile: bound(tile) for tile in finalists})
     theirs = final.pop(None, float("inf"))
@@ -162,20 +167,28 @@ def _search(
     return Search(entry, theirs if entry.library_is_faster else final[best], final[current], times)
 
 
-def search_dense(op: str, n: int, k: int, row_counts: list[int]) -> Iterator[Search]:
+def search_dense(
+    op: str, n: int, k: int, row_counts: list[int], every_tile: bool = False
+) -> Iterator[Search]:
+    """With `every_tile`, the CUDA GEMM's candidates are not narrowed down by the cost model."""
     gpu, copies = device.describe(GPU), min(copies_needed(n * k), 64)
-    weights = random_weights(copies, n, k, decoded=op == "weight-only")
+    weights = random_weights(copies, n, k, w8a16=op == "weight-only")
+
+    def cuda_tiles(rows: int, kind: type[HopperTile]) -> list[HopperTile]:
+        if every_tile:
+            return list(hopper_dense.candidates(gpu, rows, n, k, False, kind))
+        return cuda_candidates(rows, n, k, kind=kind)
+
     for rows in row_counts:
         x, used = random(rows, k), weights if rows <= 1024 else weights[:4]
         if op == "cuda":
             current: Any = selection.choose_for_hopper(gpu, rows, n, k).tile
             calls: list[Call] = [partial(_run_cuda, x, w) for w in used]
-            yield _search(rows, cuda_candidates(rows, n, k), current, calls)
+            yield _search(rows, cuda_tiles(rows, HopperTile), current, calls)
         elif op == "weight-only":
             current = selection.choose_for_hopper_w8a16(gpu, rows, n, k)
             calls = [partial(_run_w8a16, x, w) for w in used]
-            tiles = cuda_candidates(rows, n, k, kind=W8A16Tile)
-            yield _search(rows, tiles, current, calls, library=False)
+            yield _search(rows, cuda_tiles(rows, W8A16Tile), current, calls, library=False)
         else:
             current = selection.choose(gpu, op, "folded", rows, n, k).tile
             calls = [partial(_run_dense, x, w) for w in used]
