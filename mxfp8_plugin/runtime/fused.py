@@ -7,9 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from mxfp8_kernels import PackedTensor, linear
-from mxfp8_kernels.backends.registry import IN_LAYER
-from mxfp8_kernels.core.operands import Norm, Operand
-from mxfp8_kernels.host import warm_up
+from mxfp8_kernels.host import BACKENDS, Norm, Operand, warm_up
 
 
 class QuantizedActivation:
@@ -40,25 +38,27 @@ class FusedLinear:
 
     def __init__(self, storage: Callable[[], PackedTensor]) -> None:
         self._storage, self.backend = storage, storage().backend
+        backend = BACKENDS[self.backend]
+        self._quantizer, self._dense = backend.quantizer, backend.fused_dense or backend.dense
         self.gated = False  # whether it returns silu(gate) * up, quantized for the next layer
         self.queries = 0  # if not 0, how many of its columns are returned apart from the rest
 
     def __call__(self, x: Tensor | QuantizedActivation, bias: Tensor | None) -> Any:
-        weight, backend = self._storage(), IN_LAYER[self.backend]
+        weight, dense = self._storage(), self._dense
         if isinstance(x, QuantizedActivation):
             operand = x.operand
         elif is_plain(x, weight.shape[1]):
-            operand = backend.operand(x, "folded")
+            operand = self._quantizer.operand(x, "folded")
         else:
             return linear(x, weight, bias)
         dtype = x.dtype
         if self.gated:
-            return QuantizedActivation(backend.gemm_swiglu(operand, weight, bias, dtype), dtype)
+            return QuantizedActivation(dense.gemm_swiglu(operand, weight, bias, dtype), dtype)
         if self.queries:
             return QueriesAndRest(
-                *backend.gemm_split_output(operand, weight, bias, dtype, self.queries)
+                *dense.gemm_split_output(operand, weight, bias, dtype, self.queries)
             )
-        return backend.gemm(operand, weight, bias, dtype)
+        return dense.gemm(operand, weight, bias, dtype)
 
 
 def is_plain(x: Tensor, width: int) -> bool:
@@ -94,7 +94,7 @@ class FusedNorm:
     ) -> None:
         self._unfused, self._epsilon = norm.forward, epsilon
         self._parameters: Any = norm._parameters
-        self._backend, self._prequantized = IN_LAYER[backend], prequantized
+        self._quantizer, self._prequantized = BACKENDS[backend].quantizer, prequantized
         self.feeds_experts = prequantized is not None
 
     def __call__(
@@ -109,7 +109,7 @@ class FusedNorm:
             extra = () if addition is None else (addition,)
             return self._unfused(x, residual, *extra, **others)
         out: Any = None if self._prequantized is None else torch.empty_like(x)
-        operand = self._backend.normalized(x, Norm(weight, self._epsilon, residual, out))
+        operand = self._quantizer.normalized(x, Norm(weight, self._epsilon, residual, out))
         if self._prequantized is None:
             out = QuantizedActivation(operand, x.dtype)
         else:

@@ -35,7 +35,7 @@ def tile(request, monkeypatch):
         ([0, 2, 0, 0, 1] * 60, 64, 9728),
     ],
 )
-def test_the_product_is_right_and_repeats(counts, n, k, gathered, dtype):
+def test_the_result_is_right_and_repeats(counts, n, k, gathered, dtype):
     x, weight, ends, gather, want = block_scaled_case(counts, n, k, gathered, DEVICE)
     y, again = (block_scaled.grouped_gemm(x, weight, ends, dtype, gather) for _ in range(2))
     rows = len(want)

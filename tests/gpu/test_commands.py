@@ -64,7 +64,7 @@ def test_the_expert_suites_check_and_time_both_backends(capsys, monkeypatch):
         assert all(sum("mxfp8" in name for name in c["figures"]) == 2 for c in suite["cases"])
 
 
-def test_the_neighbouring_suites_check_and_time_each_of_ours(capsys, monkeypatch):
+def test_the_other_formats_suites_check_and_time_each_of_ours(capsys, monkeypatch):
     names = "groups", "weight-only", "formats"
     for name in names:
         everyone, cases = kernels.SUITES[name]

@@ -1,10 +1,10 @@
-"""The CUTLASS grouped GEMM in every form, and the CUDA sort before it."""
+"""The CUTLASS grouped GEMM in every instantiation, and the CUDA sort that precedes it."""
 
 import pytest
 import torch
 
 from mxfp8_kernels import fused_moe, pack, quantize, reference
-from mxfp8_kernels.backends import cutlass, hopper
+from mxfp8_kernels.backends import cutlass
 from mxfp8_kernels.core import device
 from mxfp8_kernels.core.operands import Operand, Projection
 from mxfp8_kernels.cuda.hopper import grouped_library
@@ -82,7 +82,7 @@ def test_every_kernel_at_every_width(plan, kernel, n, k, dtype):
 def test_the_sort_is_the_definitions(experts, tokens):
     generator = torch.Generator(DEVICE).manual_seed(0)
     ids = torch.randint(-1, experts + 1, (tokens, 8), generator=generator, device=DEVICE)
-    ids[0, 0] = 1 << 32  # whose low half is an expert
+    ids[0, 0] = 1 << 32  # out of range, though its low 32 bits are a valid expert
     for chosen in (ids, ids.int(), torch.zeros_like(ids)):
         got, want = route(chosen, experts, torch.bfloat16), reference.route(chosen, experts)
         assert all(map(torch.equal, got[1:4], want[1:4]))
@@ -104,7 +104,7 @@ def test_rows_past_two_billion_elements():
 def test_without_headers_auto_says_so_and_cutlass_refuses(monkeypatch, tmp_path, caplog):
     monkeypatch.setenv("CUTLASS_PATH", str(tmp_path))
     monkeypatch.setattr(grouped_library, "load", grouped_library.load.__wrapped__)
-    monkeypatch.setattr(hopper, "has_cutlass_kernels", cutlass.has_cutlass_kernels.__wrapped__)
+    monkeypatch.setattr(cutlass, "has_cutlass_kernels", cutlass.has_cutlass_kernels.__wrapped__)
     stacks = [quantize(weights(4, *shape, device=DEVICE)) for shape in ((128, 96), (96, 64))]
     x, chosen = activations(9, 96, torch.bfloat16, device=DEVICE), routes(9, 4, 2, device=DEVICE)
 

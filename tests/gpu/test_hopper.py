@@ -1,4 +1,4 @@
-"""The CUDA kernels: every instantiation, in every form that a table may ask for."""
+"""The CUDA kernels: every instantiation, in every launch configuration that a table may name."""
 
 import logging
 from itertools import product
@@ -44,7 +44,7 @@ def tiles(kernel, k):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("kernel", KERNELS, ids=str)
 def test_every_form_on_ragged_shapes(kernel, dtype):
-    """The second shape has more tiles than the GPU has multiprocessors."""
+    """The second shape has more tiles than the GPU has SMs."""
     plain = HopperTile(*kernel, 3, *FORMS[0])
     for m, n, k in [(1, 80, 800), (5 * plain.tokens + 3, 23 * plain.rows + 48, 864)]:
         q, x = quantize(weights(n, k, device=DEVICE)), activations(m, k, dtype, device=DEVICE)
@@ -95,8 +95,8 @@ def test_results_and_weights_past_two_billion_elements():
         assert worst_row_error(linear(x, packed)[-3:, -64:], want) <= tolerance(k)
 
 
-def test_a_long_chain_of_early_starts_repeats_exactly():
-    """Each kernel starts before the last has ended, and buffers are reused at once."""
+def test_a_long_chain_of_pdl_launches_repeats_exactly():
+    """With PDL each kernel starts before the previous one ends, and buffers are reused at once."""
     layers = [pack(quantize(weights(2560, 2560, seed=seed, device=DEVICE))) for seed in range(3)]
     for rows in (1, 40, 700):
         results = []

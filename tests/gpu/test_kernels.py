@@ -44,14 +44,19 @@ def test_activation_quantizers_give_the_definitions_bytes(rows, k):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_float_scales_divide_exactly(dtype):
-    """Every value under every largest one of a binade, and some under every other."""
+    """Every value under each group maximum of one binade, and some under every other maximum."""
     every = torch.arange(-(2**15), 2**15, device=DEVICE).to(torch.int16).view(dtype)
     binade, groups = every[(every >= 1) & (every < 2)], every.view(1, -1, 64)
     some = every[:, None, None] * torch.linspace(-1, 1, 64, device=DEVICE).to(dtype)
     for tops, values in ((binade, groups), (every, some)):
         tops, values = torch.broadcast_tensors(tops[:, None, None], values)
         x = torch.cat([tops, values.where(values.abs() <= tops.abs(), 0)], 2).flatten(1)
-        for size in (2**16, 2**20, 2**23, x.numel()):  # each shape of programs
+        for size in (
+            2**16,
+            2**20,
+            2**23,
+            x.numel(),
+        ):  # these sizes reach each of the kernel's tiles
             rows = x.view(-1, 128)[-size // 128 :]
             got, want = per_token_group_quant(rows), reference.quantize_groups(rows, 128, False)
             assert torch.equal(as_bytes(got[0]), as_bytes(want[0]))

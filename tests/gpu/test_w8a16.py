@@ -36,7 +36,7 @@ PLAN = "weight-only", "cuda-a16"
 
 @pytest.mark.parametrize("kernel", kernels_for(w8a16=True), ids=str)
 def test_every_dense_form_on_ragged_shapes(kernel, dtype):
-    """The last shape has more tiles than the GPU has multiprocessors."""
+    """The last shape has more tiles than the GPU has SMs."""
     plain = W8A16Tile(*kernel, 3, *FORMS[0])
     for m, n, k in [(2, 16, 64), (1, 80, 832), (5 * plain.tokens + 3, 23 * plain.rows + 48, 704)]:
         q, x = quantize(weights(n, k, device=DEVICE)), activations(m, k, dtype, device=DEVICE)
@@ -50,7 +50,7 @@ def test_every_dense_form_on_ragged_shapes(kernel, dtype):
             assert torch.equal(y, dense_gemm(Operand(x, None), packed, bias, dtype, tile)), tile
 
 
-def test_every_element_under_every_scale_decodes_exactly(dtype):
+def test_every_element_under_every_scale_dequantizes_exactly(dtype):
     """Each row holds all finite elements, and its blocks' scales differ."""
     table = code_values("e4m3").to(DEVICE)
     finite, top = table.isfinite().nonzero()[:, 0], 134 if dtype == torch.float16 else 246
@@ -58,7 +58,7 @@ def test_every_element_under_every_scale_decodes_exactly(dtype):
     codes, scales = finite[(rows + 7 * columns) % len(finite)], (rows + columns[:16]) % (top + 1)
     q = MXTensor(codes.byte().view(E4M3), scales.byte())
     want = table[codes] * (scales.cpu().double() - 127).exp2().repeat_interleave(32, 1).to(DEVICE)
-    normal = (want.abs() >= 2.0**-120) | (want == 0)  # a float32 sum may drop what is less
+    normal = (want.abs() >= 2.0**-120) | (want == 0)  # a float32 sum may flush smaller values
     eye, stack = torch.eye(512, dtype=dtype, device=DEVICE), MXTensor(q.data[None], q.scales[None])
     dense = linear(eye, pack(q, *PLAN))
     expert = grouped_gemm(eye, pack(stack, *PLAN), torch.tensor([512], device=DEVICE))

@@ -1,6 +1,6 @@
-"""The backends that the other files' shapes do not suit, and the self-check that guards them.
+"""The backends that need larger or rounder shapes than the other files use, and the self-check.
 
-In the interpreter our own kernels run, and stand-ins take the place of DeepGEMM and CUTLASS.
+In Triton's interpreter our own kernels run, and torch stands in for DeepGEMM and CUTLASS.
 """
 
 import pytest
@@ -8,6 +8,7 @@ import torch
 
 from mxfp8_kernels import fused_moe, grouped_gemm, linear, pack, quantize
 from mxfp8_kernels.backends import deep_gemm
+from mxfp8_kernels.backends.base import KINDS
 from mxfp8_kernels.backends.registry import BACKENDS, Plan
 from mxfp8_kernels.core import device
 from mxfp8_kernels.core.operands import Norm
@@ -76,7 +77,7 @@ def test_grouped(plan, dtype, counts):
     assert (y[rows:] == 0).all()
 
 
-def test_a_mixture_with_skipped_slots(plan, dtype):
+def test_a_moe_with_skipped_pairs(plan, dtype):
     stacks = [quantize(weights(2, n, 128, seed=n, device=DEVICE)) for n in (256, 128)]
     packed, compute = [pack(q, *plan) for q in stacks], plan.compute
     for tokens in (1, 9):
@@ -85,14 +86,16 @@ def test_a_mixture_with_skipped_slots(plan, dtype):
         choices = shares.to(DEVICE), ids.to(DEVICE)
         want = mixture(x, *map(decode, stacks), *choices, rounded=lambda v: operand(v, compute))
         assert worst_row_error(fused_moe(x, *packed, *choices), want) <= 0.08
-    if compute == "folded":  # a fused norm hands over one scale per row
+    if compute == "folded":  # a fused norm's operand has one scale per row
         out = torch.empty_like(x)
-        ready = BACKENDS[plan.backend].normalized(x, Norm(torch.ones_like(x[0]), 1e-6, None, out))
+        ready = BACKENDS[plan.backend].quantizer.normalized(
+            x, Norm(torch.ones_like(x[0]), 1e-6, None, out)
+        )
         want = mixture(out, *map(decode, stacks), *choices, rounded=lambda v: operand(v, compute))
         assert worst_row_error(moe_forward(out, Experts(*packed), *choices, ready), want) <= 0.08
 
 
-@pytest.mark.parametrize("kind", self_check.KINDS)
+@pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(
     "dtype", [pytest.param(torch.bfloat16, marks=[pytest.mark.slow] * INTERPRETED)], ids=str
 )
@@ -101,10 +104,10 @@ def test_the_self_check_passes(plan, kind, dtype):
 
 
 @pytest.mark.skipif(INTERPRETED, reason="nothing here depends on the kernels")
-@pytest.mark.parametrize("kind", self_check.KINDS)
+@pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("failure", ["a scale", "NaN"])
 def test_the_self_check_notices(plan, monkeypatch, kind, failure):
-    def faulty(q, *plan):
+    def damaged(q, *plan):
         packed = pack(q, *plan)
         if failure == "NaN":
             packed.data.view(torch.uint8).fill_(0x7F)
@@ -112,6 +115,6 @@ def test_the_self_check_notices(plan, monkeypatch, kind, failure):
             packed.scales.view(-1)[:] = packed.scales.view(-1).roll(1)
         return packed
 
-    monkeypatch.setattr(self_check, "pack", faulty)
+    monkeypatch.setattr(self_check, "pack", damaged)
     with pytest.raises(self_check.WrongResult, match=r"of \d+ rows is off by"):
         self_check.check(DEVICE, plan, kind, torch.bfloat16)

@@ -1,4 +1,4 @@
-"""The grouped product of block FP8."""
+"""The grouped GEMM of block FP8."""
 
 import pytest
 import torch
@@ -31,7 +31,7 @@ def on_device(counts, dtype=torch.int64):
         ([5], 8, 128),
     ],
 )
-def test_the_product_is_right_and_repeats(counts, n, k, dtype):
+def test_the_result_is_right_and_repeats(counts, n, k, dtype):
     if ON_GPU and (reason := blockwise.why_not(GPU, (n, k))):
         pytest.skip(reason)
     x, weight, want = blockwise_case(counts, n, k, DEVICE)

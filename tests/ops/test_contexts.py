@@ -58,7 +58,7 @@ def check(request):
     return check
 
 
-def test_products(plan, check):
+def test_gemms(plan, check):
     shapes = [(128, 128), (4, 256, 128), (4, 128, 128)]
     dense, w13, w2 = (pack(quantize(weights(*shape, device=DEVICE)), *plan) for shape in shapes)
     bias = randn(128, device=DEVICE).requires_grad_()
@@ -82,7 +82,7 @@ def test_quantizers_and_packing(check):
 
 
 @pytest.mark.skipif(ON_GPU, reason="its kernel takes minutes to build, and has no matmul of torch")
-def test_the_blockwise_product(check):
+def test_the_blockwise_gemm(check):
     w, counts = randn(2, 128, 128).to(torch.float8_e4m3fn), torch.tensor([2, 3])
     scales = randn(2, 1, 1).abs()
     check(lambda x: [blockwise_grouped_gemm(*per_token_group_quant(x), w, scales, counts)])

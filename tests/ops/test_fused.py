@@ -1,4 +1,4 @@
-"""The steps that quantize on the way, against the same steps taken one by one in float64."""
+"""Kernels that also quantize their output, against the unfused steps in float64."""
 
 import pytest
 import torch
@@ -35,13 +35,15 @@ def test_norm(backend, dtype, rows, k, has_residual):
     total = x.double() + residual.double() * has_residual
     out = torch.empty(x.shape, dtype=dtype, device=DEVICE)
     spare = residual.clone() if has_residual else None
-    got = BACKENDS[backend].normalized(x, Norm(gain, 1e-5, residual if has_residual else None, out))
+    got = BACKENDS[backend].quantizer.normalized(
+        x, Norm(gain, 1e-5, residual if has_residual else None, out)
+    )
     want = F.rms_norm(total, [k], gain.double(), 1e-5)
     torch.testing.assert_close(out.double(), want, rtol=2.01 * ROUNDING[dtype], atol=1e-7)
     if has_residual:
         torch.testing.assert_close(residual.double(), total, rtol=2 * ROUNDING[dtype], atol=1e-7)
     assert torch.equal(values_of(got), operand(out, "folded"))
-    without_out = BACKENDS[backend].normalized(x, Norm(gain, 1e-5, spare))
+    without_out = BACKENDS[backend].quantizer.normalized(x, Norm(gain, 1e-5, spare))
     assert torch.equal(values_of(without_out), values_of(got))
 
 
@@ -50,7 +52,7 @@ def test_norm(backend, dtype, rows, k, has_residual):
 def test_a_bad_value_spoils_its_row_alone(backend, bad):
     x = activations(3, 256, torch.bfloat16, device=DEVICE)
     x[1, 7] = bad
-    got = values_of(BACKENDS[backend].normalized(x, Norm(torch.ones_like(x[0]), 1e-6)))
+    got = values_of(BACKENDS[backend].quantizer.normalized(x, Norm(torch.ones_like(x[0]), 1e-6)))
     assert got.isnan().all(1).tolist() == [False, True, False]
 
 
@@ -59,12 +61,12 @@ def test_a_bad_value_spoils_its_row_alone(backend, bad):
     ("m", "inner", "k"),
     [(3, 96, 64), (20, 32, 256), *([(m, 9728, 2560) for m in (1, 32, 300, 1100)] * ON_GPU)],
 )
-def test_gated_product(backend, dtype, m, inner, k, has_bias):
+def test_gemm_swiglu(backend, dtype, m, inner, k, has_bias):
     q = quantize(weights(2 * inner, k, device=DEVICE))
     packed, x = pack(q, "folded", backend), activations(m, k, dtype, device=DEVICE)
     bias = randn(2 * inner, dtype=dtype, device=DEVICE) if has_bias else None
-    run = BACKENDS[backend]
-    got = values_of(run.gemm_swiglu(run.operand(x, "folded"), packed, bias, dtype))
+    quantizer, dense = BACKENDS[backend].quantizer, BACKENDS[backend].dense
+    got = values_of(dense.gemm_swiglu(quantizer.operand(x, "folded"), packed, bias, dtype))
     gate, up = (operand(x, "folded") @ decode(q).T + (bias if has_bias else 0)).chunk(2, dim=1)
     want = F.silu(gate) * up
     # Apart from rounding to E4M3, which is at most 1/16, the GEMM tolerance holds.
@@ -79,7 +81,9 @@ def test_experts_take_a_norms_operand(backend, dtype):
     packed = [pack(quantize(weights(*shape, device=DEVICE)), "folded", backend) for shape in shapes]
     x, choices = activations(9, 96, dtype, device=DEVICE), routes(9, 4, 2, device=DEVICE)
     out = torch.empty_like(x)
-    quantized = BACKENDS[backend].normalized(x, Norm(torch.ones_like(x[0]), 1e-6, None, out))
+    quantized = BACKENDS[backend].quantizer.normalized(
+        x, Norm(torch.ones_like(x[0]), 1e-6, None, out)
+    )
     got = moe_forward(out, Experts(*packed), *choices, quantized)
     assert torch.equal(got, fused_moe(out, *packed, *choices))
 

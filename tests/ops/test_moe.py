@@ -29,7 +29,7 @@ from support.numerics import (
 from support.targets import DEVICE, DTYPES, INTERPRETED, ON_GPU
 
 GROUPS = [([0, 1, 17, 0, 3], 48, 96), ([0, 0, 70], 80, 256), ([0, 0], 32, 32)]
-# Tokens, experts, top k, hidden, intermediate. The first two are not sorted.
+# Tokens, experts, top k, hidden, intermediate. The first two cases have too few pairs to sort.
 LAYERS = [(1, 8, 2, 64, 32), (2, 32, 2, 64, 64), (19, 5, 3, 160, 96)]
 if not INTERPRETED:
     GROUPS += [([0, 1, 257, 2049, 0, 3, 128, 129], 256, 256)]
@@ -65,12 +65,12 @@ def test_counts_that_do_not_fit_cannot_go_unnoticed(plan, dtype, counts):
 
 @pytest.mark.parametrize("ids_dtype", [torch.int32, torch.int64], ids=str)
 @pytest.mark.parametrize(("tokens", "top_k"), [(1, 1), (50, 3), (700, 2), (2100, 2)])
-def test_routing_is_a_stable_sort_with_skipped_slots_last(plan, ids_dtype, tokens, top_k):
+def test_routing_is_a_stable_sort_with_skipped_pairs_last(plan, ids_dtype, tokens, top_k):
     ids = torch.randint(-1, 7, (tokens, top_k), generator=torch.Generator().manual_seed(0))
-    routing = BACKENDS[plan[1]].route(ids.to(DEVICE, ids_dtype), 6, DTYPES[0])
+    routing = BACKENDS[plan[1]].grouped.route(ids.to(DEVICE, ids_dtype), 6, DTYPES[0])
     flat = [6 if expert < 0 else expert for expert in ids.flatten().tolist()]
     order = sorted(range(len(flat)), key=flat.__getitem__)
-    row_of = {slot: row for row, slot in enumerate(order) if flat[slot] < 6}
+    row_of = {pair: row for row, pair in enumerate(order) if flat[pair] < 6}
     assert routing.ends.tolist() == [sum(e <= last for e in flat) for last in range(6)]
     assert routing.tokens.tolist() == [slot // top_k for slot in order]
     assert routing.rows.flatten().tolist() == [row_of.get(s, -1) for s in range(len(flat))]
@@ -105,7 +105,7 @@ def test_activation_feeds_the_second_gemm(plan, index):
     activation, formula = list(FORMULAS.items())[index]
     x = randn(9, 800 * (1 + activation.gated), dtype=DTYPES[0], device=DEVICE)
     x[8, 0] = math.nan
-    values, scales = BACKENDS[plan[1]].operand(x, plan[0], activation)
+    values, scales = BACKENDS[plan[1]].quantizer.operand(x, plan[0], activation)
     if scales is not None and scales.ndim == 2:
         got = decode(MXTensor(values, scales))
     else:
@@ -117,7 +117,7 @@ def test_activation_feeds_the_second_gemm(plan, index):
 
 
 def layer(plan, experts, hidden, intermediate):
-    """Packed by the reference, whose bytes are the same: the interpreter is slow at that."""
+    """Quantized by the reference, which gives the same bytes: Triton's interpreter is slow."""
     shapes = {1: (experts, 2 * intermediate, hidden), 20: (experts, hidden, intermediate)}
     stacks = [
         reference.quantize(weights(*s, seed=seed, device=DEVICE)) for seed, s in shapes.items()
@@ -143,18 +143,18 @@ def test_fused_moe(plan, dtype, tokens, experts, top_k, hidden, intermediate):
     topk_weights, ids = routes(tokens, experts, top_k, device=DEVICE)
     y = fused_moe(x, w13, w2, topk_weights, ids, routed_scaling_factor=2.5)
 
-    backend = BACKENDS[w13.backend]
-    routing = backend.route(ids, experts, dtype)
+    quantizer, grouped = BACKENDS[w13.backend].quantizer, BACKENDS[w13.backend].grouped
+    routing = grouped.route(ids, experts, dtype)
     counts = ids.flatten().bincount(minlength=experts).tolist()
     gate_up, inner = (
-        backend.grouped(
-            backend.operand(x, plan[0]), Projection(w13, None, "first", fused), routing, dtype
+        grouped.gemm(
+            quantizer.operand(x, plan[0]), Projection(w13, None, "first", fused), routing, dtype
         )
-        for fused in (False, backend.fuses_swiglu)
+        for fused in (False, grouped.fuses_swiglu)
     )
     want = grouped_matmul(operand(x, plan[0])[routing.tokens], exact13, counts)
     assert worst_row_error(gate_up, want) <= tolerance(hidden)
-    if backend.fuses_swiglu:
+    if grouped.fuses_swiglu:
         assert is_swiglu_of(inner, gate_up)
     else:  # the quantizer applies it, in float32
         inner = swiglu(gate_up.float())
@@ -163,7 +163,7 @@ def test_fused_moe(plan, dtype, tokens, experts, top_k, hidden, intermediate):
     assert y.dtype == dtype
     assert worst_row_error(y, want) <= tolerance(intermediate)
 
-    # As near to unrounded activations as the mode's own roundings allow.
+    # The error against unquantized activations is no more than the mode's quantization explains.
     ideal = 2.5 * mixture(x, exact13, exact2, topk_weights, ids)
     twin = 2.5 * mixture(
         x, exact13, exact2, topk_weights, ids, rounded=lambda v: operand(v, plan[0])
@@ -188,7 +188,7 @@ def test_options_reach_the_kernels(plan, tokens, option):
         return operand(v.to(x.dtype), plan[0])
 
     want = mixture(x, *exact, topk_weights, ids, FORMULAS[activation], rounded, biases, on_input)
-    # A last bit flips some of the second GEMM's inputs. Without any one option, it is over 0.3.
+    # Last-bit differences flip some roundings to E4M3. Ignoring any option gives an error over 0.3.
     assert worst_row_error(y, 2 * want) <= (0.01 if plan[0] == "weight-only" else 0.08)
 
 

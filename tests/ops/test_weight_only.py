@@ -45,7 +45,7 @@ def packed_and_values(form, *shape, seed=0):
 @BOTH
 @pytest.mark.parametrize("kind", ["cuda", "xpu"] if INTERPRETED else [None])
 @pytest.mark.parametrize("elements", ["e4m3", "e5m2", "mxfp4", "int4"])
-def test_every_code_decodes_exactly_in_every_place(monkeypatch, kind, elements, dtype):
+def test_every_code_dequantizes_exactly_in_every_place(monkeypatch, kind, elements, dtype):
     if kind == "xpu":
         monkeypatch.setattr(device, "describe", lambda _: Device("xpu", "interpreter"))
     table = code_values(elements)
@@ -58,14 +58,14 @@ def test_every_code_decodes_exactly_in_every_place(monkeypatch, kind, elements, 
     want = table[codes] * exponents.double().exp2().repeat_interleave(32, 1)
     assert torch.equal(packed.dequantize(torch.float64).cpu(), want)
     got = linear(torch.eye(64, dtype=dtype, device=DEVICE), packed).cpu().T
-    normal = (want.abs() >= 2.0**-120) | (want == 0)  # a float32 sum may drop what is less
+    normal = (want.abs() >= 2.0**-120) | (want == 0)  # a float32 sum may flush smaller values
     assert torch.equal(got[normal], want.to(dtype)[normal])
 
 
 @pytest.mark.parametrize("elements", ["mxfp4", "int4"])
 @pytest.mark.parametrize(("least", "most"), [(-119, 4), (5, 5), (13, 13), (14, 14), (15, 123)])
 def test_four_bit_weights_are_exact_under_every_scale(elements, least, most):
-    """The quick way of decoding ends at 2^5 for INT4 and 2^14 for MXFP4."""
+    """The fast dequantization path takes scales up to 2^5 for INT4 and 2^14 for MXFP4."""
     exponents = torch.stack((torch.arange(least, most + 1), torch.zeros(most + 1 - least)), 1)
     codes, factors = torch.arange(64).repeat(len(exponents), 1) % 16, exponents.double().exp2()
     if elements == "int4":
@@ -86,7 +86,7 @@ def test_tiles_of_eight_tokens_keep_them_apart(monkeypatch, form):
     choice = Choice(Tile(8, 32, 512, 4, 3, True), False)
     monkeypatch.setattr("mxfp8_kernels.tiles.selection.choose_for_w8a16", lambda *_: choice)
     counts, (data, scales, values) = [0, 2, 9], random_weights(*form, 3, 40, 1536)
-    boost = 0 if form[1] == torch.float16 else 40  # takes one row past the quick way of decoding
+    boost = 0 if form[1] == torch.float16 else 40  # takes one row past the fast path's limit
     scales[2, 5] = scales[2, 5] + boost if form[0] == "mxfp4" else scales[2, 5] * 2.0**boost
     x = activations(11, 1536, torch.bfloat16, device=DEVICE)
     x[0, 300] = torch.nan
@@ -156,7 +156,7 @@ def test_sixteen_bit_weights(dtype):
     "form", [("mxfp4", torch.uint8, 32), ("int4", torch.bfloat16, 32)], ids=str
 )
 @pytest.mark.parametrize("tokens", [1, 9])
-def test_a_mixture_of_four_bit_experts(form, tokens):
+def test_a_moe_of_four_bit_experts(form, tokens):
     (w13, first), (w2, second) = (
         packed_and_values(form, 4, *shape, seed=seed)
         for seed, shape in enumerate([(128, 96), (96, 64)])

@@ -1,4 +1,4 @@
-"""Operands of CUTLASS's stock grouped GEMMs, each with its value in float64."""
+"""Operands of the grouped GEMMs built from CUTLASS's collectives, with their results in float64."""
 
 import torch
 
@@ -27,7 +27,7 @@ def swizzled(scales):
 
 
 def block_scaled_case(counts, n, k, gathered, device="cpu"):
-    """x, the weight, ends, gather, and the product. Five more rows belong to no expert."""
+    """x, the weight, ends, gather, and the result. Five more rows belong to no expert."""
     rows = sum(counts)
     x = quantize(activations(97 if gathered else rows + 5, k, torch.bfloat16, device=device))
     w = quantize(weights(len(counts), n, k, device=device))
@@ -42,7 +42,7 @@ def block_scaled_case(counts, n, k, gathered, device="cpu"):
 
 
 def blockwise_case(counts, n, k, device="cpu", column_major=False, spare=0):
-    """x and the weight, each as values and scales, and the product."""
+    """x and the weight, each as values and scales, and the result."""
     rows, blocks = sum(counts), (len(counts), -(-n // 128), k // 128)
     spread = randn(rows + spare, k // 128, seed=4, device=device).exp2().repeat_interleave(128, 1)
     x = (activations(rows + spare, k, torch.float32, device=device) * spread).bfloat16()

@@ -1,4 +1,4 @@
-"""Plain torch in place of the libraries that need a GPU, holding callers to the same contracts."""
+"""Plain torch in place of the libraries that need a GPU. It asserts the layouts that they need."""
 
 import torch
 
@@ -40,7 +40,7 @@ class DeepGemm:
         x, w = self._operands(a, b, out, recipe)
         assert experts.dtype == torch.int32 and len(experts) == len(x) and len(x) % 128 == 0
         for top in range(0, len(x), 128):
-            if experts[top] >= 0:  # only a tile's first row says whose it is
+            if experts[top] >= 0:  # DeepGEMM reads a tile's expert from its first row only
                 out[top : top + 128] = x[top : top + 128] @ w[experts[top]].T
 
 

@@ -1,6 +1,6 @@
 """Where tests run: the GPU if there is one, else the CPU, or Triton's interpreter on request.
 
-With TEST_AS=sm80, sm86 or sm89, a newer GPU runs the instructions and tiles that such a one gets.
+With TEST_AS=sm80, sm86 or sm89, a newer GPU runs the instructions and tiles of that architecture.
 """
 
 import os

@@ -1,4 +1,4 @@
-"""The forms in which the CUDA dense GEMM is tested."""
+"""The launch configurations in which the CUDA dense GEMM is tested."""
 
 # splits, cluster_n, cluster_m, passes, blocks_per_sm, lookahead
 FORMS = [

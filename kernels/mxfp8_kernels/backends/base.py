@@ -1,57 +1,157 @@
-"""What a backend provides. Arguments are already checked, 2-D and not empty."""
+"""The record that describes a backend, and the three parts that run its kernels.
 
-from collections.abc import Hashable
-from typing import Protocol
+A part's arguments are already checked, 2-D and not empty. The steps around a GEMM default to our
+Triton kernels, so a part that wraps a GEMM library has to define only `gemm`.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from mxfp8_kernels.core.device import Device
-from mxfp8_kernels.core.operands import Activation, Norm, Operand, Projection, Routing
+from mxfp8_kernels.core.layouts import Plain
+from mxfp8_kernels.core.operands import SWIGLU, Activation, Norm, Operand, Projection, Routing
 from mxfp8_kernels.core.packed import PackedTensor
+from mxfp8_kernels.triton.activations import normalize, prepare
+from mxfp8_kernels.triton.routing import combine, route
+
+KINDS = ("dense", "MoE")  # of layers. A server chooses a backend for each kind.
 
 
-class Backend(Protocol):
-    fuses_swiglu: bool = True  # whether `grouped` honours a projection's `swiglu`
-    takes_unsorted: bool = True  # whether it takes a routing of `ids`
-
-    def why_not(self, device: Device, compute: str, shape: tuple[int, ...] | None) -> str | None:
-        """Why this backend cannot run such weights here, or None. No shape means any shape."""
-
-    def variant(self, rows: int, weight: PackedTensor, dtype: torch.dtype) -> Hashable:
-        """Equal for two numbers of rows only if their products compile the same kernels."""
-        return None
+class Quantizer:
+    """Turns activations into the left operand of a GEMM."""
 
     def operand(self, x: Tensor, compute: str, activation: Activation | None = None) -> Operand:
-        """x or its activation, quantized as that mode says."""
+        """x, or `activation` of x, quantized as the compute mode requires."""
+        return prepare(x, compute, activation)
 
     def normalized(self, x: Tensor, norm: Norm) -> Operand:
-        """The folded operand for x's RMSNorm."""
+        """The RMSNorm of x, quantized for folded compute."""
+        return normalize(x, norm)
 
+
+class _Gemm:
+    """What start-up asks of either kind of GEMM."""
+
+    def variant(self, rows: int, weight: PackedTensor, dtype: torch.dtype) -> Hashable:
+        """A key that is equal for two row counts only if both compile the same kernels.
+
+        Warm-up runs one row count per key, so that nothing compiles while a request waits.
+        """
+        return None
+
+    def missing_kernels(self, dtype: torch.dtype) -> str | None:
+        """A phrase for the log if a build failed and slower kernels run instead. May build."""
+        return None
+
+    def require_kernels(self, dtype: torch.dtype) -> None:
+        """Raise BuildError if a build failed and no other kernel can run instead. May build."""
+        return None
+
+
+class DenseGemm(_Gemm, ABC):
+    """Runs linear layers."""
+
+    @abstractmethod
     def gemm(
         self, x: Operand, weight: PackedTensor, bias: Tensor | None, dtype: torch.dtype
     ) -> Tensor:
-        """x @ weight.T + bias."""
+        """x [M, K] @ weight [N, K].T + bias [N], as `dtype`."""
 
     def gemm_split_output(
         self, x: Operand, weight: PackedTensor, bias: Tensor | None, dtype: torch.dtype, cut: int
     ) -> tuple[Tensor, Tensor]:
-        """The product's first `cut` columns and the rest, each contiguous if that is free."""
+        """The first `cut` columns of `gemm`, and the rest. Each is contiguous if that is free."""
         y = self.gemm(x, weight, bias, dtype)
         return y[:, :cut], y[:, cut:]
 
     def gemm_swiglu(
         self, x: Operand, weight: PackedTensor, bias: Tensor | None, dtype: torch.dtype
     ) -> Operand:
-        """The folded operand for silu(gate) * up, where those are the halves of the product."""
+        """silu(gate) * up, quantized for folded compute. Gate and up are the halves of `gemm`."""
+        return prepare(self.gemm(x, weight, bias, dtype), "folded", SWIGLU)
+
+
+class GroupedGemm(_Gemm, ABC):
+    """Runs the experts of a MoE layer."""
+
+    fuses_swiglu = True  # whether `gemm` honours `Projection.swiglu`
+    takes_unsorted = True  # whether `gemm` accepts a `Routing` that holds only `ids`
 
     def route(self, topk_ids: Tensor, experts: int, dtype: torch.dtype) -> Routing:
-        """Sort the slots by expert, for a model of that type."""
+        """Sort the token-expert pairs by expert. `dtype` is the model's, and selects a library."""
+        return route(topk_ids, experts)
 
-    def grouped(
+    @abstractmethod
+    def gemm(
         self, x: Operand, projection: Projection, routing: Routing, dtype: torch.dtype
     ) -> Tensor:
-        """Each row times its expert's weight. Rows that meet no expert may hold anything."""
+        """Each row times its expert's weight. Result rows with no expert may hold anything."""
 
     def combine(self, y: Tensor, routing: Routing, weights: Tensor, scale: float) -> Tensor:
-        """Each token's weighted sum of its rows of y, times `scale`, in y's type. May spoil y."""
+        """Each token's weighted sum of its rows of y, times `scale`, in y's type. May clobber y."""
+        return combine(y, routing, weights, scale)
+
+
+def anywhere(device: Device) -> bool:
+    return True
+
+
+def nowhere(device: Device) -> bool:
+    return False
+
+
+def on_gpu(device: Device) -> bool:
+    return device.kind != "cpu"
+
+
+def on_hopper(device: Device) -> bool:
+    return device.sm == 90
+
+
+def on_blackwell(device: Device) -> bool:
+    return device.sm >= 100
+
+
+class Alias(NamedTuple):
+    """A value of the server's backend flags, or of `pack`'s `backend`, that selects a backend.
+
+    Several backends may share a value. They must then agree on `kinds` and `compute`.
+    """
+
+    value: str
+    where: Callable[[Device], bool] = anywhere  # the devices on which it selects this backend
+    kinds: tuple[str, ...] = KINDS  # the kinds of layers whose server flag accepts the value
+    compute: str | None = None  # the compute mode that the value implies for the whole model
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Backend:
+    """Everything that code outside this package may know about a backend."""
+
+    name: str  # what `PackedTensor.backend` holds, and the log shows
+    # Takes a device, a compute mode and a weight's shape (None for any shape). Returns the reason
+    # why the backend cannot run that, or None if it can.
+    why_not: Callable[[Device, str, tuple[int, ...] | None], str | None]
+    quantizer: Quantizer
+    dense: DenseGemm
+    grouped: GroupedGemm
+    # Replaces `dense` inside a fused decoder layer, where other tiles may be faster.
+    fused_dense: DenseGemm | None = None
+    aliases: tuple[Alias, ...] = ()
+    # How weights are stored, by compute mode. A mode that is left out has its default layout.
+    layouts: Mapping[str, Plain] = field(default_factory=dict)
+    dtypes: tuple[torch.dtype, ...] = (torch.bfloat16, torch.float16)  # of activations
+    other_formats: bool = False  # whether it also runs weights other than MXFP8, such as MXFP4
+    # Whether a row's result is independent of the rest of the batch. The aliases of such a backend
+    # select it only under deterministic inference.
+    batch_invariant: bool = False
+    # The devices on which the project has run it. Elsewhere a server self-checks it at start-up.
+    tested: Callable[[Device], bool] = nowhere
+
+    def part_for(self, kind: str) -> DenseGemm | GroupedGemm:
+        return self.dense if kind == "dense" else self.grouped

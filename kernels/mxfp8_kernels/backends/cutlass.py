@@ -1,16 +1,25 @@
-"""Experts by our CUTLASS grouped GEMM, and dense layers by the one that torch ships.
+"""`cutlass` on Hopper: our CUTLASS grouped GEMM for experts, and torch's for dense layers.
 
-Torch's writes bfloat16 only, so a float16 model's dense results pass through bfloat16.
+Torch's kernel writes only bfloat16, so a float16 model's dense results are rounded to that first.
 """
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import cache
 
 import torch
 from torch import Tensor
 
-from mxfp8_kernels.backends.triton import TritonBackend
+from mxfp8_kernels.backends.base import (
+    Alias,
+    Backend,
+    DenseGemm,
+    GroupedGemm,
+    Quantizer,
+    on_blackwell,
+    on_hopper,
+)
+from mxfp8_kernels.backends.triton import choice_for
 from mxfp8_kernels.core.device import Device
 from mxfp8_kernels.core.operands import Activation, Norm, Operand, Projection, Routing
 from mxfp8_kernels.core.packed import PackedTensor
@@ -25,8 +34,13 @@ from mxfp8_kernels.tiles import hopper_grouped
 
 logger = logging.getLogger(__name__)
 
+# What the start-up line says when one of Hopper's two libraries could not be built.
+NO_CUDA_KERNELS = "without our CUDA kernels"
+NO_CUTLASS_KERNELS = "Triton in place of our CUTLASS kernels"
+
 
 def loads(load: Callable[[], object], instead: str) -> bool:
+    """Whether a library builds and loads. If not, warn that `instead` runs in its place."""
     try:
         load()
     except BuildError as error:
@@ -37,36 +51,19 @@ def loads(load: Callable[[], object], instead: str) -> bool:
 
 @cache
 def has_cuda_kernels(dtype: torch.dtype) -> bool:
+    """The library of the dense GEMM, the row quantizer and the router's sort. It needs nvcc."""
     instead = "Triton or a library in place of its CUDA kernels"
     return loads(lambda: cuda_library.load(dtype, False), instead)
 
 
 @cache
 def has_cutlass_kernels(dtype: torch.dtype) -> bool:
+    """The library of the grouped GEMM. It needs nvcc and CUTLASS's headers."""
     return loads(lambda: cutlass_library.load(dtype, False), "Triton for experts")
 
 
-def require_cutlass_kernels(dtype: torch.dtype) -> None:
-    try:
-        cutlass_library.load(dtype, False)
-    except BuildError as error:
-        raise BuildError(
-            f"backend cutlass cannot run experts: {error}. `mxfp8 build` builds its kernels ahead, "
-            "and backends auto and triton work without them"
-        ) from None
-
-
-class CutlassBackend(TritonBackend):
-    def why_not(self, device: Device, compute: str, shape: tuple[int, ...] | None) -> str | None:
-        if device.sm != 90:
-            return "it needs a Hopper or Blackwell GPU"
-        if compute != "folded":
-            return "on Hopper it runs folded compute only"
-        if shape and shape[-2] % 16:
-            return f"it needs a multiple of 16 weight rows, not {shape[-2]}"
-        if shape and len(shape) == 3 and shape[0] > MOST_EXPERTS:
-            return f"it takes at most {MOST_EXPERTS} experts, not {shape[0]}"
-        return None
+class CudaQuantizer(Quantizer):
+    """Our CUDA row quantizer if it is built and can read the input, and otherwise Triton's."""
 
     def operand(self, x: Tensor, compute: str, activation: Activation | None = None) -> Operand:
         if activation is None and has_cuda_kernels(x.dtype) and rows.can_read(x):
@@ -77,6 +74,13 @@ class CutlassBackend(TritonBackend):
         if has_cuda_kernels(x.dtype) and rows.can_read(x, norm):
             return rows.quantize_rows(x, norm)
         return super().normalized(x, norm)
+
+
+class CutlassDense(DenseGemm):
+    """Runs a dense layer as torch's grouped GEMM with one group."""
+
+    def variant(self, rows: int, weight: PackedTensor, dtype: torch.dtype) -> Hashable:
+        return choice_for(rows, weight)
 
     def gemm(
         self, x: Operand, weight: PackedTensor, bias: Tensor | None, dtype: torch.dtype
@@ -93,18 +97,63 @@ class CutlassBackend(TritonBackend):
         ).to(dtype)
         return y if bias is None else y.add_(bias)
 
+
+class CutlassGrouped(GroupedGemm):
+    """Our grouped GEMM. If that cannot be built, `fallback` runs, or BuildError is raised."""
+
+    def __init__(self, fallback: GroupedGemm | None = None) -> None:
+        self._fallback = fallback
+
+    def missing_kernels(self, dtype: torch.dtype) -> str | None:
+        return None if self._fallback is None or has_cutlass_kernels(dtype) else NO_CUTLASS_KERNELS
+
+    def require_kernels(self, dtype: torch.dtype) -> None:
+        if self._fallback is not None:
+            return
+        try:
+            cutlass_library.load(dtype, False)
+        except BuildError as error:
+            raise BuildError(
+                f"backend cutlass cannot run experts: {error}. `mxfp8 build` builds its kernels "
+                "ahead, and backends auto and triton work without them"
+            ) from None
+
     def route(self, topk_ids: Tensor, experts: int, dtype: torch.dtype) -> Routing:
         if has_cuda_kernels(dtype):
             return route(topk_ids, experts, dtype)
         return super().route(topk_ids, experts, dtype)
 
-    def grouped(
+    def gemm(
         self, x: Operand, projection: Projection, routing: Routing, dtype: torch.dtype
     ) -> Tensor:
-        require_cutlass_kernels(dtype)
-        (count, _), (experts, _, k) = (
-            projection.result_shape(x.values, routing),
-            projection.weight.shape,
-        )
+        if self._fallback is None:
+            self.require_kernels(dtype)
+        elif not has_cutlass_kernels(dtype):
+            return self._fallback.gemm(x, projection, routing, dtype)
+        count, _ = projection.result_shape(x.values, routing)
+        experts, _, k = projection.weight.shape
         tile = hopper_grouped.choose(count, experts, k)
         return grouped_gemm(x, projection, routing, dtype, tile)
+
+
+def _why_not(device: Device, compute: str, shape: tuple[int, ...] | None) -> str | None:
+    if device.sm != 90:
+        return "it needs a Hopper or Blackwell GPU"
+    if compute != "folded":
+        return "on Hopper it runs folded compute only"
+    if shape and shape[-2] % 16:
+        return f"it needs a multiple of 16 weight rows, not {shape[-2]}"
+    if shape and len(shape) == 3 and shape[0] > MOST_EXPERTS:
+        return f"it takes at most {MOST_EXPERTS} experts, not {shape[0]}"
+    return None
+
+
+CUTLASS = Backend(
+    name="cutlass",
+    aliases=(Alias("cutlass", lambda device: not on_blackwell(device)),),
+    why_not=_why_not,
+    quantizer=CudaQuantizer(),
+    dense=CutlassDense(),
+    grouped=CutlassGrouped(),
+    tested=on_hopper,
+)

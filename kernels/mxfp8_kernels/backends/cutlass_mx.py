@@ -1,27 +1,19 @@
-"""CUTLASS on Blackwell's block-scaled tensor cores. A dense layer is one expert."""
-
-from collections.abc import Hashable
+"""`cutlass` on Blackwell: CUTLASS's grouped GEMM on the block-scaled tensor cores."""
 
 import torch
 from torch import Tensor
 
-from mxfp8_kernels.backends.triton import BlockScaledBackend
+from mxfp8_kernels.backends.base import Alias, Backend, DenseGemm, GroupedGemm, on_blackwell
+from mxfp8_kernels.backends.triton import BlockScaledQuantizer
 from mxfp8_kernels.core.device import Device
+from mxfp8_kernels.core.layouts import Swizzled
 from mxfp8_kernels.core.operands import Operand, Projection, Routing
 from mxfp8_kernels.core.packed import PackedTensor
 from mxfp8_kernels.cuda.cutlass import block_scaled
 
 
-class CutlassBlockScaledBackend(BlockScaledBackend):
-    takes_unsorted = False
-
-    def why_not(self, device: Device, compute: str, shape: tuple[int, ...] | None) -> str | None:
-        if compute != "exact":
-            return "on Blackwell it runs exact compute alone"
-        return block_scaled.why_not(device, shape)
-
-    def variant(self, rows: int, weight: PackedTensor, dtype: torch.dtype) -> Hashable:
-        return None
+class CutlassBlockScaledDense(DenseGemm):
+    """Runs a dense layer as a grouped GEMM with one expert."""
 
     def gemm(
         self, x: Operand, weight: PackedTensor, bias: Tensor | None, dtype: torch.dtype
@@ -31,7 +23,11 @@ class CutlassBlockScaledBackend(BlockScaledBackend):
         y = block_scaled.grouped_gemm(x, stack, ends, dtype)
         return y if bias is None else y.add_(bias)
 
-    def grouped(
+
+class CutlassBlockScaledGrouped(GroupedGemm):
+    fuses_swiglu = takes_unsorted = False
+
+    def gemm(
         self, x: Operand, projection: Projection, routing: Routing, dtype: torch.dtype
     ) -> Tensor:
         (weight, bias, place, _), ends = projection, routing.ends
@@ -42,3 +38,20 @@ class CutlassBlockScaledBackend(BlockScaledBackend):
             return y
         rows = torch.arange(len(y), dtype=torch.int32, device=y.device)
         return y.add_(bias[torch.searchsorted(ends, rows, right=True).clamp_(max=len(ends) - 1)])
+
+
+def _why_not(device: Device, compute: str, shape: tuple[int, ...] | None) -> str | None:
+    if compute != "exact":
+        return "on Blackwell it runs exact compute alone"
+    return block_scaled.why_not(device, shape)
+
+
+CUTLASS_BLOCK_SCALED = Backend(
+    name="cutlass-mx",
+    aliases=(Alias("cutlass", on_blackwell),),
+    why_not=_why_not,
+    quantizer=BlockScaledQuantizer(),
+    dense=CutlassBlockScaledDense(),
+    grouped=CutlassBlockScaledGrouped(),
+    layouts={"exact": Swizzled()},
+)

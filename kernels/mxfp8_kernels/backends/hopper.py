@@ -1,14 +1,24 @@
-"""`auto` on Hopper: our CUDA and CUTLASS kernels, or cuBLASLt where that is faster."""
+"""Hopper's default backend: our CUDA and CUTLASS kernels, or cuBLASLt where that is faster.
+
+If our kernels cannot be built, Triton's run in their place.
+"""
 
 from collections.abc import Hashable
 
 import torch
 from torch import Tensor
 
-from mxfp8_kernels.backends.cutlass import CutlassBackend, has_cuda_kernels, has_cutlass_kernels
-from mxfp8_kernels.backends.triton import TritonBackend, choice_for
+from mxfp8_kernels.backends.base import Alias, Backend, DenseGemm, on_gpu, on_hopper
+from mxfp8_kernels.backends.cutlass import (
+    CUTLASS,
+    NO_CUDA_KERNELS,
+    CudaQuantizer,
+    CutlassGrouped,
+    has_cuda_kernels,
+)
+from mxfp8_kernels.backends.triton import TRITON, choice_for
 from mxfp8_kernels.core import device
-from mxfp8_kernels.core.operands import Operand, Projection, Routing
+from mxfp8_kernels.core.operands import Operand
 from mxfp8_kernels.core.packed import PackedTensor
 from mxfp8_kernels.cuda.hopper import rows
 from mxfp8_kernels.cuda.hopper.dense import CUT_MULTIPLE, dense_gemm, dense_gemm_in_two
@@ -31,8 +41,8 @@ def cublas_gemm(
     )
 
 
-class HopperBackend(CutlassBackend):
-    """Runs wherever CUTLASS does, since the others ask for no more."""
+class HopperDense(DenseGemm):
+    """With `in_layer`, it prefers the tiles that were tuned inside a whole decoder layer."""
 
     def __init__(self, in_layer: bool = False) -> None:
         self._in_layer = in_layer
@@ -45,6 +55,9 @@ class HopperBackend(CutlassBackend):
     def variant(self, rows: int, weight: PackedTensor, dtype: torch.dtype) -> Hashable:
         return None if has_cuda_kernels(dtype) else choice_for(rows, weight)
 
+    def missing_kernels(self, dtype: torch.dtype) -> str | None:
+        return None if has_cuda_kernels(dtype) else NO_CUDA_KERNELS
+
     def gemm(
         self, x: Operand, weight: PackedTensor, bias: Tensor | None, dtype: torch.dtype
     ) -> Tensor:
@@ -53,7 +66,7 @@ class HopperBackend(CutlassBackend):
             if not library_is_faster:
                 return dense_gemm(x, weight, bias, dtype, tile)
         elif not choice_for(x.values.shape[0], weight).library_is_faster:
-            return TritonBackend.gemm(self, x, weight, bias, dtype)
+            return TRITON.dense.gemm(x, weight, bias, dtype)
         return cublas_gemm(x, weight, bias, dtype)
 
     def gemm_split_output(
@@ -71,8 +84,14 @@ class HopperBackend(CutlassBackend):
         tile = self._choice(x, weight, True).tile
         return rows.quantize_rows(dense_gemm(x, weight, bias, dtype, tile, True))
 
-    def grouped(
-        self, x: Operand, projection: Projection, routing: Routing, dtype: torch.dtype
-    ) -> Tensor:
-        backend = CutlassBackend if has_cutlass_kernels(dtype) else TritonBackend
-        return backend.grouped(self, x, projection, routing, dtype)
+
+HOPPER = Backend(
+    name="auto",
+    aliases=(Alias("auto", on_gpu),),
+    why_not=CUTLASS.why_not,  # the CUDA GEMM and cuBLASLt accept every shape that CUTLASS does
+    quantizer=CudaQuantizer(),
+    dense=HopperDense(),
+    fused_dense=HopperDense(in_layer=True),
+    grouped=CutlassGrouped(fallback=TRITON.grouped),
+    tested=on_hopper,
+)

@@ -1,6 +1,7 @@
-"""Weight-only MXFP8 on Hopper: the CUDA and CUTLASS GEMMs, built to decode their weights.
+"""Weight-only MXFP8 on Hopper: our CUDA and CUTLASS GEMMs, built to dequantize their weights.
 
-Triton's kernel reads the same layout, and takes the shapes that these cannot.
+The Triton weight-only backend reads the same layout. It runs the shapes that these kernels cannot,
+and every shape if they cannot be built.
 """
 
 from collections.abc import Hashable
@@ -9,8 +10,17 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from mxfp8_kernels.backends.cutlass import loads
-from mxfp8_kernels.backends.triton import TritonWeightOnlyBackend
+from mxfp8_kernels.backends.base import (
+    Alias,
+    Backend,
+    DenseGemm,
+    GroupedGemm,
+    Quantizer,
+    on_gpu,
+    on_hopper,
+)
+from mxfp8_kernels.backends.cutlass import NO_CUDA_KERNELS, NO_CUTLASS_KERNELS, loads
+from mxfp8_kernels.backends.triton import MARLIN, TRITON_WEIGHT_ONLY
 from mxfp8_kernels.core import device
 from mxfp8_kernels.core.device import Device
 from mxfp8_kernels.core.operands import Activation, Operand, Projection, Routing
@@ -33,7 +43,7 @@ def has_cutlass_kernels(dtype: torch.dtype) -> bool:
     return loads(lambda: cutlass_library.load(dtype, True), "Triton for weight-only experts")
 
 
-def _suits(weight: PackedTensor, dtype: torch.dtype) -> bool:
+def _has_kernel(weight: PackedTensor, dtype: torch.dtype) -> bool:
     *experts, n, k = weight.data.shape
     if n % 16 or k % 64:
         return False
@@ -42,36 +52,65 @@ def _suits(weight: PackedTensor, dtype: torch.dtype) -> bool:
     return has_cuda_kernels(dtype)
 
 
-class HopperWeightOnlyBackend(TritonWeightOnlyBackend):
-    def why_not(self, device: Device, compute: str, shape: tuple[int, ...] | None) -> str | None:
-        return super().why_not(device, compute, shape) if device.sm == 90 else "it needs Hopper"
-
-    def variant(self, rows: int, weight: PackedTensor, dtype: torch.dtype) -> Hashable:
-        return None if _suits(weight, dtype) else super().variant(rows, weight, dtype)
+class AligningQuantizer(Quantizer):
+    """Leaves activations in 16 bits, but copies them if they are not aligned to 16 bytes."""
 
     def operand(self, x: Tensor, compute: str, activation: Activation | None = None) -> Operand:
         values = super().operand(x, compute, activation).values
         return Operand(values.clone() if values.data_ptr() % 16 else values, None)
 
+
+class HopperWeightOnlyDense(DenseGemm):
+    def variant(self, rows: int, weight: PackedTensor, dtype: torch.dtype) -> Hashable:
+        if _has_kernel(weight, dtype):
+            return None
+        return TRITON_WEIGHT_ONLY.dense.variant(rows, weight, dtype)
+
+    def missing_kernels(self, dtype: torch.dtype) -> str | None:
+        return None if has_cuda_kernels(dtype) else NO_CUDA_KERNELS
+
     def gemm(
         self, x: Operand, weight: PackedTensor, bias: Tensor | None, dtype: torch.dtype
     ) -> Tensor:
-        if not _suits(weight, dtype):
-            return super().gemm(x, weight, bias, dtype)
+        if not _has_kernel(weight, dtype):
+            return TRITON_WEIGHT_ONLY.dense.gemm(x, weight, bias, dtype)
         gpu = device.describe(x.values.device)
         tile = selection.choose_for_hopper_w8a16(gpu, len(x.values), *weight.data.shape)
         return dense_gemm(x, weight, bias, dtype, tile)
+
+
+class HopperWeightOnlyGrouped(GroupedGemm):
+    def missing_kernels(self, dtype: torch.dtype) -> str | None:
+        return None if has_cutlass_kernels(dtype) else NO_CUTLASS_KERNELS
 
     def route(self, topk_ids: Tensor, experts: int, dtype: torch.dtype) -> Routing:
         if experts <= MOST_EXPERTS and has_cuda_kernels(dtype):
             return route(topk_ids, experts, dtype, True)
         return super().route(topk_ids, experts, dtype)
 
-    def grouped(
+    def gemm(
         self, x: Operand, projection: Projection, routing: Routing, dtype: torch.dtype
     ) -> Tensor:
-        if not _suits(projection.weight, dtype):
-            return super().grouped(x, projection, routing, dtype)
+        if not _has_kernel(projection.weight, dtype):
+            return TRITON_WEIGHT_ONLY.grouped.gemm(x, projection, routing, dtype)
         rows, _ = projection.result_shape(x.values, routing)
         tile = hopper_grouped.choose_for_w8a16(rows, len(projection.weight.data))
         return grouped_gemm(x, projection, routing, dtype, tile)
+
+
+def _why_not(device: Device, compute: str, shape: tuple[int, ...] | None) -> str | None:
+    if device.sm != 90:
+        return "it needs Hopper"
+    return TRITON_WEIGHT_ONLY.why_not(device, compute, shape)
+
+
+HOPPER_WEIGHT_ONLY = Backend(
+    name="cuda-a16",
+    aliases=(Alias("auto", on_gpu), MARLIN),
+    why_not=_why_not,
+    quantizer=AligningQuantizer(),
+    dense=HopperWeightOnlyDense(),
+    grouped=HopperWeightOnlyGrouped(),
+    layouts=TRITON_WEIGHT_ONLY.layouts,
+    tested=on_hopper,
+)

@@ -4,6 +4,7 @@ Experts' rows are numbered end to end. `store` and `load` are each other's inver
 leave the scales on another device than the elements.
 """
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -50,12 +51,6 @@ class Plain:
 
     def check_place(self, data: Tensor, place: slice) -> None:
         """Raise ValueError if these rows share scales with others."""
-        step = self.row_multiple
-        if place.start % step or (place.stop % step and place.stop != data.shape[:-1].numel()):
-            raise ValueError(
-                f"rows {place.start} to {place.stop} arrive by themselves, but on Hopper backend "
-                f"deep_gemm gives every {step} rows one scale. Use backend auto"
-            )
 
     def store(self, data: Tensor, scales: Tensor, first: int, rows: Rows) -> None:
         place = slice(first, first + len(rows.data))
@@ -91,6 +86,16 @@ class FoldedBlocks(Plain):
     """One float32 per 128 x 128: [..., ceil(N / 128), K / 128]. Experts hold whole blocks."""
 
     row_multiple = TILE
+
+    def __init__(self, used_by: str) -> None:
+        self._used_by = used_by  # for the error message
+
+    def check_place(self, data: Tensor, place: slice) -> None:
+        if place.start % TILE or (place.stop % TILE and place.stop != data.shape[:-1].numel()):
+            raise ValueError(
+                f"rows {place.start} to {place.stop} arrive by themselves, but {self._used_by} "
+                f"gives every {TILE} rows one scale. Use backend auto"
+            )
 
     def new_scales(self, shape: tuple[int, ...], where: torch.device) -> Tensor:
         *experts, n, k = shape
@@ -168,16 +173,14 @@ class Interleaved(Plain):
         return codes.view(data.dtype)
 
 
-_BY_MODE = {"exact": Plain(), "weight-only": Plain(), "folded": Folded()}
-_BY_PLAN = {
-    ("exact", "triton-mx"): Swizzled(),
-    ("exact", "cutlass-mx"): Swizzled(),
-    ("exact", "deep_gemm"): Transposed(),
-    ("folded", "deep_gemm"): FoldedBlocks(),
-    ("weight-only", "triton-a16"): Interleaved(),
-    ("weight-only", "cuda-a16"): Interleaved(),
-}
+_DEFAULTS = {"exact": Plain(), "weight-only": Plain(), "folded": Folded()}
+# Filled by the registry. Kernels and `PackedTensor` need layouts, but cannot import the backends.
+_DECLARED: dict[tuple[str, str], Plain] = {}
+
+
+def declare_layouts(backend: str, by_compute: Mapping[str, Plain]) -> None:
+    _DECLARED.update({(compute, backend): layout for compute, layout in by_compute.items()})
 
 
 def layout_of(compute: str, backend: str) -> Plain:
-    return _BY_PLAN.get((compute, backend)) or _BY_MODE[compute]
+    return _DECLARED.get((compute, backend)) or _DEFAULTS[compute]

@@ -1,1 +1,113 @@
-"""What a serving adapter may import beyond the public names."""
+"""Everything that a serving adapter may import, beyond the public names of `mxfp8_kernels`.
+
+These names may change between releases. Importing this module builds and loads no kernel.
+"""
+
+from mxfp8_kernels import reference
+from mxfp8_kernels.backends.base import KINDS
+from mxfp8_kernels.backends.registry import (
+    BACKENDS,
+    Plan,
+    default_compute,
+    flag_values,
+    implied_compute,
+    plan_for_other_formats,
+    resolve,
+    runs_other_formats,
+    select,
+    serving_backend,
+    unfolded,
+)
+from mxfp8_kernels.core import device
+from mxfp8_kernels.core.layouts import Rows, elements_per_item, layout_of
+from mxfp8_kernels.core.operands import Activation, Norm, Operand
+from mxfp8_kernels.core.packed import (
+    MXFP4,
+    MXFP8,
+    WeightFormat,
+    dequantize_rows,
+    layout_for,
+    read_rows,
+    write_rows,
+)
+from mxfp8_kernels.cuda.jit import BuildError, find_headers, find_nvcc
+from mxfp8_kernels.formats import (
+    ACTIVATIONS,
+    BLOCK,
+    COMPUTE_MODES,
+    E4M3,
+    E4M3_MAX,
+    E8M0_NAN,
+    FLOAT_DTYPES,
+    LONGEST_NORMALIZED_ROW,
+    ROUNDINGS,
+    decode_scales,
+)
+from mxfp8_kernels.host import self_check, warm_up
+from mxfp8_kernels.host.libraries import build_libraries
+from mxfp8_kernels.ops import folding
+from mxfp8_kernels.ops.moe import Experts, moe_forward
+from mxfp8_kernels.ops.packing import allocate, check_finite, encode_rows
+from mxfp8_kernels.ops.weight_only import check_four_bit
+from mxfp8_kernels.tiles import tables
+from mxfp8_kernels.tiles.selection import use_tables
+
+__all__ = [  # noqa: RUF022 (grouped by subject)
+    # Number formats
+    "ACTIVATIONS",
+    "BLOCK",
+    "COMPUTE_MODES",
+    "E4M3",
+    "E4M3_MAX",
+    "E8M0_NAN",
+    "FLOAT_DTYPES",
+    "MXFP4",
+    "MXFP8",
+    "ROUNDINGS",
+    "WeightFormat",
+    "decode_scales",
+    "elements_per_item",
+    "reference",
+    # Choosing a backend
+    "BACKENDS",
+    "KINDS",
+    "Plan",
+    "default_compute",
+    "device",
+    "flag_values",
+    "implied_compute",
+    "plan_for_other_formats",
+    "resolve",
+    "runs_other_formats",
+    "select",
+    "serving_backend",
+    "unfolded",
+    # Storing weights, and rewriting their rows in place
+    "Rows",
+    "allocate",
+    "check_finite",
+    "check_four_bit",
+    "dequantize_rows",
+    "encode_rows",
+    "folding",
+    "layout_for",
+    "layout_of",
+    "read_rows",
+    "write_rows",
+    # Running layers
+    "Activation",
+    "Experts",
+    "LONGEST_NORMALIZED_ROW",
+    "Norm",
+    "Operand",
+    "moe_forward",
+    # Start-up
+    "BuildError",
+    "build_libraries",
+    "find_headers",
+    "find_nvcc",
+    "self_check",
+    "tables",
+    "use_tables",
+    "warm_up",
+]

@@ -17,15 +17,9 @@ from mxfp8_kernels.ops.moe import fused_moe
 from mxfp8_kernels.ops.packing import pack
 from mxfp8_kernels.ops.quantization import quantize
 
-KINDS = ("dense", "MoE")
 _GEMM_TOLERANCE = 5e-3
 # Where a last bit flips a rounding to E4M3 further on. A misplaced scale or row gives about 1.
 _CHAINED_TOLERANCE = 0.08
-# Not deep_gemm, whose library has been run in an older version than SGLang installs.
-_RUN_ON_HOPPER = (
-    *("auto", "triton", "cutlass", "batch-invariant"),
-    *("cuda-a16", "triton-a16", "triton-mx"),
-)
 _CPU = torch.device("cpu")
 
 
@@ -42,7 +36,7 @@ class _Case(NamedTuple):
 
 def has_been_run(device: Device, backend: str) -> bool:
     """Whether the project has tested these kernels on that architecture."""
-    return backend == "reference" or (device.sm == 90 and backend in _RUN_ON_HOPPER)
+    return BACKENDS[backend].tested(device)
 
 
 class _Problems:
@@ -79,9 +73,10 @@ class _Problems:
             yield _Case(f"linear of {rows} rows", _GEMM_TOLERANCE, got, self._rounded(x) @ w + bias)
         if self._plan.compute == "folded":
             backend, x, gain = BACKENDS[packed.backend], self._uneven(24, 1024), self._uneven(1024)
-            operand = backend.normalized(x.to(self._where), Norm(gain.to(self._where), 1e-6))
+            normalized = backend.quantizer.normalized
+            operand = normalized(x.to(self._where), Norm(gain.to(self._where), 1e-6))
             want = self._rounded(F.rms_norm(x.double(), [1024], gain.double(), 1e-6)) @ w
-            got = backend.gemm(operand, packed, None, self._dtype)
+            got = backend.dense.gemm(operand, packed, None, self._dtype)
             yield _Case("the fused norm", _CHAINED_TOLERANCE, got, want)
 
     def experts(self) -> Iterator[_Case]:

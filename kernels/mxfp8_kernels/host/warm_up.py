@@ -12,8 +12,8 @@ _MOST_ROWS, _MOST_ROWS_PER_EXPERT = 20000, 600
 
 
 def dense_row_counts(weight: PackedTensor, dtype: torch.dtype) -> list[int]:
-    rising, backend = (*range(1, 257), *range(257, _MOST_ROWS, 16)), BACKENDS[weight.backend]
-    first = {backend.variant(rows, weight, dtype): rows for rows in reversed(rising)}
+    rising, dense = (*range(1, 257), *range(257, _MOST_ROWS, 16)), BACKENDS[weight.backend].dense
+    first = {dense.variant(rows, weight, dtype): rows for rows in reversed(rising)}
     return sorted({*QUANTIZER_ROW_COUNTS, *first.values()})
 
 
@@ -24,9 +24,8 @@ def expert_token_counts(
     last = min(most_tokens, max(_MOST_ROWS_PER_EXPERT * len(weight.data) // top_k, 4096))
     steps = (start << i for i in range(last.bit_length()) for start in (1, 3))
     counts = {min(count, last) for count in steps}
-    if weight.backend == "deep_gemm":
-        falling, variant = range(most_tokens, 0, -1), BACKENDS[weight.backend].variant
-        counts.update({variant(count * top_k, weight, dtype): count for count in falling}.values())
+    falling, variant = range(most_tokens, 0, -1), BACKENDS[weight.backend].grouped.variant
+    counts.update({variant(count * top_k, weight, dtype): count for count in falling}.values())
     return sorted(counts)
 
 

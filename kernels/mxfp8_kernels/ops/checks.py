@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from mxfp8_kernels.backends.registry import BACKENDS
 from mxfp8_kernels.core.packed import PackedTensor
-from mxfp8_kernels.formats import FLOAT_DTYPES
 
 INDEX_DTYPES = (torch.int32, torch.int64)
 
@@ -23,7 +23,7 @@ def checked_rows(x: Tensor, weight: PackedTensor, weight_dims: int) -> Tensor:
         raise ValueError(f"x is {list(x.shape)}, but the weights have K = {shape[-1]}")
     if x.device != data.device:
         raise ValueError(f"x is on {x.device}, but the weights are on {data.device}")
-    dtypes = FLOAT_DTYPES if weight.backend == "reference" else FLOAT_DTYPES[:2]
+    dtypes = BACKENDS[weight.backend].dtypes
     if x.dtype not in dtypes:
         raise ValueError(f"x is {x.dtype}, but backend {weight.backend} takes {dtypes}")
     if data.itemsize == 2 and x.dtype != data.dtype:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from mxfp8_kernels import reference
-from mxfp8_kernels.core.layouts import Plain, layout_of
+from mxfp8_kernels.core.layouts import Folded, Plain
 from mxfp8_kernels.core.packed import dequantize_rows
 from mxfp8_kernels.formats import NEGLIGIBLE_WEIGHT, MXTensor
 from mxfp8_kernels.ops.quantization import has_kernel
@@ -18,7 +18,7 @@ from mxfp8_kernels.triton import quantize as kernels
 # Rounding to MXFP8 costs 2.7e-2. Independent errors add in squares, so this much adds 7% to that.
 MAX_LOSS = 1e-2
 
-_BY_ROWS = layout_of("folded", "auto")
+_BY_ROWS = Folded()
 _CPU_CHUNK = 1 << 19
 _BLOCK_ERROR = 32**0.5 * 2**-17.5 / 0.9
 _LARGEST_SQUARED = 2.0**60  # past this, a norm could overflow

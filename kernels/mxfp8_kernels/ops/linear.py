@@ -35,7 +35,7 @@ def linear(x: Tensor, packed: PackedTensor, bias: Tensor | None = None) -> Tenso
     if rows.shape[0] == 0:
         return x.new_empty((*x.shape[:-1], n))
     backend = BACKENDS[packed.backend]
-    y = backend.gemm(backend.operand(rows, packed.compute), packed, bias, x.dtype)
+    y = backend.dense.gemm(backend.quantizer.operand(rows, packed.compute), packed, bias, x.dtype)
     return y if x.ndim == 2 else y.view(*x.shape[:-1], n)
 
 
@@ -62,8 +62,8 @@ def grouped_gemm(
     def multiply(ends: Tensor) -> Tensor:
         if len(x) == 0:
             return x.new_empty((0, n))
-        operand = backend.operand(x, packed.compute)
-        return backend.grouped(operand, Projection(packed, bias), Routing(experts, ends), x.dtype)
+        operand, routing = backend.quantizer.operand(x, packed.compute), Routing(experts, ends)
+        return backend.grouped.gemm(operand, Projection(packed, bias), routing, x.dtype)
 
     return by_counts(rows_per_expert, x, experts, multiply)
 

@@ -83,17 +83,18 @@ def _mix(
     x: Tensor, experts: Experts, weights: Tensor, ids: Tensor, operand: Operand | None
 ) -> Tensor:
     w13, w2, count = experts.w13, experts.w2, experts.w13.shape[0]
-    first, second = BACKENDS[w13.backend], BACKENDS[w2.backend]
-    operand = operand or first.operand(x, w13.compute)
+    backend13, backend2 = BACKENDS[w13.backend], BACKENDS[w2.backend]
+    first, second = backend13.grouped, backend2.grouped
+    operand = operand or backend13.quantizer.operand(x, w13.compute)
     routing = Routing(count, ids=ids)
     if worth_sorting(ids, count) or not (first.takes_unsorted and second.takes_unsorted):
         routing = first.route(ids, count, x.dtype)
     swiglu = experts.activation == SWIGLU and first.fuses_swiglu
     up = Projection(w13, experts.w13_bias, "first", swiglu)
-    hidden = first.grouped(operand, up, routing, x.dtype)
-    operand = second.operand(hidden, w2.compute, None if swiglu else experts.activation)
+    hidden = first.gemm(operand, up, routing, x.dtype)
+    operand = backend2.quantizer.operand(hidden, w2.compute, None if swiglu else experts.activation)
     del hidden
-    y = second.grouped(operand, Projection(w2, experts.w2_bias, "second"), routing, x.dtype)
+    y = second.gemm(operand, Projection(w2, experts.w2_bias, "second"), routing, x.dtype)
     return second.combine(y, routing, weights, experts.scale)
 
 

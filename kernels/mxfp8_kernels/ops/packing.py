@@ -33,7 +33,7 @@ def encode_rows(q: MXTensor, weight: PackedTensor) -> Rows:
 def allocate(
     shape: tuple[int, ...], plan: Plan, where: torch.device, weight_format: WeightFormat = MXFP8
 ) -> PackedTensor:
-    """Zero weights, for `write_rows`. Another packing needs a plan from `weight_only.plan_for`."""
+    """Zero weights, for `write_rows`. A format other than MXFP8 needs `plan_for_other_formats`."""
     *rows, k = shape
     items = (*rows, k // elements_per_item(weight_format.items))
     if weight_format == MXFP8:

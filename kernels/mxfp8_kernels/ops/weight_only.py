@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from mxfp8_kernels.backends.registry import Plan, select
+from mxfp8_kernels.backends.registry import plan_for_other_formats
 from mxfp8_kernels.core import device
 from mxfp8_kernels.core.contexts import never_compiled
 from mxfp8_kernels.core.layouts import Rows, elements_per_item, row_spans
@@ -19,10 +19,6 @@ _FORMATS = {
     torch.bfloat16: ("bfloat16", ()),
     torch.float16: ("float16", ()),
 }
-
-
-def plan_for(gpu: device.Device) -> Plan:
-    return select(gpu, "weight-only", "auto" if gpu.kind == "cpu" else "triton-a16")
 
 
 def _checked_scales(data: Tensor, scales: Tensor | None) -> Tensor:
@@ -88,7 +84,8 @@ def pack_weight_only(data: Tensor, scales: Tensor | None = None) -> PackedTensor
         raise ValueError(f"weights must be [N, K] or [experts, N, K], not {list(data.shape)}")
     data, scales = data.detach(), _checked_scales(data, scales)
     storage = (tensor.new_empty(tensor.shape) for tensor in (data, scales))
-    packed = PackedTensor(next(storage), next(storage), *plan_for(device.describe(data.device)))
+    plan = plan_for_other_formats(device.describe(data.device))
+    packed = PackedTensor(next(storage), next(storage), *plan)
     data, scales = data.flatten(0, -2), scales.flatten(0, -2)
     for part in row_spans(len(data), packed.shape[-1]):
         rows = Rows(data[part].contiguous(), scales[part])

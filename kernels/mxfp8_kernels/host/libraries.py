@@ -1,0 +1,18 @@
+"""Builds a GPU's CUDA libraries ahead of their first use."""
+
+from pathlib import Path
+
+import torch
+
+from mxfp8_kernels.cuda.cutlass import block_scaled
+from mxfp8_kernels.cuda.hopper import grouped_library, library
+
+
+def build_libraries(sm: int, dtype: torch.dtype, weight_only: bool = False) -> list[Path]:
+    """The libraries that a model of `dtype` loads on that GPU, which need not be present.
+
+    Only Hopper has separate libraries for weight-only compute. Raises BuildError.
+    """
+    if sm == 90:
+        return [part.library_file(dtype, weight_only) for part in (library, grouped_library)]
+    return [block_scaled.library_file(sm, dtype)]
