@@ -1,4 +1,8 @@
-"""Layers that hand each other quantized activations, so that quantizing is no step of its own."""
+"""Layers that pass quantized activations to each other, in folded compute.
+
+An unfused linear layer launches a kernel to quantize its input. Here the preceding norm or SwiGLU
+produces the quantized input instead.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +15,7 @@ from mxfp8_kernels.host import BACKENDS, Norm, Operand, warm_up
 
 
 class QuantizedActivation:
-    """Activations [rows, K] for one certain layer. No tensor, so that any other reader fails."""
+    """The input [rows, K] of a `FusedLinear`. It is not a tensor, so any other reader fails."""
 
     __slots__ = ("dtype", "operand", "shape")
 
@@ -20,7 +24,10 @@ class QuantizedActivation:
 
 
 class QueriesAndRest:
-    """qkv_proj's output, which the model only splits. Attention would copy strided queries."""
+    """qkv_proj's output in two tensors, for a model that only calls `split` on it.
+
+    The queries are kept contiguous where the backend can, since attention copies strided ones.
+    """
 
     __slots__ = ("_queries", "_rest")
 
@@ -34,7 +41,7 @@ class QueriesAndRest:
 
 
 class FusedLinear:
-    """A linear layer on folded weights."""
+    """A linear layer on folded weights, whose input and output may be quantized already."""
 
     def __init__(self, storage: Callable[[], PackedTensor]) -> None:
         self._storage, self.backend = storage, storage().backend
@@ -62,12 +69,13 @@ class FusedLinear:
 
 
 def is_plain(x: Tensor, width: int) -> bool:
+    """Whether x is a contiguous, non-empty [rows, width], which a backend takes unchecked."""
     shape = x.shape
     return len(shape) == 2 and shape[0] > 0 and shape[1] == width and x.is_contiguous()
 
 
 class PrequantizedInput:
-    """Carries a norm's quantized output to the experts, past a router that wants the plain one."""
+    """Carries a norm's quantized output to the experts, while the router gets the 16-bit one."""
 
     def __init__(self) -> None:
         self._held: tuple[Tensor, Operand] | None = None
@@ -76,6 +84,7 @@ class PrequantizedInput:
         self._held = x, operand
 
     def take(self, x: Tensor) -> Operand | None:
+        """The operand, once, if x has the address and shape of the tensor that was put."""
         held, self._held = self._held, None
         if held is None or x.data_ptr() != held[0].data_ptr() or x.shape != held[0].shape:
             return None
@@ -83,7 +92,10 @@ class PrequantizedInput:
 
 
 class FusedNorm:
-    """Stands in for an RMSNorm's `forward`, which still gets the calls that are not plain."""
+    """Replaces an RMSNorm's `forward` by a kernel that also quantizes the result.
+
+    Calls that the kernel does not support go to the original `forward`.
+    """
 
     def __init__(
         self,
@@ -125,5 +137,5 @@ class FusedNorm:
 
 
 def skip_if_quantized(activation: Callable[[Tensor], Tensor], x: Any) -> Any:
-    """Stands in for an activation's `forward` after a gated chain, which has applied it."""
+    """Replaces an activation's `forward` after a gated `FusedLinear`, which has applied it."""
     return x if isinstance(x, QuantizedActivation) else activation(x)

@@ -11,7 +11,7 @@ R = TypeVar("R")
 
 
 def without_autocast(function: Callable[P, R]) -> Callable[P, R]:
-    """Autocast would round the float32 operands of the matmuls that some backends call."""
+    """Turn autocast off. It would round the float32 operands of some backends' matmuls."""
 
     @wraps(function)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
@@ -24,7 +24,7 @@ def without_autocast(function: Callable[P, R]) -> Callable[P, R]:
 
 
 def never_compiled(function: Callable[P, R]) -> Callable[P, R]:
-    """`torch.compiler.disable`, applied late, because it imports Dynamo, which takes seconds."""
+    """`torch.compiler.disable`, applied only while compiling: importing Dynamo takes seconds."""
 
     @wraps(function)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:

@@ -1,4 +1,4 @@
-"""Facts about a device, as a value that tests can make up."""
+"""Describes a device as a plain value, so that selection also works for a GPU that is absent."""
 
 import re
 from dataclasses import dataclass
@@ -6,9 +6,9 @@ from functools import cache
 
 import torch
 
-# The KiB of shared memory that one block may use, on each NVIDIA architecture that is served.
+# The KiB of shared memory that one CTA may use, on each NVIDIA architecture that is served.
 _SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 103: 227, 120: 99, 121: 99}
-_XPU_SHARED_MEMORY = 64 * 1024  # the least of any
+_XPU_SHARED_MEMORY = 64 * 1024  # the smallest among Intel GPUs
 SERVED_SMS = tuple(_SHARED_KIB)
 
 
@@ -18,7 +18,7 @@ class Device:
     name: str
     sm: int = 0  # compute capability: 90 for Hopper
     sm_count: int = 1
-    shared_memory: int = 99 * 1024  # bytes that one block may use
+    shared_memory: int = 99 * 1024  # bytes that one CTA may use
 
     def __str__(self) -> str:
         return f"{self.name} (SM{self.sm})" if self.sm else self.name
@@ -26,7 +26,7 @@ class Device:
 
 @cache
 def describe(device: torch.device) -> Device:
-    """`device` must carry its index, as a tensor's does."""
+    """The result is cached, so `device` must carry its index, as a tensor's device does."""
     if device.type == "xpu":
         xpu = torch.xpu.get_device_properties(device)
         return Device("xpu", xpu.name, 0, xpu.gpu_subslice_count, _XPU_SHARED_MEMORY)
@@ -45,7 +45,7 @@ def describe(device: torch.device) -> Device:
 
 
 def imagine(architecture: str) -> Device:
-    """A device that is not here, from a name such as "sm80", "xpu" or "cpu"."""
+    """A typical device of an architecture, from a name such as "sm80", "xpu" or "cpu"."""
     name = architecture.strip().lower()
     if name == "xpu":
         return Device("xpu", "an Intel GPU", 0, 32, _XPU_SHARED_MEMORY)

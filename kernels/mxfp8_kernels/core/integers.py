@@ -1,4 +1,4 @@
-"""Rounding of sizes, on the host."""
+"""Integer rounding for host code."""
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -6,5 +6,5 @@ def ceil_div(a: int, b: int) -> int:
 
 
 def power_of_two_above(n: int) -> int:
-    """The smallest power of two that is at least n. Triton's own costs microseconds a call."""
+    """The smallest power of two >= n. `triton.next_power_of_2` costs microseconds per call."""
     return 1 << (n - 1).bit_length()

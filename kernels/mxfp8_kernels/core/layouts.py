@@ -1,6 +1,7 @@
-"""Where each backend keeps a weight's elements and scales, so that rows can be written in place.
+"""Memory layouts of a packed weight's elements and scales. Each backend names those it reads.
 
-Experts' rows are numbered end to end. `store` and `load` are each other's inverse. Offloading may
+A layout can `store` a range of rows in place, which weight updates rely on, and `load` them back.
+The rows of a stack of experts are numbered consecutively, expert after expert. CPU offloading may
 leave the scales on another device than the elements.
 """
 
@@ -13,44 +14,45 @@ from torch import Tensor
 
 from mxfp8_kernels.core.integers import ceil_div
 
-TILE = 128  # rows and columns, of a tile of swizzled scales and of a folded block
+TILE = 128  # the weight rows and columns under one tile of swizzled scales, or one folded block
 _ELEMENTS_AT_ONCE = 1 << 26
-_FOUR_BIT_ITEMS = {torch.uint8: 2, torch.int32: 8}  # E2M1 comes in bytes, and INT4 in words
+_FOUR_BIT_ITEMS = {torch.uint8: 2, torch.int32: 8}  # MXFP4 is stored as uint8, INT4 as int32
 
 
 class Rows(NamedTuple):
-    """Some of a weight's rows with their elements in order, and their scales [rows, groups]."""
+    """Some rows of a weight in no special layout: elements in order, scales [rows, groups]."""
 
     data: Tensor
     scales: Tensor
 
 
 def row_spans(rows: int, k: int) -> list[slice]:
-    """They bound a work space, and hold whole blocks of any layout."""
+    """Cut rows into chunks that bound temporary memory. No cut falls inside a 128-row block."""
     step = TILE * max(1, _ELEMENTS_AT_ONCE // (TILE * k))
     return [slice(start, min(start + step, rows)) for start in range(0, rows, step)]
 
 
 def elements_per_item(dtype: torch.dtype) -> int:
+    """How many weights one item of a tensor of this type holds."""
     return _FOUR_BIT_ITEMS.get(dtype, 1)
 
 
 def nibbles(data: Tensor) -> Tensor:
-    """The low one of each byte comes first."""
+    """Unpack 4-bit codes to one per byte, the low nibble of each byte first."""
     raw = data.view(torch.uint8)
     return torch.stack((raw & 15, raw >> 4), -1).flatten(-2)
 
 
 class Plain:
-    """E8M0 bytes [..., N, K / 32]."""
+    """Row-major elements, and E8M0 scale bytes [..., N, K / 32]. The base of every layout."""
 
-    row_multiple = 1  # rows that share a scale, and are written together
+    row_multiple = 1  # how many rows share a scale, and so must be written together
 
     def new_scales(self, shape: tuple[int, ...], where: torch.device) -> Tensor:
         return torch.zeros((*shape[:-1], shape[-1] // 32), dtype=torch.uint8, device=where)
 
     def check_place(self, data: Tensor, place: slice) -> None:
-        """Raise ValueError if these rows share scales with others."""
+        """Raise ValueError if these rows share a scale with rows outside `place`."""
 
     def store(self, data: Tensor, scales: Tensor, first: int, rows: Rows) -> None:
         place = slice(first, first + len(rows.data))
@@ -73,7 +75,7 @@ class Plain:
 
 
 class Folded(Plain):
-    """One float32 per row: [..., N]."""
+    """One float32 scale per row: [..., N]."""
 
     def new_scales(self, shape: tuple[int, ...], where: torch.device) -> Tensor:
         return torch.ones(shape[:-1], dtype=torch.float32, device=where)
@@ -83,7 +85,10 @@ class Folded(Plain):
 
 
 class FoldedBlocks(Plain):
-    """One float32 per 128 x 128: [..., ceil(N / 128), K / 128]. Experts hold whole blocks."""
+    """One float32 scale per 128 x 128 block: [..., ceil(N / 128), K / 128].
+
+    For experts N must be a multiple of 128, so that no block spans two experts.
+    """
 
     row_multiple = TILE
 
@@ -111,10 +116,10 @@ class FoldedBlocks(Plain):
 
 
 class _Scattered(Plain):
-    """E8M0 bytes in words of four along K, which is padded with zeros to whole words."""
+    """E8M0 bytes in 4-byte words along K, zero-padded to whole words. Subclasses order them."""
 
     def _words(self, scales: Tensor, expert: Tensor, row: Tensor) -> tuple[Tensor, Any]:
-        """A view, and the index into it that gives those rows as [rows, words, 4]."""
+        """A view of `scales`, and an index into it that gives those rows as [rows, words, 4]."""
         raise NotImplementedError
 
     def _find(self, data: Tensor, scales: Tensor, place: slice) -> tuple[Tensor, Any]:
@@ -131,7 +136,7 @@ class _Scattered(Plain):
 
 
 class Swizzled(_Scattered):
-    """As Blackwell's tensor cores read them: [..., N / 128, K / 128, row % 32, row // 32, 4]."""
+    """Scales for Blackwell's tensor cores: [..., N / 128, K / 128, row % 32, row // 32, 4]."""
 
     def new_scales(self, shape: tuple[int, ...], where: torch.device) -> Tensor:
         *experts, n, k = shape
@@ -143,7 +148,7 @@ class Swizzled(_Scattered):
 
 
 class Transposed(_Scattered):
-    """As DeepGEMM reads them on Blackwell: [..., K / 128, N, 4], with N padded to 16 bytes."""
+    """Scales for DeepGEMM on Blackwell: [..., K / 128, N, 4], with N padded to 16 bytes."""
 
     def new_scales(self, shape: tuple[int, ...], where: torch.device) -> Tensor:
         *experts, n, k = shape
@@ -155,7 +160,7 @@ class Transposed(_Scattered):
 
 
 class Interleaved(Plain):
-    """Plain scales, and elements in the order in which a tensor core's threads want them.
+    """Plain scales, and elements permuted along K to match the MMA's register fragments.
 
     Of every four 32-bit words, slot j in half h of word i holds element 8 j + 2 i + h. One shift
     and mask of a word then gives one register of the 16-bit operand.
@@ -174,7 +179,8 @@ class Interleaved(Plain):
 
 
 _DEFAULTS = {"exact": Plain(), "weight-only": Plain(), "folded": Folded()}
-# Filled by the registry. Kernels and `PackedTensor` need layouts, but cannot import the backends.
+# By compute mode and backend name. The registry fills it, because kernels and `PackedTensor` need
+# to look up layouts but cannot import the backends.
 _DECLARED: dict[tuple[str, str], Plain] = {}
 
 

@@ -11,8 +11,8 @@ from mxfp8_kernels.core.packed import PackedTensor
 class Operand(NamedTuple):
     """Activations [rows, K] ready for a GEMM: 16-bit without scales, or E4M3 with them.
 
-    Folded, a row has one float32 scale, which every backend of that mode can read. Scales
-    [rows, groups] are for the backend that made them.
+    In folded compute `scales` is float32 [rows], which every backend of that mode can read. Scales
+    of shape [rows, groups] can be read only by the backend that made them.
     """
 
     values: Tensor
@@ -20,23 +20,23 @@ class Operand(NamedTuple):
 
 
 class Norm(NamedTuple):
-    """RMSNorm of x [rows, K] or, after adding x to it in place, of `residual`."""
+    """An RMSNorm of x [rows, K]. With `residual`, x is added to that in place and the sum used."""
 
     weight: Tensor
     epsilon: float
     residual: Tensor | None = None
-    out: Tensor | None = None  # gets the 16-bit result too, for a reader that is no GEMM of ours
+    out: Tensor | None = None  # also receives the unquantized result, such as for a MoE router
 
 
 class Activation(NamedTuple):
     """min(f(min(gate, gate_limit)), result_limit), times (clamp(up, up_limit) + up_offset).
 
-    Without a gate the second factor is left out. The default is SwiGLU.
+    f is `function`. Without `gated`, the second factor is left out. The default is SwiGLU.
     """
 
     function: str = "silu"
     gated: bool = True
-    interleaved: bool = False  # whether gate and up take turns by column, or are the two halves
+    interleaved: bool = False  # whether gate and up alternate by column, or are the two halves
     alpha: float = 1.0  # silu is x * sigmoid(alpha * x)
     gate_limit: float = math.inf
     result_limit: float = math.inf
@@ -48,12 +48,15 @@ SWIGLU = Activation()
 
 
 class Routing(NamedTuple):
-    """Which expert each row of a grouped GEMM meets. A slot is token * top_k + choice.
+    """Which expert each row of a grouped GEMM belongs to. Each row is one token-expert pair.
 
-    Usually the slots are sorted by expert, stably, with skipped slots last. Then `ends[e]` is the
-    first row past expert e, `tokens[r]` the token in row r, and `rows[token, choice]` that slot's
-    row, or -1 if it is skipped; all int32. A few slots are not worth sorting. Then row r is slot r,
-    and there is only `ids`, in which a number that is no expert's means skipped.
+    Pairs are numbered token * top_k + choice. A pair whose expert id is out of range is skipped.
+
+    Sorted form: the pairs are stably sorted by expert, with skipped pairs last. `ends[e]` is the
+    first row past expert e, `tokens[r]` is the token in row r, and `rows[token, choice]` is that
+    pair's row, or -1 if it is skipped. All three are int32.
+
+    Unsorted form, for batches too small to repay a sort: row r is pair r, and only `ids` is set.
     """
 
     experts: int
@@ -64,16 +67,17 @@ class Routing(NamedTuple):
 
 
 class Projection(NamedTuple):
-    """The weights of a grouped GEMM, and its place in a mixture of experts."""
+    """The weights of a grouped GEMM, and its place in a MoE layer."""
 
     weight: PackedTensor
     bias: Tensor | None = None  # float32 [experts, N]
-    # The first reads a row per token, not per slot. The second comes after a first that had the
-    # same routing, which is therefore complete even while the kernel just ahead still runs.
+    # "first" gathers its input, which has one row per token and not per pair. "second" follows a
+    # "first" with the same routing, so under PDL it may read the routing before it waits for the
+    # preceding kernel.
     place: Literal["first", "second", "alone"] = "alone"
-    swiglu: bool = False  # whether the result is silu of its first half times its second
+    swiglu: bool = False  # whether the epilogue returns silu(first half) * second half
 
     def result_shape(self, x: Tensor, routing: Routing) -> tuple[int, int]:
-        slots = routing.tokens if routing.ids is None else routing.ids
-        rows = slots.numel() if self.place == "first" and slots is not None else x.shape[0]
+        pairs = routing.tokens if routing.ids is None else routing.ids
+        rows = pairs.numel() if self.place == "first" and pairs is not None else x.shape[0]
         return rows, self.weight.data.shape[1] // (2 if self.swiglu else 1)

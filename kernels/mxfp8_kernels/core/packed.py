@@ -14,7 +14,7 @@ _E2M1_VALUES = [sign * size for sign in (1, -1) for size in (0.0, 0.5, 1, 1.5, 2
 
 
 def dequantize_rows(rows: Rows, dtype: torch.dtype = torch.float32) -> Tensor:
-    """Elements of any format times their scales, which are E8M0 bytes or floats, if any."""
+    """Elements of any weight format times their scales: E8M0 bytes, floats, or none."""
     data, scales = rows
     wide = torch.promote_types(dtype, torch.float32)
     if data.dtype == torch.uint8:
@@ -57,7 +57,7 @@ class PackedTensor:
 
 
 class WeightFormat(NamedTuple):
-    """A format of weights: the types of its items and scales, and the columns under a scale."""
+    """A weight format: the types of its items and scales, and the columns per scale."""
 
     items: torch.dtype = E4M3
     scales: torch.dtype = torch.uint8
@@ -67,7 +67,7 @@ class WeightFormat(NamedTuple):
         return _FORMAT_NAMES[self.items]
 
     def within(self, *widths: int) -> "WeightFormat":
-        """With groups that divide those too."""
+        """This format with its group narrowed, if needed, to divide each of `widths`."""
         return self._replace(group=math.gcd(self.group, *widths))
 
 
@@ -80,10 +80,10 @@ def layout_for(weight: PackedTensor) -> Plain:
 
 
 def read_rows(weight: PackedTensor, place: slice) -> Rows:
-    """Experts' rows are numbered end to end. The result may share the weight's memory."""
+    """Rows are numbered consecutively across experts. The result may alias the weight."""
     return layout_for(weight).load(weight.data.detach(), weight.scales.detach(), place)
 
 
 def write_rows(weight: PackedTensor, first: int, rows: Rows) -> None:
-    """In place. Raises ValueError, and writes nothing, if they share scales with other rows."""
+    """Write in place. If the rows share a scale with others, raise ValueError before writing."""
     layout_for(weight).store(weight.data.detach(), weight.scales.detach(), first, rows)

@@ -1,4 +1,4 @@
-"""Runs a backend on small problems, and holds it to float64 results from the CPU."""
+"""Runs a backend on small problems, and compares its results with float64 ones from the CPU."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -18,7 +18,8 @@ from mxfp8_kernels.ops.packing import pack
 from mxfp8_kernels.ops.quantization import quantize
 
 _GEMM_TOLERANCE = 5e-3
-# Where a last bit flips a rounding to E4M3 further on. A misplaced scale or row gives about 1.
+# For results that are quantized between two steps, where a last-bit difference can flip a rounding
+# to E4M3. A misplaced scale or row gives an error of about 1.
 _CHAINED_TOLERANCE = 0.08
 _CPU = torch.device("cpu")
 
@@ -40,7 +41,7 @@ def has_been_run(device: Device, backend: str) -> bool:
 
 
 class _Problems:
-    """Their sizes reach each height of tile."""
+    """Test problems, with row counts that between them select every tile height."""
 
     def __init__(self, where: torch.device, plan: Plan, dtype: torch.dtype) -> None:
         self._where, self._plan, self._dtype = where, plan, dtype
@@ -50,7 +51,7 @@ class _Problems:
         return torch.randn(shape, generator=self._generator, dtype=torch.float32, device=_CPU)
 
     def _uneven(self, *shape: int) -> Tensor:
-        """With blocks of different sizes, so that a misplaced scale shows."""
+        """Random values whose blocks differ in magnitude, so that a misplaced scale shows."""
         sizes = self._normal(*shape[:-1], shape[-1] // 32).exp2().repeat_interleave(32, -1)
         return (self._normal(*shape) * sizes / 8).to(self._dtype)
 
@@ -99,7 +100,7 @@ class _Problems:
 
 
 def check(where: torch.device, plan: Plan, kind: str, dtype: torch.dtype) -> None:
-    """Raises WrongResult. A kernel that cannot build or start raises what it will."""
+    """Check one kind of layer. Raises WrongResult, or the error of a failed build or launch."""
     problems = _Problems(where, plan, dtype)
     for name, tolerance, got, want in problems.dense() if kind == "dense" else problems.experts():
         error = float(((got.cpu() - want).norm(dim=1) / want.norm(dim=1)).max())

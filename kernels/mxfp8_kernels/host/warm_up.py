@@ -1,4 +1,4 @@
-"""Sizes that between them reach every variant of a layer's kernels, so that none compiles later."""
+"""Batch sizes that reach every variant of a layer's kernels, so that all compile at start-up."""
 
 import torch
 from torch import Tensor
@@ -7,7 +7,7 @@ from mxfp8_kernels.backends.registry import BACKENDS
 from mxfp8_kernels.core.packed import PackedTensor
 
 QUANTIZER_ROW_COUNTS = (1, 257)
-# Past this many rows, in all or per expert, no kernel changes any more.
+# Beyond this many rows, in total or per expert, the choice of kernel no longer changes.
 _MOST_ROWS, _MOST_ROWS_PER_EXPERT = 20000, 600
 
 
@@ -20,7 +20,10 @@ def dense_row_counts(weight: PackedTensor, dtype: torch.dtype) -> list[int]:
 def expert_token_counts(
     weight: PackedTensor, dtype: torch.dtype, top_k: int, most_tokens: int
 ) -> list[int]:
-    """No class of our own kernels is narrower than the doubling steps. A library's may be."""
+    """The counts 2^i and 3 * 2^i, which reach each of our own kernels, and one per `variant`.
+
+    A library may switch kernels at finer steps, which its `variant` reports.
+    """
     last = min(most_tokens, max(_MOST_ROWS_PER_EXPERT * len(weight.data) // top_k, 4096))
     steps = (start << i for i in range(last.bit_length()) for start in (1, 3))
     counts = {min(count, last) for count in steps}
@@ -32,6 +35,6 @@ def expert_token_counts(
 def even_routes(
     tokens: int, experts: int, top_k: int, where: torch.device
 ) -> tuple[Tensor, Tensor]:
-    """Weights and ids, in the types that SGLang's routers give."""
+    """Top-k weights and ids that spread tokens evenly, in the types of SGLang's routers."""
     ids = torch.arange(tokens * top_k, dtype=torch.int32, device=where).view(tokens, top_k)
     return torch.ones(ids.shape, dtype=torch.float32, device=where), ids % experts

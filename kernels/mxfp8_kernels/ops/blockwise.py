@@ -1,4 +1,4 @@
-"""The grouped product of block FP8, MXFP8's neighbour, whose scales are coarser but any float32."""
+"""The grouped GEMM for block-wise FP8, whose float32 scales cover 1x128 and 128x128 elements."""
 
 from itertools import pairwise
 
@@ -29,12 +29,13 @@ def blockwise_grouped_gemm(
 
     `values` is float8_e4m3fn with float32 `scales` [M, K/128], in either order of strides, as
     `per_token_group_quant(x, 128)` gives them. `weights` is float8_e4m3fn with a float32 scale per
-    128x128, `weight_scales` [E, ceil(N/128), K/128]. Sums are float32, rounded once to bfloat16 or
-    float16. K is a multiple of 128. On a GPU N is one of 8, or on SM120 and SM121 of 128.
+    128x128, `weight_scales` [E, ceil(N/128), K/128]. Accumulation is in float32, rounded once to
+    bfloat16 or float16. K is a multiple of 128. On a GPU N is a multiple of 8, and on SM120 and
+    SM121 of 128.
 
     `rows_per_expert` is int32 or int64 [E], and any count will do. Rows past its sum give zeros.
     Counts that are negative or sum to more than M raise ValueError on the CPU. On a GPU, where
-    looking would mean waiting, they make the whole result NaN.
+    checking them would synchronize, they make the whole result NaN.
 
     Runs on the CPU and on SM90, SM100, SM103, SM120 and SM121, where the first call has nvcc build
     the kernel. Later calls can be captured in a CUDA graph, and repeats are bit-identical.
@@ -59,9 +60,9 @@ def blockwise_grouped_gemm(
     gpu = device.describe(values.device)
     if not values.is_cpu and (reason := kernel.why_not(gpu, (n, k))):
         raise ValueError(f"blockwise_grouped_gemm cannot run on {gpu}: {reason}")
-    multiply = _on_cpu if values.is_cpu else kernel.grouped_gemm
+    gemm = _on_cpu if values.is_cpu else kernel.grouped_gemm
     return by_counts(
-        rows_per_expert, values, experts, lambda ends: multiply(x, weight, ends, out_dtype)
+        rows_per_expert, values, experts, lambda ends: gemm(x, weight, ends, out_dtype)
     )
 
 

@@ -1,4 +1,4 @@
-"""Checks of what the public products are given."""
+"""Argument checks that the public GEMMs share."""
 
 from collections.abc import Callable
 
@@ -38,6 +38,7 @@ def checked_rows(x: Tensor, weight: PackedTensor, weight_dims: int) -> Tensor:
 def checked(
     name: str, tensor: Tensor, x: Tensor, shape: tuple[int, ...], dtypes: tuple[torch.dtype, ...]
 ) -> Tensor:
+    """The tensor, detached and contiguous, if it has that shape, such a type and x's device."""
     if tensor.shape != shape or tensor.dtype not in dtypes or tensor.device != x.device:
         raise ValueError(
             f"{name} must be {list(shape)} of {' or '.join(map(str, dtypes))} on {x.device}, "
@@ -47,9 +48,12 @@ def checked(
 
 
 def by_counts(
-    rows_per_expert: Tensor, x: Tensor, experts: int, multiply: Callable[[Tensor], Tensor]
+    rows_per_expert: Tensor, x: Tensor, experts: int, gemm: Callable[[Tensor], Tensor]
 ) -> Tensor:
-    """`multiply` of each expert's end, with zeros past the last, or all NaN for bad counts."""
+    """Call `gemm` with each expert's end row, and zero the result's rows past the last expert.
+
+    Invalid counts raise on the CPU. On a GPU they make the result NaN, which needs no sync.
+    """
     m, counts = len(x), checked("rows_per_expert", rows_per_expert, x, (experts,), INDEX_DTYPES)
     ends = counts.clamp(max=m + 1).cumsum(0)  # so that the sum cannot wrap around
     invalid = (counts.min() < 0) | (ends[-1] > m)
@@ -57,4 +61,4 @@ def by_counts(
         raise ValueError(f"rows_per_expert {counts.tolist()} does not fit {m} rows")
     ends = ends.masked_fill_(invalid, 0).int()
     unused = torch.arange(m, device=x.device) >= ends[-1]
-    return multiply(ends).masked_fill_(unused[:, None], 0.0).masked_fill_(invalid, torch.nan)
+    return gemm(ends).masked_fill_(unused[:, None], 0.0).masked_fill_(invalid, torch.nan)

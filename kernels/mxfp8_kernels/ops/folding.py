@@ -1,5 +1,7 @@
 """How much folding changes a weight, with its small blocks counted as much as its large ones.
 
+Folding replaces a row's block scales by one scale, so values far below the row's largest lose bits.
+
 A small weight matters as much as a large one if its input is that much larger, so an error relative
 to the matrix's norm can hide the damage. The folding loss is instead the root mean square, over a
 matrix's blocks of 32, of each block's own relative error.
@@ -25,7 +27,7 @@ _LARGEST_SQUARED = 2.0**60  # past this, a norm could overflow
 
 
 def row_errors(q: MXTensor, layout: Plain = _BY_ROWS) -> Tensor:
-    """For finite q [rows, K], what `reference.block_errors` gives for folding into that layout."""
+    """`reference.block_errors` [rows, 2] of folding a finite q [rows, K] into that layout."""
     q = MXTensor(q.data.contiguous(), q.scales.contiguous())
     if layout.row_multiple > 1:
         return reference.block_errors(q.dequantize(), dequantize_rows(reference.fold_blocks(q)))
@@ -37,20 +39,21 @@ def row_errors(q: MXTensor, layout: Plain = _BY_ROWS) -> Tensor:
 
 
 def loss(errors: Tensor) -> float:
-    """Of the worst matrix, from `row_errors` as [rows, 2] or [matrices, rows, 2]."""
+    """The worst matrix's folding loss, from `row_errors` as [rows, 2] or [matrices, rows, 2]."""
     squares, blocks = errors.sum(-2, dtype=torch.float64).cpu().unbind(-1)
     return float((squares / blocks.clamp(min=1)).max().sqrt())
 
 
 def safe_magnitude(norms: Tensor) -> Tensor:
-    """A matrix with no value above this is within MAX_LOSS. It does not wait for the device.
+    """A cheap screen: a matrix with no value above the result has a loss within MAX_LOSS.
 
-    `norms` are of up to four values of each block. Folding moves no value by more than 2^-17.5 of
-    the largest, and a block's norm is at least its sample's, less a tenth for rounding to MXFP8.
+    `norms` holds, for each block, the norm of a sample of up to four of its values. Folding moves
+    no value by more than 2^-17.5 of the largest, and a block's norm is at least its sample's, less
+    a tenth for rounding to MXFP8. This does not synchronize with the device.
     """
-    # The loss is a mean over the blocks that count, which are at least those of this size.
+    # The loss leaves out negligible blocks. A block whose sample is this small may be one.
     unsure = norms < 4 * NEGLIGIBLE_WEIGHT
-    lost = unsure.sum()  # each may count too, and be lost whole
+    lost = unsure.sum()  # assume the worst: each such block counts, and is lost entirely
     allowed = (MAX_LOSS**2 * norms.numel() - (1 + MAX_LOSS**2) * lost).clamp_(min=0)
     spread = torch.linalg.vector_norm(norms.reciprocal().masked_fill_(unsure, 0))
     return allowed.sqrt_().div_(_BLOCK_ERROR * spread).clamp_(max=_LARGEST_SQUARED)

@@ -1,6 +1,6 @@
-"""Dense and grouped products with packed weights.
+"""Dense and grouped GEMMs with packed weights.
 
-On the GPU backends none of these waits for the device, so all can be captured in a CUDA graph
+On the GPU backends none of these synchronizes, so all can be captured in a CUDA graph
 after one eager call of the same shapes, and repeats are bit-identical. There are no gradients.
 """
 
@@ -50,7 +50,7 @@ def grouped_gemm(
 
     `rows_per_expert` is int32 or int64 [experts] on x's device. Rows past its sum give zeros.
     Counts that are negative or sum to more than M raise ValueError on the CPU. On a GPU, where
-    looking would mean waiting, they make the whole result NaN.
+    checking them would synchronize, they make the whole result NaN.
     """
     if x.ndim != 2:
         raise ValueError(f"x must be [M, K], not {list(x.shape)}")
@@ -59,16 +59,16 @@ def grouped_gemm(
     if bias is not None:
         bias = checked("bias", bias, x, (experts, n), FLOAT_DTYPES).float()
 
-    def multiply(ends: Tensor) -> Tensor:
+    def gemm(ends: Tensor) -> Tensor:
         if len(x) == 0:
             return x.new_empty((0, n))
         operand, routing = backend.quantizer.operand(x, packed.compute), Routing(experts, ends)
         return backend.grouped.gemm(operand, Projection(packed, bias), routing, x.dtype)
 
-    return by_counts(rows_per_expert, x, experts, multiply)
+    return by_counts(rows_per_expert, x, experts, gemm)
 
 
-# To torch.compile the product is one opaque operator.
+# torch.compile sees `linear` as one opaque operator.
 @torch.library.custom_op("mxfp8::linear", mutates_args=())
 def _linear_op(
     x: Tensor, data: Tensor, scales: Tensor, compute: str, backend: str, bias: Tensor | None

@@ -1,4 +1,4 @@
-"""A mixture of experts: route, GEMM, activation, GEMM, combine. As safe to capture as `linear`."""
+"""The MoE layer: route, GEMM, activation, GEMM, combine. CUDA graphs capture it like `linear`."""
 
 from typing import NamedTuple
 
@@ -12,16 +12,18 @@ from mxfp8_kernels.core.packed import PackedTensor
 from mxfp8_kernels.formats import ACTIVATIONS, FLOAT_DTYPES
 from mxfp8_kernels.ops.checks import INDEX_DTYPES, checked, checked_rows
 
-_MOST_UNSORTED_SLOTS = 32
+_MAX_UNSORTED_PAIRS = 32
 
 
 class Experts(NamedTuple):
+    """A MoE layer's weights and options. w13 is the gate and up projections, and w2 is down."""
+
     w13: PackedTensor
     w2: PackedTensor
     activation: Activation = SWIGLU
     scale: float = 1.0
     weights_on_input: bool = False  # whether the router's weights multiply x, not the results
-    w13_bias: Tensor | None = None  # float32 [experts, rows], as is the next
+    w13_bias: Tensor | None = None  # both biases are float32 [experts, N]
     w2_bias: Tensor | None = None
 
 
@@ -35,7 +37,7 @@ def fused_moe(
     activation: str = "silu",
     routed_scaling_factor: float = 1.0,
 ) -> Tensor:
-    """A gated mixture of experts: per token, the weighted sum of down(act(gate(x)) * up(x)).
+    """A gated MoE layer: per token, the weighted sum of down(act(gate(x)) * up(x)).
 
     x is [T, H]. w13 is [experts, 2I, H] with the gate's rows first, and w2 is [experts, H, I].
     `topk_weights` (float) and `topk_ids` (int32 or int64) are [T, top_k]; an id outside the
@@ -51,7 +53,7 @@ def fused_moe(
 def moe_forward(
     x: Tensor, experts: Experts, weights: Tensor, ids: Tensor, operand: Operand | None = None
 ) -> Tensor:
-    """`fused_moe` with every option, for a caller that may have x quantized already."""
+    """`fused_moe` with every option. `operand` is x already quantized, if the caller has that."""
     w13, w2, activation = experts.w13, experts.w2, experts.activation
     if torch.compiler.is_compiling():
         with torch.no_grad():  # the operator has no derivative
@@ -73,7 +75,7 @@ def moe_forward(
     weights = checked("topk_weights", weights, x, choices, FLOAT_DTYPES)
     if x.shape[0] == 0:
         return x.new_empty(x.shape)
-    if experts.weights_on_input:  # each slot becomes a token
+    if experts.weights_on_input:  # each token-expert pair becomes a token with one expert
         x = (x[:, None] * weights[..., None]).to(x.dtype).flatten(0, 1)
         weights, ids, operand = torch.ones_like(weights), ids.view(-1, 1), None
     return _mix(x, experts, weights, ids, operand)
@@ -99,9 +101,9 @@ def _mix(
 
 
 def worth_sorting(ids: Tensor, experts: int) -> bool:
-    """Sorting takes a launch. Without it, two slots that chose the same expert read it twice."""
-    slots = ids.numel()
-    return slots > _MOST_UNSORTED_SLOTS or (len(ids) > 1 and 8 * slots > experts)
+    """Sorting costs a launch, but without it each token-expert pair reads its expert's weights."""
+    pairs = ids.numel()
+    return pairs > _MAX_UNSORTED_PAIRS or (len(ids) > 1 and 8 * pairs > experts)
 
 
 def _check_experts(experts: Experts) -> None:
@@ -122,7 +124,7 @@ def _check_experts(experts: Experts) -> None:
         raise ValueError(f"w13 is on {w13.data.device}, but w2 is on {w2.data.device}")
 
 
-# To torch.compile the whole mixture is one opaque operator, which takes only plain values.
+# torch.compile sees the whole layer as one opaque operator, whose arguments must be plain values.
 @torch.library.custom_op("mxfp8::fused_moe", mutates_args=())
 def _moe_forward_op(
     x: Tensor,

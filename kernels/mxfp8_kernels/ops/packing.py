@@ -1,4 +1,4 @@
-"""From MXFP8 to what a backend reads."""
+"""Converts MXFP8 weights to the form that a backend reads."""
 
 import logging
 from collections.abc import Iterator
@@ -17,11 +17,11 @@ from mxfp8_kernels.ops.quantization import fold
 
 logger = logging.getLogger(__name__)
 
-_LARGEST_SAFE_SCALE = 246  # 448 times the next is over 2^128
+_LARGEST_SAFE_SCALE = 246  # under any larger scale byte, an element of 448 overflows float32
 
 
 def encode_rows(q: MXTensor, weight: PackedTensor) -> Rows:
-    """Finite q [rows, K] as `write_rows` takes it for this weight. It may share q's memory."""
+    """Finite q [rows, K] as `write_rows` takes it, folded if the weight is. It may alias q."""
     if weight.compute != "folded":
         return Rows(q.data, q.scales)
     if layout_for(weight).row_multiple > 1:
@@ -81,14 +81,14 @@ def pack(q: MXTensor, compute: str = "auto", backend: str = "auto") -> PackedTen
 
 
 def _spans(q: MXTensor) -> Iterator[tuple[int, MXTensor]]:
-    """A few of q's rows at a time, each time with the number of the first."""
+    """q in chunks of rows, each with the index of its first row."""
     data, scales = q.data.flatten(0, -2), q.scales.flatten(0, -2)
     for span in row_spans(*data.shape):
         yield span.start, MXTensor(data[span].contiguous(), scales[span].contiguous())
 
 
 def folding_loss(q: MXTensor, plan: Plan) -> float:
-    """Of finite q [N, K], or of the worst expert in q [experts, N, K], for a folded plan."""
+    """The loss under a folded plan of finite q [N, K], or of q [experts, N, K]'s worst expert."""
     errors = torch.cat([folding.row_errors(rows, layout_of(*plan)) for _, rows in _spans(q)])
     return folding.loss(errors.unflatten(0, (-1, q.shape[-2])))
 
@@ -98,6 +98,6 @@ def pack_for(q: MXTensor, plan: Plan) -> PackedTensor:
     packed = allocate(tuple(q.shape), plan, q.data.device)
     for first, rows in _spans(q):
         write_rows(packed, first, encode_rows(rows, packed))
-    if q.data.is_cuda:  # a GEMM starts on its weights before the kernels ahead of it have ended
+    if q.data.is_cuda:  # under PDL a GEMM reads its weights before earlier kernels have ended
         torch.cuda.current_stream(q.data.device).synchronize()
     return packed

@@ -1,4 +1,4 @@
-"""The quantizers. To torch.compile each is one opaque operator, so it gives the same bytes."""
+"""The quantizers. torch.compile sees each as one opaque operator, so the bytes do not change."""
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ _GROUP_SIZES = (32, 64, 96, 128)
 
 
 def has_kernel(x: Tensor) -> bool:
+    """Whether our Triton quantizers can run on x. If not, the reference does."""
     return device.describe(x.device).sm >= 80 and x.numel() > 0
 
 

@@ -1,4 +1,4 @@
-"""Weights of the formats next to MXFP8, for products with 16-bit activations."""
+"""Packs FP8, MXFP4, INT4 and 16-bit weights for GEMMs with 16-bit activations."""
 
 import torch
 from torch import Tensor
@@ -49,7 +49,7 @@ def _checked_scales(data: Tensor, scales: Tensor | None) -> Tensor:
 
 
 def check_four_bit(rows: Rows) -> None:
-    """Raise ValueError if a weight is NaN or past float32. No element is, so the scales tell."""
+    """Raise ValueError if a weight is NaN or overflows float32. Only a scale can cause that."""
     scales = rows.scales
     if scales.dtype == torch.uint8 and scales.max() == E8M0_NAN:
         raise ValueError("a scale is NaN (byte 255): the source held NaN or Inf, or is damaged")
