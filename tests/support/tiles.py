@@ -1,6 +1,6 @@
 """The launch configurations in which the CUDA dense GEMM is tested."""
 
-# splits, cluster_n, cluster_m, passes, blocks_per_sm, lookahead
+# split_k, cluster_n, cluster_m, passes, ctas_per_sm, lookahead
 FORMS = [
     (1, 1, 1, 1, 1, 0),
     (1, 1, 1, 2, 2, 4),

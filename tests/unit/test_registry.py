@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from mxfp8_kernels import fused_moe, linear, pack, quantize
-from mxfp8_kernels.backends import registry
-from mxfp8_kernels.backends.base import Alias, Backend, DenseGemm
+from mxfp8_kernels.backends import cutlass, hopper, hopper_w8a16, registry
+from mxfp8_kernels.backends.base import KINDS, Alias, Backend, DenseGemm
 from mxfp8_kernels.backends.reference import REFERENCE, ReferenceGrouped
 from mxfp8_kernels.core import layouts
 from mxfp8_kernels.core.device import imagine
@@ -104,3 +104,20 @@ def test_backends_that_share_an_alias_agree_on_its_meaning():
     aliases = [alias for backend in registry.BACKENDS.values() for alias in backend.aliases]
     meanings = {(alias.value, alias.kinds, alias.compute) for alias in aliases}
     assert len(meanings) == len({alias.value for alias in aliases})
+
+
+@pytest.mark.parametrize("built", [False, True])
+def test_only_backends_that_fall_back_report_missing_kernels(monkeypatch, built):
+    for module in (cutlass, hopper, hopper_w8a16):
+        monkeypatch.setattr(module, "has_cuda_kernels", lambda _: built)
+    for module in (cutlass, hopper_w8a16):
+        monkeypatch.setattr(module, "has_cutlass_kernels", lambda _: built)
+    missing = {
+        (name, kind): note
+        for name, backend in registry.BACKENDS.items()
+        for kind in KINDS
+        if (note := backend.part_for(kind).missing_kernels(torch.bfloat16))
+    }
+    notes = {"dense": cutlass.NO_CUDA_KERNELS, "MoE": cutlass.NO_CUTLASS_KERNELS}
+    falling_back = () if built else ("auto", "cuda-a16")
+    assert missing == {(name, kind): notes[kind] for name in falling_back for kind in KINDS}
