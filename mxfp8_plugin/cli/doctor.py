@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from mxfp8_kernels.backends.registry import GPU_BACKENDS, Plan, default_compute, resolve
+from mxfp8_kernels.backends.base import KINDS
+from mxfp8_kernels.backends.registry import Plan, default_compute, flag_values, resolve
 from mxfp8_kernels.core import device
 from mxfp8_kernels.cuda.jit import BuildError, find_headers, find_nvcc
 from mxfp8_kernels.formats import COMPUTE_MODES
@@ -54,7 +55,7 @@ def _why_inactive() -> str | None:
 
 def _self_test(where: torch.device, plan: Plan, dtype: torch.dtype, errors: list[str]) -> str:
     try:
-        for kind in self_check.KINDS:
+        for kind in KINDS:
             self_check.check(where, plan, kind, dtype)
     except self_check.WrongResult as error:
         errors.append(f"backend {plan.backend} is wrong in compute {plan.compute}: {error}")
@@ -67,7 +68,7 @@ def _self_test(where: torch.device, plan: Plan, dtype: torch.dtype, errors: list
 def _choices(gpu: device.Device) -> list[dict[str, Any]]:
     default, choices = default_compute(gpu), []
     for compute in sorted(COMPUTE_MODES, key=default.__ne__):
-        for backend in GPU_BACKENDS[:1] if gpu.kind == "cpu" else GPU_BACKENDS:
+        for backend in ("auto",) if gpu.kind == "cpu" else flag_values():
             plan = resolve(gpu, compute, backend)
             choice = {"compute": compute, "backend": backend, "works": isinstance(plan, Plan)}
             if isinstance(plan, Plan):

@@ -12,7 +12,7 @@ import pytest
 import torch
 import triton
 
-from mxfp8_kernels.backends.cutlass import require_cutlass_kernels
+from mxfp8_kernels.backends.cutlass import CUTLASS
 from mxfp8_kernels.cuda import jit
 from mxfp8_kernels.cuda.hopper import grouped_library as cutlass
 from mxfp8_kernels.cuda.hopper import library
@@ -52,7 +52,7 @@ def test_what_was_built_ahead_is_found_without_a_compiler(built, monkeypatch):
         with pytest.raises(jit.BuildError, match=r"\.so cannot run"):
             part.load.__wrapped__(torch.bfloat16, False)
     with pytest.raises(jit.BuildError, match=r"cutlass cannot run experts: nvcc.*mxfp8 build"):
-        require_cutlass_kernels(torch.float16)
+        CUTLASS.grouped.require_kernels(torch.float16)
 
 
 def test_the_grouped_gemm_has_an_instruction_for_every_width(built):

@@ -210,7 +210,8 @@ def test_hopper_gemms_load_16_bytes_at_a_time_asynchronously(compiled, rows, k):
 @pytest.mark.parametrize("sm", [89, 90])
 def test_the_fused_norm_compiles(compiled, sm):
     x = tokens(3, 2560)
-    BACKENDS["triton"].normalized(x, Norm(tokens(2560), 1e-6, tokens(3, 2560), tokens(3, 2560)))
+    norm = Norm(tokens(2560), 1e-6, tokens(3, 2560), tokens(3, 2560))
+    BACKENDS["triton"].quantizer.normalized(x, norm)
     assert "rsqrt" in compiled[0].asm["ptx"]
 
 

@@ -9,7 +9,7 @@ from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch, ForwardMode
 from transformers import AutoModelForCausalLM
 
-from mxfp8_kernels.backends.reference import ReferenceBackend
+from mxfp8_kernels.backends.reference import ReferenceDense, ReferenceQuantizer
 from support.layers import loaded_model
 from support.models import architecture_checkpoint
 
@@ -54,8 +54,8 @@ def calls(monkeypatch):
 
         return method
 
-    for name in vars(counts):
-        monkeypatch.setattr(ReferenceBackend, name, counted(name, getattr(ReferenceBackend, name)))
+    for part, name in ((ReferenceQuantizer, "normalized"), (ReferenceDense, "gemm_swiglu")):
+        monkeypatch.setattr(part, name, counted(name, getattr(part, name)))
     monkeypatch.setattr(RadixAttention, "forward", attend)
     monkeypatch.setattr(
         "sglang.srt.models.qwen3_moe.enable_fused_set_kv_buffer", lambda _: False, raising=False

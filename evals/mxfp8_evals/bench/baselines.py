@@ -44,8 +44,8 @@ def _layer(backend: str, w: Tensor) -> Bind:
 
 def _gemm_alone(w: Tensor) -> Bind:
     packed = pack(quantize(w), "folded", "auto")
-    backend = BACKENDS[packed.backend]
-    return lambda x: partial(backend.gemm, backend.operand(x, "folded"), packed, None, x.dtype)
+    quantizer, dense = BACKENDS[packed.backend].quantizer, BACKENDS[packed.backend].dense
+    return lambda x: partial(dense.gemm, quantizer.operand(x, "folded"), packed, None, x.dtype)
 
 
 def _sglang_fp8(w: Tensor) -> Bind:
@@ -125,10 +125,10 @@ def _grouped_bf16(w: Tensor) -> Bind:
 
 
 def _grouped(name: str, w: Tensor) -> Bind:
-    backend, experts = BACKENDS[name], len(w)
+    quantizer, grouped, experts = BACKENDS[name].quantizer, BACKENDS[name].grouped, len(w)
     projection = Projection(pack(quantize(w), "folded", name))
     return lambda x, ends: partial(
-        backend.grouped, backend.operand(x, "folded"), projection, Routing(experts, ends), x.dtype
+        grouped.gemm, quantizer.operand(x, "folded"), projection, Routing(experts, ends), x.dtype
     )
 
 
@@ -241,7 +241,7 @@ def on_input(function: Callable[[Tensor], Any]) -> Callable[[Tensor], Bind]:
 
 def _rows(backend: str, x: Tensor) -> Operand:
     plan = select(device.describe(x.device), "folded", backend)
-    return BACKENDS[plan.backend].operand(x, "folded")
+    return BACKENDS[plan.backend].quantizer.operand(x, "folded")
 
 
 def _sglang_rows(x: Tensor) -> Operand:

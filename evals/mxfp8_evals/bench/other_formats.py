@@ -76,7 +76,7 @@ def _dense(backend: str, w: Tensor) -> Bind:
 
 def _grouped(make: Callable[[Tensor], PackedTensor], w: Tensor) -> Bind:
     projection, experts = Projection(make(w)), len(w)
-    run = BACKENDS[projection.weight.backend].grouped
+    run = BACKENDS[projection.weight.backend].grouped.gemm
     return lambda x, ends: partial(
         run, Operand(x, None), projection, Routing(experts, ends), x.dtype
     )

@@ -72,9 +72,6 @@ def flag_values(kind: str | None = None, deterministic: bool = False) -> tuple[s
     return _listed(alias for alias, _ in _aliases(deterministic) if kind in (None, *alias.kinds))
 
 
-GPU_BACKENDS = flag_values()
-
-
 def implied_compute(*values: str) -> str | None:
     """The compute mode that one of these flag values stands for, if any does."""
     modes = (alias.compute for alias, _ in _aliases() if alias.value in values)

@@ -9,11 +9,18 @@ import torch
 from sglang.srt.layers.quantization.fp8 import Fp8Config, Fp8KVCacheMethod
 from torch import nn
 
-from mxfp8_kernels.backends.registry import GPU_BACKENDS, Plan, select
+from mxfp8_kernels.backends.registry import (
+    Plan,
+    flag_values,
+    implied_compute,
+    plan_for_other_formats,
+    runs_other_formats,
+    select,
+    serving_backend,
+)
 from mxfp8_kernels.core import device
 from mxfp8_kernels.core.packed import MXFP8, WeightFormat
 from mxfp8_kernels.host import self_check
-from mxfp8_kernels.ops import weight_only
 from mxfp8_kernels.tiles import selection
 from mxfp8_plugin.checkpoint import layer_names
 from mxfp8_plugin.checkpoint.arrangement import Arrangement
@@ -129,21 +136,19 @@ class Mxfp8Config(Fp8Config):
         self, kind: str, shape: tuple[int, ...] | None, weight_format: WeightFormat = MXFP8
     ) -> Plan:
         requested = compat.requested_backends()
-        backend, compute = requested[kind], self.compute
-        if "marlin" in requested.values():
-            compute = "weight-only"  # for dense layers too. A setting against it has been refused.
-        if self.device.kind == "cpu" and backend in GPU_BACKENDS:
-            backend = "reference"  # so that one command line serves everywhere; the log says so
-        elif compat.get("get_exec")().deterministic.enable_deterministic_inference:
-            backend = "batch-invariant"
+        # A mode that either flag implies holds for all layers. A setting against it was refused.
+        compute = implied_compute(*requested.values()) or self.compute
+        deterministic = compat.get("get_exec")().deterministic.enable_deterministic_inference
+        backend = serving_backend(self.device, requested[kind], deterministic)
         if weight_format == MXFP8:
             return select(self.device, compute, backend, shape)
-        if backend not in ("auto", "triton", "marlin", "reference"):
+        if not runs_other_formats(backend):
+            *others, last = filter(runs_other_formats, flag_values("MoE"))
             raise ValueError(
                 f"backend {backend} cannot run {weight_format} experts; use --moe-runner-backend "
-                "auto, triton or marlin, without deterministic inference"
+                f"{', '.join(others)} or {last}, without deterministic inference"
             )
-        return weight_only.plan_for(self.device)
+        return plan_for_other_formats(self.device)
 
     def check_device(self, dtype: torch.dtype) -> None:
         """Refuse a device, mode or backend that cannot serve, before anything is allocated."""

@@ -10,7 +10,7 @@ from sglang.srt.layers.quantization.base_config import FusedMoEMethodBase
 from sglang.srt.layers.quantization.unquant import UnquantizedFusedMoEMethod
 from torch import Tensor, nn
 
-from mxfp8_kernels.backends.cutlass import require_cutlass_kernels
+from mxfp8_kernels.backends.registry import BACKENDS
 from mxfp8_kernels.formats import BLOCK
 from mxfp8_kernels.host import warm_up
 from mxfp8_kernels.ops.moe import Experts, moe_forward
@@ -66,8 +66,8 @@ class Mxfp8MoEMethod(Mxfp8Method, FusedMoEMethodBase):
             bias = torch.zeros((num_experts, width), dtype=torch.float32)
             layer.register_parameter(name, nn.Parameter(bias, requires_grad=False))
             vars(getattr(layer, name))["weight_loader"] = load
-        if self.weights[0].packed().backend == "cutlass":
-            require_cutlass_kernels(params_dtype)  # now, and not after the weights have loaded
+        # A failed build should stop start-up now, and not after the weights have loaded.
+        BACKENDS[self.weights[0].packed().backend].grouped.require_kernels(params_dtype)
 
     def _load(
         self,

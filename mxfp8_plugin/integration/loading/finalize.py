@@ -15,8 +15,8 @@ from sglang.srt.layers.quantization.fp8 import Fp8KVCacheMethod
 from sglang.srt.layers.radix_attention import RadixAttention
 from torch import nn
 
-from mxfp8_kernels.backends import cutlass, hopper_w8a16
-from mxfp8_kernels.backends.registry import Plan
+from mxfp8_kernels.backends.base import KINDS
+from mxfp8_kernels.backends.registry import BACKENDS, Plan
 from mxfp8_kernels.core.packed import MXFP8
 from mxfp8_plugin.checkpoint.arrangement import Arrangement, joined_parts
 from mxfp8_plugin.checkpoint.layer_names import is_separate_expert
@@ -168,11 +168,9 @@ def _report(model: nn.Module, config: Any, fusion_state: str) -> None:
     note = f" (in place of {' and '.join(named)})" if named and config.device.kind == "cpu" else ""
     compute = config.plan("dense", None).compute
     summary = summarize(model)
-    name, built = ("cuda-a16", hopper_w8a16) if compute == "weight-only" else ("auto", cutlass)
-    if name in summary.backends.get("dense", ()) and not built.has_cuda_kernels(config.dtype):
-        note = " (without our CUDA kernels)"
-    elif name in summary.backends.get("MoE", ()) and not built.has_cutlass_kernels(config.dtype):
-        note = " (Triton in place of our CUTLASS kernels)"
+    parts = (BACKENDS[name].part_for(k) for k in KINDS for name in summary.backends.get(k, ()))
+    if missing := next(filter(None, (part.missing_kernels(config.dtype) for part in parts)), None):
+        note = f" ({missing})"
     line = summary.line(config.source, compute, str(config.device), note)
     logger.info("%s; quantizers %s", line, fusion_state)
     used = (config.settings.ignore.matching(name) for name, _ in model.named_modules())

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-from mxfp8_kernels.backends.registry import GPU_BACKENDS
+from mxfp8_kernels.backends.registry import flag_values, implied_compute
 from mxfp8_plugin.integration import compat
 from mxfp8_plugin.runtime.settings import read_settings
 
@@ -51,20 +51,20 @@ def _resolve_backends(server_args: Any, previous: Callable[[Any], None]) -> None
     # The record holds what the user typed. SGLang's own defaults name kernels that are not ours.
     typed = {field: getattr(server_args, field) for field in _BACKEND_FLAGS}
     for field, backend in typed.items():
-        choices = [name for name in GPU_BACKENDS if name != "marlin" or field.startswith("moe")]
+        choices = flag_values("MoE" if field.startswith("moe") else "dense")
         if backend not in choices:
             raise ValueError(
                 f"{_BACKEND_FLAGS[field]} {backend} cannot serve mxfp8; use {', '.join(choices)}"
             )
-        if backend == "marlin" and compute not in ("auto", "weight-only"):
+        if (implied := implied_compute(backend)) and compute not in ("auto", implied):
             raise ValueError(
-                f"{_BACKEND_FLAGS[field]} marlin means weight-only compute, but "
+                f"{_BACKEND_FLAGS[field]} {backend} means {implied} compute, but "
                 f"MXFP8_COMPUTE={compute}; drop one of them"
             )
-        if backend not in ("auto", "triton") and deterministic:
+        if deterministic and backend not in (invariant := flag_values(deterministic=True)):
             raise ValueError(
                 f"{_BACKEND_FLAGS[field]} {backend} picks its kernels by the batch's size, so it "
-                "cannot honour --enable-deterministic-inference; use auto or triton"
+                f"cannot honour --enable-deterministic-inference; use {' or '.join(invariant)}"
             )
     # The stock step turns "auto" into a FlashInfer backend and refuses "cutlass" with expert
     # parallelism, both for the sake of its own kernels. It leaves "triton" alone.
