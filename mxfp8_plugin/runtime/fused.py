@@ -1,4 +1,8 @@
-"""Layers that hand each other quantized activations, so that quantizing is no step of its own."""
+"""Layers that pass quantized activations to each other, in folded compute.
+
+An unfused linear layer launches a kernel to quantize its input. Here the preceding norm or SwiGLU
+produces the quantized input instead.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,13 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from mxfp8_kernels import PackedTensor, linear
-from mxfp8_kernels.backends.registry import IN_LAYER
-from mxfp8_kernels.core.operands import Norm, Operand
-from mxfp8_kernels.host import warm_up
+from mxfp8_kernels.host import BACKENDS, Norm, Operand, warm_up
 
 
 class QuantizedActivation:
-    """Activations [rows, K] for one certain layer. No tensor, so that any other reader fails."""
+    """The input [rows, K] of a `FusedLinear`. It is not a tensor, so any other reader fails."""
 
     __slots__ = ("dtype", "operand", "shape")
 
@@ -22,7 +24,10 @@ class QuantizedActivation:
 
 
 class QueriesAndRest:
-    """qkv_proj's output, which the model only splits. Attention would copy strided queries."""
+    """qkv_proj's output in two tensors, for a model that only calls `split` on it.
+
+    The queries are kept contiguous where the backend can, since attention copies strided ones.
+    """
 
     __slots__ = ("_queries", "_rest")
 
@@ -36,38 +41,41 @@ class QueriesAndRest:
 
 
 class FusedLinear:
-    """A linear layer on folded weights."""
+    """A linear layer on folded weights, whose input and output may be quantized already."""
 
     def __init__(self, storage: Callable[[], PackedTensor]) -> None:
         self._storage, self.backend = storage, storage().backend
+        backend = BACKENDS[self.backend]
+        self._quantizer, self._dense = backend.quantizer, backend.fused_dense or backend.dense
         self.gated = False  # whether it returns silu(gate) * up, quantized for the next layer
         self.queries = 0  # if not 0, how many of its columns are returned apart from the rest
 
     def __call__(self, x: Tensor | QuantizedActivation, bias: Tensor | None) -> Any:
-        weight, backend = self._storage(), IN_LAYER[self.backend]
+        weight, dense = self._storage(), self._dense
         if isinstance(x, QuantizedActivation):
             operand = x.operand
         elif is_plain(x, weight.shape[1]):
-            operand = backend.operand(x, "folded")
+            operand = self._quantizer.operand(x, "folded")
         else:
             return linear(x, weight, bias)
         dtype = x.dtype
         if self.gated:
-            return QuantizedActivation(backend.gemm_swiglu(operand, weight, bias, dtype), dtype)
+            return QuantizedActivation(dense.gemm_swiglu(operand, weight, bias, dtype), dtype)
         if self.queries:
             return QueriesAndRest(
-                *backend.gemm_split_output(operand, weight, bias, dtype, self.queries)
+                *dense.gemm_split_output(operand, weight, bias, dtype, self.queries)
             )
-        return backend.gemm(operand, weight, bias, dtype)
+        return dense.gemm(operand, weight, bias, dtype)
 
 
 def is_plain(x: Tensor, width: int) -> bool:
+    """Whether x is a contiguous, non-empty [rows, width], which a backend takes unchecked."""
     shape = x.shape
     return len(shape) == 2 and shape[0] > 0 and shape[1] == width and x.is_contiguous()
 
 
 class PrequantizedInput:
-    """Carries a norm's quantized output to the experts, past a router that wants the plain one."""
+    """Carries a norm's quantized output to the experts, while the router gets the 16-bit one."""
 
     def __init__(self) -> None:
         self._held: tuple[Tensor, Operand] | None = None
@@ -76,6 +84,7 @@ class PrequantizedInput:
         self._held = x, operand
 
     def take(self, x: Tensor) -> Operand | None:
+        """The operand, once, if x has the address and shape of the tensor that was put."""
         held, self._held = self._held, None
         if held is None or x.data_ptr() != held[0].data_ptr() or x.shape != held[0].shape:
             return None
@@ -83,7 +92,10 @@ class PrequantizedInput:
 
 
 class FusedNorm:
-    """Stands in for an RMSNorm's `forward`, which still gets the calls that are not plain."""
+    """Replaces an RMSNorm's `forward` by a kernel that also quantizes the result.
+
+    Calls that the kernel does not support go to the original `forward`.
+    """
 
     def __init__(
         self,
@@ -94,7 +106,7 @@ class FusedNorm:
     ) -> None:
         self._unfused, self._epsilon = norm.forward, epsilon
         self._parameters: Any = norm._parameters
-        self._backend, self._prequantized = IN_LAYER[backend], prequantized
+        self._quantizer, self._prequantized = BACKENDS[backend].quantizer, prequantized
         self.feeds_experts = prequantized is not None
 
     def __call__(
@@ -109,7 +121,7 @@ class FusedNorm:
             extra = () if addition is None else (addition,)
             return self._unfused(x, residual, *extra, **others)
         out: Any = None if self._prequantized is None else torch.empty_like(x)
-        operand = self._backend.normalized(x, Norm(weight, self._epsilon, residual, out))
+        operand = self._quantizer.normalized(x, Norm(weight, self._epsilon, residual, out))
         if self._prequantized is None:
             out = QuantizedActivation(operand, x.dtype)
         else:
@@ -125,5 +137,5 @@ class FusedNorm:
 
 
 def skip_if_quantized(activation: Callable[[Tensor], Tensor], x: Any) -> Any:
-    """Stands in for an activation's `forward` after a gated chain, which has applied it."""
+    """Replaces an activation's `forward` after a gated `FusedLinear`, which has applied it."""
     return x if isinstance(x, QuantizedActivation) else activation(x)

@@ -1,4 +1,4 @@
-"""Runs a backend on small problems, and holds it to float64 results from the CPU."""
+"""Runs a backend on small problems, and compares its results with float64 ones from the CPU."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -17,15 +17,10 @@ from mxfp8_kernels.ops.moe import fused_moe
 from mxfp8_kernels.ops.packing import pack
 from mxfp8_kernels.ops.quantization import quantize
 
-KINDS = ("dense", "MoE")
 _GEMM_TOLERANCE = 5e-3
-# Where a last bit flips a rounding to E4M3 further on. A misplaced scale or row gives about 1.
+# For results that are quantized between two steps, where a last-bit difference can flip a rounding
+# to E4M3. A misplaced scale or row gives an error of about 1.
 _CHAINED_TOLERANCE = 0.08
-# Not deep_gemm, whose library has been run in an older version than SGLang installs.
-_RUN_ON_HOPPER = (
-    *("auto", "triton", "cutlass", "batch-invariant"),
-    *("cuda-a16", "triton-a16", "triton-mx"),
-)
 _CPU = torch.device("cpu")
 
 
@@ -42,11 +37,11 @@ class _Case(NamedTuple):
 
 def has_been_run(device: Device, backend: str) -> bool:
     """Whether the project has tested these kernels on that architecture."""
-    return backend == "reference" or (device.sm == 90 and backend in _RUN_ON_HOPPER)
+    return BACKENDS[backend].tested(device)
 
 
 class _Problems:
-    """Their sizes reach each height of tile."""
+    """Test problems, with row counts that between them select every tile height."""
 
     def __init__(self, where: torch.device, plan: Plan, dtype: torch.dtype) -> None:
         self._where, self._plan, self._dtype = where, plan, dtype
@@ -56,7 +51,7 @@ class _Problems:
         return torch.randn(shape, generator=self._generator, dtype=torch.float32, device=_CPU)
 
     def _uneven(self, *shape: int) -> Tensor:
-        """With blocks of different sizes, so that a misplaced scale shows."""
+        """Random values whose blocks differ in magnitude, so that a misplaced scale shows."""
         sizes = self._normal(*shape[:-1], shape[-1] // 32).exp2().repeat_interleave(32, -1)
         return (self._normal(*shape) * sizes / 8).to(self._dtype)
 
@@ -79,9 +74,10 @@ class _Problems:
             yield _Case(f"linear of {rows} rows", _GEMM_TOLERANCE, got, self._rounded(x) @ w + bias)
         if self._plan.compute == "folded":
             backend, x, gain = BACKENDS[packed.backend], self._uneven(24, 1024), self._uneven(1024)
-            operand = backend.normalized(x.to(self._where), Norm(gain.to(self._where), 1e-6))
+            normalized = backend.quantizer.normalized
+            operand = normalized(x.to(self._where), Norm(gain.to(self._where), 1e-6))
             want = self._rounded(F.rms_norm(x.double(), [1024], gain.double(), 1e-6)) @ w
-            got = backend.gemm(operand, packed, None, self._dtype)
+            got = backend.dense.gemm(operand, packed, None, self._dtype)
             yield _Case("the fused norm", _CHAINED_TOLERANCE, got, want)
 
     def experts(self) -> Iterator[_Case]:
@@ -104,7 +100,7 @@ class _Problems:
 
 
 def check(where: torch.device, plan: Plan, kind: str, dtype: torch.dtype) -> None:
-    """Raises WrongResult. A kernel that cannot build or start raises what it will."""
+    """Check one kind of layer. Raises WrongResult, or the error of a failed build or launch."""
     problems = _Problems(where, plan, dtype)
     for name, tolerance, got, want in problems.dense() if kind == "dense" else problems.experts():
         error = float(((got.cpu() - want).norm(dim=1) / want.norm(dim=1)).max())

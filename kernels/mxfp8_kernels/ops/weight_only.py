@@ -1,9 +1,9 @@
-"""Weights of the formats next to MXFP8, for products with 16-bit activations."""
+"""Packs FP8, MXFP4, INT4 and 16-bit weights for GEMMs with 16-bit activations."""
 
 import torch
 from torch import Tensor
 
-from mxfp8_kernels.backends.registry import Plan, select
+from mxfp8_kernels.backends.registry import plan_for_other_formats
 from mxfp8_kernels.core import device
 from mxfp8_kernels.core.contexts import never_compiled
 from mxfp8_kernels.core.layouts import Rows, elements_per_item, row_spans
@@ -19,10 +19,6 @@ _FORMATS = {
     torch.bfloat16: ("bfloat16", ()),
     torch.float16: ("float16", ()),
 }
-
-
-def plan_for(gpu: device.Device) -> Plan:
-    return select(gpu, "weight-only", "auto" if gpu.kind == "cpu" else "triton-a16")
 
 
 def _checked_scales(data: Tensor, scales: Tensor | None) -> Tensor:
@@ -53,7 +49,7 @@ def _checked_scales(data: Tensor, scales: Tensor | None) -> Tensor:
 
 
 def check_four_bit(rows: Rows) -> None:
-    """Raise ValueError if a weight is NaN or past float32. No element is, so the scales tell."""
+    """Raise ValueError if a weight is NaN or overflows float32. Only a scale can cause that."""
     scales = rows.scales
     if scales.dtype == torch.uint8 and scales.max() == E8M0_NAN:
         raise ValueError("a scale is NaN (byte 255): the source held NaN or Inf, or is damaged")
@@ -88,7 +84,8 @@ def pack_weight_only(data: Tensor, scales: Tensor | None = None) -> PackedTensor
         raise ValueError(f"weights must be [N, K] or [experts, N, K], not {list(data.shape)}")
     data, scales = data.detach(), _checked_scales(data, scales)
     storage = (tensor.new_empty(tensor.shape) for tensor in (data, scales))
-    packed = PackedTensor(next(storage), next(storage), *plan_for(device.describe(data.device)))
+    plan = plan_for_other_formats(device.describe(data.device))
+    packed = PackedTensor(next(storage), next(storage), *plan)
     data, scales = data.flatten(0, -2), scales.flatten(0, -2)
     for part in row_spans(len(data), packed.shape[-1]):
         rows = Rows(data[part].contiguous(), scales[part])
