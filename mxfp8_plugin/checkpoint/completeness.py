@@ -30,6 +30,7 @@ _ONE_EXPERTS = re.compile(r"(.*\.experts)\.([0-9]{1,9})\.(.+)")
 _ROLES = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 # What quantizers and older exports store beside a model's own tensors.
 _EXTRA = re.compile(r"scale|zero_point|weight_shape|inv_freq|masked_bias|attn\.bias")
+_POOLING = "modules.json"  # marks a sentence-transformers embedding model
 _MOST_NAMED = 10_000  # a config may claim any number of layers or experts
 
 
@@ -65,6 +66,9 @@ def check_whole(manifest: Manifest) -> list[str]:
     if manifest.errors:  # tensors that could not be read would count as missing
         return notes
     missing = missing_tensors(manifest.config, manifest.shapes())
+    if missing.language_model == ["lm_head.weight"] and (manifest.folder / _POOLING).exists():
+        notes.append("it lacks lm_head.weight, so it can serve embeddings but cannot generate")
+        missing = missing._replace(language_model=[])
     has_tower = any(map(in_tower, manifest.entries))
     if names := missing.language_model + missing.towers * has_tower:
         manifest.errors.append(f"{manifest.folder} lacks {some(names)}")
