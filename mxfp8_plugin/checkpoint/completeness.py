@@ -30,6 +30,8 @@ _ONE_EXPERTS = re.compile(r"(.*\.experts)\.([0-9]{1,9})\.(.+)")
 _ROLES = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 # What quantizers and older exports store beside a model's own tensors.
 _EXTRA = re.compile(r"scale|zero_point|weight_shape|inv_freq|masked_bias|attn\.bias")
+# A speculative draft gets its embedding and its head from the target model.
+_DRAFT_ARCHITECTURE = re.compile("Draft|Eagle3|EagleModel|LMEagle|DFlash|DSpark|NextN|MTP")
 _POOLING = "modules.json"  # marks a sentence-transformers embedding model
 _MOST_NAMED = 10_000  # a config may claim any number of layers or experts
 
@@ -153,10 +155,14 @@ def _place(name: str) -> tuple[bool, int | None]:
 def _absent_parts(config: Mapping[str, Any], shapes: Shapes, facts: ModelFacts) -> Iterator[str]:
     text = [name for name in shapes if not in_tower(name) and not in_prediction_head(name)]
     numbers = set(map(layer_number, text))
-    if facts.vocabulary:
+    architectures = str(config.get("architectures"))
+    is_draft = _DRAFT_ARCHITECTURE.search(architectures) is not None
+    if is_draft and numbers == {None}:  # EAGLE-3 calls its only layer `midlayer`
+        return
+    if facts.vocabulary and not is_draft:
         tables = [n for n in text if layer_number(n) is None and _has_rows(shapes[n], facts)]
         is_head = [re.search(r"head|output|_out|unembed", name) is not None for name in tables]
-        generates = re.search("CausalLM|Generation", str(config.get("architectures")))
+        generates = re.search("CausalLM|Generation", architectures)
         if all(is_head) and not (tables and facts.ties_head):
             yield "the embedding"
         if not any(is_head) and generates and facts.ties_head is False:

@@ -1,6 +1,9 @@
 """Valid checkpoints that differ from a plain causal language model, and unusual hosts."""
 
-from support.dialects import edit_tensors
+import pytest
+
+from mxfp8_plugin.checkpoint.completeness import missing_tensors
+from support.dialects import edit_json, edit_tensors
 
 
 def without(folder, *words):
@@ -20,3 +23,18 @@ def test_an_embedding_model_needs_no_head(mxfp8, source, tmp_path):
     assert "lm_head.weight" in note and mxfp8("inspect", tmp_path / "out")["faults"] == []
     without(source, "model.norm")
     assert "model.norm.weight" in mxfp8("inspect", source, status=1)["faults"][0]
+
+
+@pytest.mark.parametrize("architecture", ["DFlashDraftModel", "Qwen3MoeForCausalLMEagle3"])
+def test_a_draft_needs_no_embedding_or_head(mxfp8, source, tmp_path, architecture):
+    edit_json(source / "config.json", lambda config: config.update(architectures=[architecture]))
+    without(source, "lm_head", "embed_tokens")
+    assert mxfp8("quantize", source, tmp_path / "out")["quantized"]
+    without(source, "layers.1.")
+    assert "lacks layer 1" in mxfp8("inspect", source, status=1)["faults"][0]
+
+
+def test_a_drafts_only_layer_needs_no_number():
+    config = {"architectures": ["LlamaForCausalLMEagle3"], "num_hidden_layers": 1}
+    shapes = {"midlayer.mlp.up_proj.weight": (64, 32)}
+    assert missing_tensors(config, shapes).language_model == []
