@@ -117,6 +117,9 @@ def _absent_from(skeleton: Skeleton, shapes: Shapes, facts: ModelFacts) -> Itera
     counts: dict[str, int] = {}
     unknown: dict[object, list[int]] = defaultdict(list)  # their sizes, by place
     with_experts = {_place(name) for name in shapes if _is_expert_weight(name)}
+    for name in shapes:
+        if ".experts.0." in name:  # ERNIE 4.5 VL stores its vision experts among the text experts
+            with_experts.update(map(_place, skeleton.loaded_into(name)[0]))
     for name, shape in shapes.items():
         if _is_expert_weight(name) or in_prediction_head(name):
             continue

@@ -1,6 +1,9 @@
 """Valid checkpoints that differ from a plain causal language model, and unusual hosts."""
 
 import pytest
+import torch
+import transformers
+from transformers.core_model_loading import revert_weight_conversion
 
 from mxfp8_plugin.checkpoint.completeness import missing_tensors
 from support.dialects import edit_json, edit_tensors
@@ -38,3 +41,18 @@ def test_a_drafts_only_layer_needs_no_number():
     config = {"architectures": ["LlamaForCausalLMEagle3"], "num_hidden_layers": 1}
     shapes = {"midlayer.mlp.up_proj.weight": (64, 32)}
     assert missing_tensors(config, shapes).language_model == []
+
+
+def test_vision_experts_may_be_stored_among_the_text_experts():
+    model_class = transformers.Ernie4_5_VLMoeForConditionalGeneration
+    text = {"num_hidden_layers": 2, "moe_num_experts": 2, "moe_k": 1}
+    config = model_class.config_class(
+        text_config=text, vision_config={"depth": 1}, architectures=[model_class.__name__]
+    )
+    with torch.device("meta"):
+        model = model_class(config)
+    saved = revert_weight_conversion(model, model.state_dict())
+    shapes = {name: tensor.shape for name, tensor in saved.items()}
+    assert missing_tensors(config.to_dict(), shapes).nothing
+    no_experts = {name: shape for name, shape in shapes.items() if ".experts." not in name}
+    assert missing_tensors(config.to_dict(), no_experts).language_model
