@@ -11,8 +11,8 @@ from mxfp8_plugin.policy.rules import Decision, Layer, Policy, Reason
 
 def matrix_shape(name: str, shape: Sequence[int], transposed: bool) -> tuple[int, int] | None:
     """[N, K] of a linear layer, or of one projection in a stack of experts. Else None."""
-    if len(shape) == 2:
-        return shape[0], shape[1]
+    if len(shape) == 2:  # a bare parameter, such as `in_proj_weight`, is no linear layer
+        return (shape[0], shape[1]) if name.endswith(".weight") else None
     if len(shape) != 3 or (stack := stacked_projections(name)) is None:
         return None
     n, k = (shape[2], shape[1]) if transposed else shape[1:]

@@ -6,6 +6,7 @@ import transformers
 from transformers.core_model_loading import revert_weight_conversion
 
 from mxfp8_plugin.checkpoint.completeness import missing_tensors
+from mxfp8_plugin.trainer import quantize_weights
 from support.dialects import edit_json, edit_tensors
 
 
@@ -56,3 +57,13 @@ def test_vision_experts_may_be_stored_among_the_text_experts():
     assert missing_tensors(config.to_dict(), shapes).nothing
     no_experts = {name: shape for name, shape in shapes.items() if ".experts." not in name}
     assert missing_tensors(config.to_dict(), no_experts).language_model
+
+
+@pytest.mark.parametrize("leaf", ["in_proj_weight", "out_proj"])
+def test_a_bare_parameter_is_not_taken_for_a_linear_layer(mxfp8, source, tmp_path, leaf):
+    """No reader would pair it with its scales, so the output could not be loaded."""
+    extra = {f"model.layers.0.mixer.{leaf}": torch.ones(32, 32, dtype=torch.bfloat16)}
+    edit_tensors(source, lambda tensors: tensors.update(extra))
+    mxfp8("quantize", source, tmp_path / "out")
+    assert mxfp8("inspect", tmp_path / "out")["faults"] == []
+    assert dict(quantize_weights(extra, config={})).keys() == extra.keys()
