@@ -101,6 +101,8 @@ def _read_source(source: str) -> tuple[Manifest, list[str]]:
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
     began, device = time.monotonic(), console.chosen_device(args.device)
+    if device.type == "xpu":  # the writer runs on CUDA or the CPU, with the same output
+        device = torch.device("cpu")
     manifest, notes = _read_source(args.source)
     source, kept = manifest.folder, _kept(manifest, args)
     chosen = {matrix.name for matrix in manifest.matrices} - set(kept)

@@ -67,3 +67,8 @@ def test_a_bare_parameter_is_not_taken_for_a_linear_layer(mxfp8, source, tmp_pat
     mxfp8("quantize", source, tmp_path / "out")
     assert mxfp8("inspect", tmp_path / "out")["faults"] == []
     assert dict(quantize_weights(extra, config={})).keys() == extra.keys()
+
+
+def test_the_converter_runs_on_a_host_with_an_intel_gpu(mxfp8, model, tmp_path, monkeypatch):
+    monkeypatch.setattr("mxfp8_plugin.cli.console.chosen_device", lambda _: torch.device("xpu:0"))
+    assert mxfp8("quantize", model, tmp_path / "out")["device"] == "cpu"
