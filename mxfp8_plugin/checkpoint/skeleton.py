@@ -102,11 +102,10 @@ def skeleton_of(config: Mapping[str, Any]) -> Skeleton | None:
 
 
 def without_quantization(config: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        key: without_quantization(value) if key == "text_config" and value else copy.deepcopy(value)
-        for key, value in config.items()
-        if key not in _QUANTIZATION_KEYS
-    }
+    plain = {key: copy.deepcopy(v) for key, v in config.items() if key not in _QUANTIZATION_KEYS}
+    if isinstance(text_config := plain.get("text_config"), Mapping):
+        plain["text_config"] = without_quantization(text_config)
+    return plain
 
 
 @contextmanager

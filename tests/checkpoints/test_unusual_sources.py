@@ -72,3 +72,8 @@ def test_a_bare_parameter_is_not_taken_for_a_linear_layer(mxfp8, source, tmp_pat
 def test_the_converter_runs_on_a_host_with_an_intel_gpu(mxfp8, model, tmp_path, monkeypatch):
     monkeypatch.setattr("mxfp8_plugin.cli.console.chosen_device", lambda _: torch.device("xpu:0"))
     assert mxfp8("quantize", model, tmp_path / "out")["device"] == "cpu"
+
+
+def test_a_nested_text_config_may_be_no_object(mxfp8, source):
+    edit_json(source / "config.json", lambda c: c.update(text_config={"text_config": "base"}))
+    assert mxfp8("inspect", source)["faults"] == []
