@@ -1,4 +1,4 @@
-"""For trainers that push weights to a server. Public; needs torch and Triton, not SGLang."""
+"""Public helpers for trainers that push weights. They need torch and Triton, but not SGLang."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -24,8 +24,9 @@ from mxfp8_plugin.weights.live import check_quantizable
 
 __all__ = ["quantize_weights"]
 
+# Without a config, any of these tensors identifies the model as GPT-OSS.
 _OF_GPT_OSS = (".self_attn.sinks", ".experts.gate_up_proj_bias", ".experts.down_proj_bias")
-# Their last size is the model's hidden size.
+# The last dimension of these tensors is the model's hidden size.
 _AS_WIDE_AS_THE_MODEL = (".input_layernorm.weight", ".q_proj.weight", ".gate.weight")
 
 
@@ -36,22 +37,26 @@ def quantize_weights(
     tp_size: int = 1,
     config: Any = None,
 ) -> Iterator[tuple[str, Tensor]]:
-    """The tensors to send in place of these, which are whole, and named as in a checkpoint or by
-    transformers' `named_parameters()`.
+    """Quantize a trainer's weights as the server would, and yield the tensors to send.
 
-    A weight that the server quantizes becomes `NAME` (float8_e4m3fn) and `NAME_scale_inv` (uint8),
-    on its own device, with the bytes that the server would make. The rest pass through. So that
-    the layers which the server leaves unquantized do too, give its MXFP8_IGNORE and its --tp, and
-    the model's `config`, as transformers' object or as a dict. Without a config, the tensors have
-    to show what kind of model it is, and a weight whose fate they leave in doubt passes through.
-    One tensor is converted at a time. Raises ValueError if a weight holds NaN or Inf.
+    The tensors must be whole, not sharded, and named as in a checkpoint or as by transformers'
+    `named_parameters()`. A weight that the server quantizes becomes `NAME` (float8_e4m3fn) and
+    `NAME_scale_inv` (uint8), on its own device, with the same bytes that the server would compute.
+    All other tensors pass through. One tensor is converted at a time.
+
+    To match the server's choice of layers, pass its MXFP8_IGNORE as `ignore`, its --tp as
+    `tp_size`, and the model's `config`, as transformers' object or a dict. Without a config, the
+    kind of model is inferred from the tensors, and an ambiguous weight passes through.
+
+    Raises ValueError if a weight to be quantized holds NaN or Inf.
     """
     if tp_size < 1:
         raise ValueError(f"tp_size must be 1 or more, not {tp_size}")
     texts = ignore if isinstance(ignore, str) else ",".join(ignore)
     model = _Model(Policy(ignore=Patterns.of_parts(split_patterns(texts)), tp_size=tp_size), config)
     items = named_tensors.items() if isinstance(named_tensors, Mapping) else named_tensors
-    # Another kind of mapping may make each tensor as it is asked for.
+    # Look ahead only in plain containers. Any other iterable may be single-use, or may materialize
+    # each tensor on access.
     for name, tensor in items if isinstance(named_tensors, dict | list | tuple) else ():
         model.learn(name, tensor.shape)
     for name, tensor in items:
@@ -66,7 +71,7 @@ def quantize_weights(
 
 
 class _Model:
-    """What is known of the model, from its config or from the tensors so far."""
+    """What is known about the model, from its config or from the tensors seen so far."""
 
     def __init__(self, policy: Policy, config: Any) -> None:
         self._policy, self._has_config = policy, config is not None
@@ -74,7 +79,7 @@ class _Model:
             values = config if isinstance(config, Mapping) else config.to_dict()
             self._policy = replace(policy, facts=ModelFacts.of(values))
         self._hidden = self._policy.facts.hidden
-        self._stacks: dict[str, Sequence[int]] = {}  # the last shape, by the first projection
+        self._stacks: dict[str, Sequence[int]] = {}  # the latest shape, by first projection
 
     def learn(self, name: str, shape: Sequence[int]) -> None:
         if name.endswith(_OF_GPT_OSS) and not self._has_config:
@@ -87,7 +92,10 @@ class _Model:
             self._stacks[stack[1][0]] = shape
 
     def weight_to_quantize(self, name: str, tensor: Tensor) -> Tensor | None:
-        """As [..., N, K]. In doubt None: the server makes the same bytes from floats."""
+        """The weight as [..., N, K], or None if it should be sent unquantized.
+
+        None is the safe answer when in doubt, since the server quantizes floats to the same bytes.
+        """
         module = module_of(name)
         if not name.endswith(("weight", "_proj")) or tensor.dtype not in FLOAT_DTYPES:
             return None
@@ -103,14 +111,16 @@ class _Model:
         return tensor.mT if transposed else tensor
 
     def _is_transposed(self, name: str, shape: Sequence[int]) -> bool | None:
+        """Whether a stack of experts is [experts, K, N], or None if that cannot be told yet."""
         if self._has_config and (stacks := self._policy.facts.family.stacks) is not Stacks.EITHER:
             return stacks is Stacks.TRANSPOSED
-        if ".experts." not in name:  # Granite's and MLX's own names
+        if ".experts." not in name:  # Granite's and MLX's stacks are never transposed
             return False
         first, second = self._stacks.get("gate_proj"), self._stacks.get("down_proj")
         if first is not None and second is not None:
             return (first[1], first[2]) == (second[2], 2 * second[1])
-        # If the layer's other stack is square, the server needs this one's floats to read it by.
+        # If the layer's other stack is square, the server infers its layout from this stack's
+        # unquantized shape. So this one must be sent unquantized too.
         may_be_square = max(shape[1:]) == 2 * min(shape[1:])
         if may_be_square or self._hidden not in shape[1:]:
             return None

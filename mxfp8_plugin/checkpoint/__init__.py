@@ -1,1 +1,1 @@
-"""Reading and writing checkpoints, without SGLang. Nothing in one is ever unpickled or run."""
+"""Reads and writes checkpoints without SGLang, and never unpickles or runs their contents."""

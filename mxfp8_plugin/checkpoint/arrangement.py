@@ -1,4 +1,4 @@
-"""Names, cuts and turns tensors as SGLang's class for a model takes them."""
+"""Renames, splits and transposes incoming tensors into the form that SGLang's model loads."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -17,7 +17,7 @@ Named = tuple[str, Tensor]
 
 
 def split_stack(name: str, tensor: Tensor) -> list[Named]:
-    """A stack of experts as one weight per expert and projection. Anything else as it is."""
+    """Split a stack of experts into per-expert weights. Any other tensor passes through."""
     slices = expert_slices(name, tensor.shape)
     if slices is None:
         return [(name, tensor)]
@@ -29,12 +29,15 @@ def is_stack(name: str, tensor: Tensor) -> bool:
 
 
 def _place(parent: str, leaf: str) -> tuple[str, str]:
-    """What SGLang's name for a module shares with a checkpoint's, in any layer."""
+    """A key for a module that is equal for SGLang's name and a checkpoint's, in every layer."""
     return parent.rpartition(".")[2].removeprefix("self_"), leaf
 
 
 def joined_parts(parameters: Iterable[str]) -> dict[tuple[str, str], Sequence[str]]:
-    """For a model with these parameters: the parts that it takes only together, by their place."""
+    """Find the checkpoint modules that a model with these parameters concatenates as it loads.
+
+    Maps each such module's `_place` to the names of all the modules in its group.
+    """
     places = {_place(*name.rsplit(".", 2)[:2]) for name in parameters if name.count(".") > 1}
     return {
         (parent, part): JOINED[leaf]
@@ -46,9 +49,12 @@ def joined_parts(parameters: Iterable[str]) -> dict[tuple[str, str], Sequence[st
 
 @dataclass
 class Arrangement:
+    """The names and the expert layout that one served model's `load_weights` expects."""
+
     config: Mapping[str, Any] = field(default_factory=dict)
-    # The names in the checkpoint that the server started from. None while it loads that one.
+    # The tensor names in the start-up checkpoint, or None while that checkpoint is loading.
     stored_names: Collection[str] | None = None
+    # The result of `joined_parts` for the model.
     joined: Mapping[tuple[str, str], Sequence[str]] = field(default_factory=dict)
 
     @cached_property
@@ -60,7 +66,11 @@ class Arrangement:
         return skeleton_of(self.config)
 
     def checkpoint_names(self, name: str) -> list[str]:
-        """A checkpoint's names for a tensor that a trainer may have named as transformers does."""
+        """Translate a name from transformers' `named_parameters()` into the checkpoint's names.
+
+        A fused tensor has several, and `*` stands for an expert's index. Any other name is returned
+        unchanged.
+        """
         stored = self.stored_names
         if stored is None or name in stored:
             return [name]
@@ -70,6 +80,7 @@ class Arrangement:
         return next((way for way in ways if way[0].replace("*", "0") in stored), ways[0])
 
     def as_in_checkpoints(self, name: str, tensor: Tensor) -> list[Named]:
+        """Rename and split a tensor as transformers would when saving it."""
         names = self.checkpoint_names(name)
         by_experts = "*" in names[0]
         if len(names) == 1 and not by_experts:
@@ -83,20 +94,27 @@ class Arrangement:
         ]
 
     def unstacked(self, name: str, stack: Tensor, transposed: bool) -> Iterator[Named]:
-        """`transposed` says whether such a stack is as floats. A quantized one never is."""
+        """Yield a stack of experts whole or expert by expert, whichever the model can load.
+
+        `transposed` says whether the unquantized stack is [experts, K, N]. A quantized stack is
+        always [experts, N, K].
+        """
         family, quantized = self.facts.family, isinstance(stack, QuantizedTensor)
         if family.takes_only_stacks and isinstance(stack, QuantizedTensor) and transposed:
             yield name, Transposed(stack)
-        elif family.takes_only_stacks or name.endswith("put_linear.weight"):  # Granite's own
+        elif family.takes_only_stacks or name.endswith("put_linear.weight"):  # Granite's stacks
             yield name, stack
         elif quantized or family.takes_one_form or family.stacks is not Stacks.PLAIN:
-            # Nearly every MoE model loads experts one by one, and only some load stacks too.
+            # Nearly every MoE model can load experts one by one, but only some can load stacks.
             yield from split_stack(name, stack.mT if transposed and not quantized else stack)
         else:
             yield name, stack
 
     def partners(self, name: str) -> list[str]:
-        """The tensors, with this one, that the model takes only together. Often there are none."""
+        """The tensors that the model must get in the same call as this one, which is included.
+
+        The list is empty for a tensor that can load alone.
+        """
         if not self.joined or name.count(".") < 2 or not name.endswith(("weight", "bias")):
             return []
         parent, leaf, kind = name.rsplit(".", 2)

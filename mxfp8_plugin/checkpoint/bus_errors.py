@@ -1,8 +1,9 @@
-"""Keeps a mapped file that is cut short, or replaced on NFS, from killing the process.
+"""Keeps the process alive if a memory-mapped file is truncated, or is replaced on NFS.
 
 Reading a page that its file no longer has raises SIGBUS in the middle of a torch kernel, where no
-Python signal handler can run. This handler maps zeros over the file, so that the read goes on, and
-notes that it did. The reader must then throw away what it made.
+Python signal handler can run. The handler here is installed with `sigaction`. It maps zero pages
+over the file, so that the read continues, and sets `Mapping.lost`. The caller must then discard
+whatever it computed from the file.
 """
 
 import ctypes
@@ -36,7 +37,7 @@ class _SignalAction(ctypes.Structure):
 @dataclass(eq=False)
 class Mapping:
     addresses: range
-    lost: bool = False  # whether zeros have taken the file's place
+    lost: bool = False  # whether the handler has replaced the file's pages with zeros
 
 
 _libc = ctypes.CDLL(None)
@@ -54,7 +55,8 @@ def _on_bus_error(number: int, info: Any, context: int) -> None:
             access = mmap.PROT_READ | mmap.PROT_WRITE
             if _libc.mmap(start, len(mapping.addresses), access, flags, -1, 0) == start:
                 return
-    # The fault is not ours. It comes again on return, and meets the handler from before.
+    # The address is in no watched mapping, or remapping failed. Restore the previous handler, which
+    # gets the signal when the instruction is retried.
     _libc.sigaction(number, ctypes.byref(_previous), None)
 
 
@@ -63,7 +65,7 @@ _HANDLER = _Handler(_on_bus_error)
 
 @contextmanager
 def watched(memory: mmap.mmap) -> Iterator[Mapping]:
-    """Meanwhile, reading this writable mapping of a file is never fatal."""
+    """Within this context, a SIGBUS in `memory`, a writable file mapping, is not fatal."""
     start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
     mapping = Mapping(range(start, start + len(memory)))
     if not _watched:

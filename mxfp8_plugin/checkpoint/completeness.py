@@ -1,7 +1,8 @@
-"""Whether a checkpoint has every tensor that its model needs, from names and shapes alone.
+"""Checks, from names and shapes alone, that a checkpoint has every tensor its model needs.
 
-Where transformers knows the architecture, its model says what is needed. Any other checkpoint must
-have every layer, an embedding, a head unless that is tied, and all the experts of each layer.
+If transformers implements the architecture, its model lists the required tensors. Any other
+checkpoint must have every layer, an embedding, an output head unless that is tied, and all the
+experts of each MoE layer.
 """
 
 import math
@@ -28,18 +29,20 @@ Shapes = Mapping[str, Sequence[int]]
 
 _ONE_EXPERTS = re.compile(r"(.*\.experts)\.([0-9]{1,9})\.(.+)")
 _ROLES = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
-# What quantizers and older exports store beside a model's own tensors.
+# Tensors that quantizers and older exporters store in addition to the model's parameters.
 _EXTRA = re.compile(r"scale|zero_point|weight_shape|inv_freq|masked_bias|attn\.bias")
 # A speculative draft gets its embedding and its head from the target model.
 _DRAFT_ARCHITECTURE = re.compile("Draft|Eagle3|EagleModel|LMEagle|DFlash|DSpark|NextN|MTP")
 _POOLING = "modules.json"  # marks a sentence-transformers embedding model
-_MOST_NAMED = 10_000  # a config may claim any number of layers or experts
+_MOST_NAMED = 10_000  # bounds the work if a config claims a huge number of layers or experts
 
 
 class Missing(NamedTuple):
+    """The names of the tensors that a checkpoint lacks."""
+
     language_model: list[str]
     towers: list[str]
-    is_certain: bool  # whether every single tensor was checked
+    is_certain: bool  # whether transformers' model was available to check each tensor against
 
     @property
     def nothing(self) -> bool:
@@ -47,11 +50,12 @@ class Missing(NamedTuple):
 
 
 def some(names: Sequence[str]) -> str:
+    """The first three names and a count of the rest, for a message."""
     return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
 def missing_tensors(config: Mapping[str, Any], shapes: Shapes) -> Missing:
-    """`shapes` are those of the unquantized model's tensors, under a checkpoint's names."""
+    """Find what a checkpoint lacks. `shapes` has its unquantized shapes, by tensor name."""
     facts, skeleton = ModelFacts.of(config), skeleton_of(config)
     names = list(islice(_absent_experts(shapes, facts, skeleton), _MOST_NAMED))
     if skeleton is not None:
@@ -63,7 +67,10 @@ def missing_tensors(config: Mapping[str, Any], shapes: Shapes) -> Missing:
 
 
 def check_whole(manifest: Manifest) -> list[str]:
-    """Add a fault if the checkpoint lacks a tensor. Returns notes on what it may do without."""
+    """Add an error to the manifest if a required tensor is missing.
+
+    Returns notes on what is unusual but allowed, such as a stray file or an absent vision tower.
+    """
     notes = [f"{path.name} is no part of the checkpoint's weights" for path in manifest.strays]
     if manifest.errors:  # tensors that could not be read would count as missing
         return notes
@@ -84,7 +91,11 @@ def _is_expert_weight(name: str) -> bool:
 
 
 def _absent_experts(shapes: Shapes, facts: ModelFacts, skeleton: Skeleton | None) -> Iterator[str]:
-    """In the layers that have any. Experts are stored in many more ways than transformers knows."""
+    """Yield the missing experts and projections of each layer that has at least one expert.
+
+    This goes by name patterns, because checkpoints store experts in more ways than transformers can
+    load.
+    """
     needed, count = {"up_proj", "down_proj"}, facts.experts
     if stacks := [(n, s) for n, s in (skeleton.shapes.items() if skeleton else ()) if len(s) == 3]:
         known = [(found[1], s[0]) for n, s in stacks if (found := stacked_projections(n))]
@@ -108,14 +119,19 @@ def _absent_experts(shapes: Shapes, facts: ModelFacts, skeleton: Skeleton | None
                 f"{layer}.{expert}.{n}" for n, have in tensors.items() if expert not in have
             )
     for layer, have in roles.items():
-        if have & {"gate_proj", *needed}:  # else they go by names that we do not know
+        if have & {"gate_proj", *needed}:  # otherwise the projections have unfamiliar names
             yield from (f"{role} of {layer}" for role in sorted(needed - have))
 
 
 def _absent_from(skeleton: Skeleton, shapes: Shapes, facts: ModelFacts) -> Iterator[str]:
+    """Yield the tensors of transformers' model that the checkpoint does not provide.
+
+    SGLang accepts some names that transformers does not. So a stored tensor that transformers
+    cannot place may stand in for a missing one at the same `_place`.
+    """
     parts: dict[str, set[str | None]] = defaultdict(set)
     counts: dict[str, int] = {}
-    unknown: dict[object, list[int]] = defaultdict(list)  # their sizes, by place
+    unknown: dict[object, list[int]] = defaultdict(list)  # sizes of unrecognized tensors
     with_experts = {_place(name) for name in shapes if _is_expert_weight(name)}
     for name in shapes:
         if ".experts.0." in name:  # ERNIE 4.5 VL stores its vision experts among the text experts
@@ -142,7 +158,7 @@ def _absent_from(skeleton: Skeleton, shapes: Shapes, facts: ModelFacts) -> Itera
         place = _place(name)
         if _is_expert_weight(name):
             is_there = place in with_experts
-        elif place[1] is None:  # a checkpoint may name it in a way that transformers does not know
+        elif place[1] is None:  # outside the numbered layers, the size identifies it
             is_there = math.prod(shape) in unknown[place]
         else:
             is_there = bool(unknown[place]) and in_any_layer(name) not in kinds_given
@@ -152,10 +168,12 @@ def _absent_from(skeleton: Skeleton, shapes: Shapes, facts: ModelFacts) -> Itera
 
 
 def _place(name: str) -> tuple[bool, int | None]:
+    """Whether a tensor is in a vision or audio tower, and its layer's number."""
     return in_tower(name), layer_number(name)
 
 
 def _absent_parts(config: Mapping[str, Any], shapes: Shapes, facts: ModelFacts) -> Iterator[str]:
+    """Yield a missing embedding, head or layer, for a model that transformers does not know."""
     text = [name for name in shapes if not in_tower(name) and not in_prediction_head(name)]
     numbers = set(map(layer_number, text))
     architectures = str(config.get("architectures"))
@@ -174,5 +192,5 @@ def _absent_parts(config: Mapping[str, Any], shapes: Shapes, facts: ModelFacts) 
 
 
 def _has_rows(shape: Sequence[int], facts: ModelFacts) -> bool:
-    """Whether it has a row for each token. Some vocabularies are padded, or configs overstate."""
+    """Whether a matrix has about one row per token. Padding and configs make it inexact."""
     return len(shape) == 2 and 2 * shape[0] > facts.vocabulary

@@ -1,4 +1,4 @@
-"""Which tensors a converted checkpoint holds, laid out so that transformers reads them rightly."""
+"""Plans the tensors and configs of a converted checkpoint, so that transformers reads it right."""
 
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -18,7 +18,11 @@ from mxfp8_plugin.checkpoint.writer import Output
 
 
 class Conversion:
-    """`chosen` are the names of the matrices to quantize. Raises CheckpointError."""
+    """The output of `mxfp8 quantize`: `files` lists the tensors to write to each file.
+
+    `chosen` names the matrices to quantize. Raises CheckpointError if transformers would silently
+    load wrong values from that output.
+    """
 
     def __init__(self, manifest: Manifest, chosen: Collection[str], dialect: str) -> None:
         self._manifest, self._chosen, self._dialect = manifest, chosen, OUTPUT_DIALECTS[dialect]
@@ -55,14 +59,20 @@ class Conversion:
             yield Output(name, (rows.stop - rows.start, k), entry, first, name + suffix, columns)
 
     def _splits_stack(self, first_part: str) -> bool:
+        """Whether to write a stack as per-expert weights, of which `first_part` is the first."""
         if self._manifest.facts.family.takes_only_stacks:
             return False
-        # Where transformers can stack experts itself, it dequantizes only those that it stacks.
+        # If transformers stacks this model's experts as it loads, it dequantizes only experts that
+        # are stored one by one.
         stacks_them = self._skeleton is not None and self._skeleton.loaded_into(first_part)[0]
         return self._dialect.splits_experts or bool(stacks_them)
 
     def _first_misread(self) -> Output | None:
-        """A quantized tensor that is neither one of transformers' linear layers nor an expert."""
+        """The first output that transformers would load wrongly from compressed-tensors.
+
+        It applies that dialect's scales only to linear layers. In families whose experts it
+        rebuilds as linear layers, it also cannot load an unquantized stack.
+        """
         if self._skeleton is None:
             return None
         linear, depth = set(self._skeleton.linear_layers), self._manifest.facts.depth
@@ -81,14 +91,16 @@ class Conversion:
         return None
 
     def configs(self) -> tuple[Json, dict[str, Json]]:
-        """`quantization_config`, and other files by name."""
+        """The `quantization_config` for config.json, and any other JSON files by name."""
         quantization, side_files = self._dialect.configs(self._kept_modules())
         if self._has_stacks and "scale_fmt" in quantization:
-            # transformers would load a stack without its scales. It stops at this spelling.
+            # transformers would load a stack without its scales. This spelling of the scale format
+            # makes it raise an error instead.
             quantization["scale_fmt"] = "e8m0"
         return quantization, side_files
 
     def why_not_in_transformers(self) -> str | None:
+        """The reason why transformers cannot load the output, or None if it can."""
         if not self._dialect.is_known_to_transformers:
             return "it does not know this dialect, and would load the weights without their scales"
         if self._has_stacks:
@@ -104,7 +116,7 @@ class Conversion:
         return any(len(output.shape) == 3 for output in self._quantized)
 
     def _kept_modules(self) -> list[str]:
-        """Under the checkpoint's names, and under those of transformers, which renames some."""
+        """The unquantized modules, under both the checkpoint's names and transformers' names."""
         matrices = [m for m in self._manifest.matrices if m.name not in self._chosen]
         kept = {"lm_head", *(matrix.module for matrix in matrices)}
         if (skeleton := self._skeleton) is not None:

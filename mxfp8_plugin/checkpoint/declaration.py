@@ -1,4 +1,4 @@
-"""A checkpoint's dialect when its configs are stale or doubled. The tensors' headers decide."""
+"""Chooses a checkpoint's dialect, by its tensor headers if its configs are stale or disagree."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -12,14 +12,18 @@ from mxfp8_plugin.checkpoint.dialects.base import Dialect, Fields, OtherFormatEr
 from mxfp8_plugin.checkpoint.files import CheckpointError, Entry
 from mxfp8_plugin.checkpoint.weight_files import weight_files
 
+# The dialect's name for MXFP8 tensors that no config declares.
 UNDECLARED = "undeclared"
-# What an exporter may leave from its source. No checkpoint in these formats holds MXFP8.
+# An exporter may copy a config with one of these methods from its source checkpoint. Under such a
+# config, MXFP8 tensors mean that the config is stale.
 _SOURCE_METHODS = ("fp8", "bitsandbytes", "awq", "gptq")
 # Unquantized models have integer matrices of these names: masks, positions and routing tables.
 _TABLES = ("bias", "mask", "ids", "index", "tid2eid")
 
 
 class Stored(Enum):
+    """The format that a checkpoint's tensor headers show."""
+
     FLOATS = auto()
     MXFP8 = auto()
     OTHER = auto()
@@ -27,7 +31,10 @@ class Stored(Enum):
 
 
 def declared_dialect(config: Fields, folder: Path | None) -> Dialect | None:
-    """None for an unquantized checkpoint. Raises CheckpointError if its format is not served."""
+    """The checkpoint's dialect, or None if it is unquantized.
+
+    Raises CheckpointError for a format that the plugin does not serve.
+    """
     first, *others = inline_configs(config)
     side_file = folder and folder / SIDE_FILE
     dialect, refusal = None, None
@@ -40,7 +47,8 @@ def declared_dialect(config: Fields, folder: Path | None) -> Dialect | None:
     stored = Stored.UNKNOWN if folder is None else stored_format(folder)
     if stored is Stored.FLOATS:
         return dialect
-    # Float scales, or files that are not here yet, leave the choice to a second declaration.
+    # Unless the headers rule MXFP8 out, look for it in the other configs. The headers cannot tell
+    # if the scales are floats, or if the files are not downloaded yet.
     if stored is not Stored.OTHER:
         for block in (*others, Fields({}, config.file)):
             with suppress(CheckpointError):
@@ -57,7 +65,10 @@ def declared_dialect(config: Fields, folder: Path | None) -> Dialect | None:
 
 
 def stored_format(folder: Path) -> Stored:
-    """Reads no more headers than it must, since launches without mxfp8 ask too."""
+    """Judge the format by the first FP8 weight that has scales, or else by all the dtypes.
+
+    It reads as few headers as it can, because launches that do not use mxfp8 call it too.
+    """
     weights: dict[str, Entry] = {}
     scales: dict[str, Entry] = {}
     found = Stored.FLOATS
@@ -78,6 +89,7 @@ def stored_format(folder: Path) -> Stored:
 
 
 def _is_packed(entry: Entry) -> bool:
+    """Whether this is a matrix of bytes or integers, as quantized weights are."""
     narrow = entry.dtype.itemsize == 1 or not entry.dtype.is_floating_point
     return narrow and len(entry.shape) > 1 and not entry.name.endswith(_TABLES)
 

@@ -1,4 +1,4 @@
-"""A checkpoint's folder, its JSON files and its safetensors headers."""
+"""Finds a checkpoint's folder, and reads its JSON files and safetensors headers."""
 
 import json
 import os
@@ -40,7 +40,7 @@ DTYPES = {
 
 
 class CheckpointError(ValueError):
-    """A fault in a checkpoint. The message names the file, and the tensor or key."""
+    """An invalid checkpoint. The message names the file, and the tensor or key."""
 
 
 class MalformedJsonError(CheckpointError):
@@ -49,7 +49,7 @@ class MalformedJsonError(CheckpointError):
 
 @dataclass(frozen=True)
 class Entry:
-    """One tensor in a file."""
+    """One tensor's entry in a safetensors header."""
 
     name: str
     dtype: torch.dtype
@@ -72,7 +72,7 @@ class Entry:
                 raise CheckpointError(f"{self} is cut short")
 
     def read_runs_into(self, buffer: torch.Tensor, start: int, stride: int) -> None:
-        """Fill each row of a uint8 matrix with bytes of this tensor, `stride` after the last."""
+        """Fill row i of a uint8 matrix with this tensor's bytes from `start + i * stride` on."""
         with self.path.open("rb") as file:
             for index, row in enumerate(buffer.numpy()):
                 offset = self.offset + start + index * stride
@@ -89,6 +89,7 @@ class Entry:
 
 @contextmanager
 def asking_the_hub(failure: str) -> Iterator[None]:
+    """Turn any error of the Hugging Face client into a CheckpointError that starts `failure`."""
     try:
         yield
     except Exception as error:  # the hub's client raises its HTTP library's errors too
@@ -102,7 +103,7 @@ def locate(
     cache_dir: str | None = None,
     wanted: Sequence[str] = _WITHOUT_PICKLES,
 ) -> Path:
-    """The folder of a local path or a hub id, of which the `wanted` files are downloaded."""
+    """The folder for a local path or a hub id. For a hub id, download the `wanted` files."""
     path = Path(os.path.expanduser(model))
     if path.is_dir():
         return path
@@ -118,8 +119,8 @@ def locate(
                 )
             )
         except LocalEntryNotFoundError:
-            # Offline, the client wants every file that matches, even a licence. Whether the cache
-            # holds all the weights is checked as for any folder.
+            # Offline, `snapshot_download` fails if any matching file is not cached, even a licence.
+            # Use the cached snapshot anyway: missing weights are detected later, as in any folder.
             config = try_to_load_from_cache(model, "config.json", cache_dir, revision)
             if not isinstance(config, str):
                 raise
@@ -127,7 +128,7 @@ def locate(
 
 
 def not_downloaded(model: str, folder: Path) -> list[str]:
-    """The files of a hub id that are not in its `folder`. Offline, they cannot be listed."""
+    """The files of a hub repository that `folder` lacks, or a placeholder when offline."""
     if Path(os.path.expanduser(model)).is_dir():
         return []
     try:
@@ -138,7 +139,7 @@ def not_downloaded(model: str, folder: Path) -> list[str]:
 
 
 class Stamp(NamedTuple):
-    """What changes when a file is written to or replaced."""
+    """File metadata that changes when the file is modified or replaced."""
 
     inode: int
     size: int
@@ -147,7 +148,10 @@ class Stamp(NamedTuple):
 
 
 def stamp(path: Path) -> Stamp | None:
-    """None if it cannot be opened. Opening it makes NFS ask its server, which `stat` may not."""
+    """The file's stamp, or None if it cannot be opened.
+
+    Opening the file makes an NFS client refresh its cached attributes, which `stat` may not.
+    """
     try:
         descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     except OSError:
@@ -163,7 +167,7 @@ def read_json(path: Path) -> dict[str, Any]:
     try:
         if path.stat().st_size > _MOST_JSON_BYTES:
             raise ValueError("it is over 256 MiB")
-        value = json.loads(path.read_bytes())  # from bytes, json itself copes with a BOM
+        value = json.loads(path.read_bytes())  # given bytes, json handles a BOM
     except OSError as error:
         raise CheckpointError(f"{path}: {error.strerror}") from None
     except (ValueError, RecursionError) as error:
@@ -175,7 +179,8 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def read_header(path: Path) -> list[Entry]:
     try:
-        # The library checks that the tensors tile the file exactly, but does not tell offsets.
+        # safetensors checks that the tensors cover the file exactly, but does not expose their
+        # offsets, so the header is parsed here too.
         with safe_open(path, "numpy"), path.open("rb") as file:
             size = int.from_bytes(file.read(8), "little")
             header = json.loads(file.read(size))

@@ -1,4 +1,7 @@
-"""What a checkpoint holds, from its configs and headers alone, with every fault that those show."""
+"""Lists a checkpoint's tensors, pairs weights with scales, and collects the errors it finds.
+
+Only configs and headers are read, except to compare a tensor that is in two files.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -26,7 +29,7 @@ _COMPARED_BYTES = 16 << 20
 
 @dataclass(frozen=True)
 class Matrix:
-    """A weight of two or three dimensions, under the name that the unquantized model gives it."""
+    """A 2-D or 3-D weight and its scales, if any, under its name in the unquantized model."""
 
     name: str
     weight: Entry
@@ -42,7 +45,7 @@ class Matrix:
 
     @property
     def weight_format(self) -> WeightFormat:
-        """Raises ValueError for 4-bit elements whose scales do not fit."""
+        """The quantized format. Raises ValueError if a 4-bit weight's scales do not fit it."""
         if self.scales is None or not storage.is_four_bit(self.weight.dtype):
             return MXFP8
         scales = self.scales.dtype, self.scales.shape
@@ -72,16 +75,16 @@ class Manifest:
     entries: dict[str, Entry] = field(default_factory=dict)
     matrices: list[Matrix] = field(default_factory=list)
     errors: list[str] = field(default_factory=list)
-    strays: list[Path] = field(default_factory=list)  # safetensors files that are no part of it
-    repeated: set[str] = field(default_factory=set)  # tensors that several files hold alike
-    stamps: dict[Path, Stamp | None] = field(default_factory=dict)  # from before each was read
+    strays: list[Path] = field(default_factory=list)  # safetensors files that are not read
+    repeated: set[str] = field(default_factory=set)  # tensors with equal copies in several files
+    stamps: dict[Path, Stamp | None] = field(default_factory=dict)  # taken before each file's read
 
     @property
     def facts(self) -> ModelFacts:
         return ModelFacts.of(self.config)
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        """Of the unquantized model's tensors, by name."""
+        """Each tensor's shape by name, as in the unquantized model, and so without scales."""
         stored = {e.name for m in self.matrices for e in (m.weight, m.scales) if e is not None}
         others = {name: e.shape for name, e in self.entries.items() if name not in stored}
         return others | {matrix.name: matrix.shape for matrix in self.matrices}
@@ -92,7 +95,7 @@ class Manifest:
                 raise CheckpointError(f"{path} changed while the checkpoint was being read")
 
     def labels(self) -> dict[str, tuple[str, str]]:
-        """Where each quantized weight and its scales are stored, for errors."""
+        """The file and stored name of each quantized weight and its scales, for error messages."""
         return {m.name: (str(m.weight), str(m.scales)) for m in self.matrices if m.quantized}
 
     def raise_errors(self) -> None:
@@ -117,7 +120,8 @@ def read_manifest(folder: Path) -> Manifest:
 def read_tensors(manifest: Manifest, as_update: bool = False) -> None:
     """Fill in the entries and matrices, and check them against each other and the dialect.
 
-    An update may mix floats and MXFP8 in one layer, because it does not decide how that is served.
+    With `as_update`, the parts of a fused layer may mix floats and MXFP8, because an update does
+    not decide whether the layer is quantized.
     """
     try:
         whole = read_headers(manifest)
@@ -175,6 +179,10 @@ def _same_values(one: Entry, other: Entry) -> bool:
 
 
 def _pair(manifest: Manifest, whole: bool) -> None:
+    """Match quantized weights with their scales, and fill in `manifest.matrices`.
+
+    An unmatched tensor is an error only if every file was readable, which `whole` says.
+    """
     weights: dict[str, Entry] = {}
     scales: dict[str, Entry] = {}
     for entry in manifest.entries.values():
@@ -205,6 +213,7 @@ def _pair(manifest: Manifest, whole: bool) -> None:
 
 
 def _misfit(matrix: Matrix, dialect: Dialect | None) -> str | None:
+    """What is wrong with a matrix's scales, given its shape and the dialect. None if nothing."""
     assert matrix.scales is not None
     try:
         if matrix.weight_format != MXFP8:
@@ -217,7 +226,8 @@ def _misfit(matrix: Matrix, dialect: Dialect | None) -> str | None:
     except ValueError as error:
         return str(error)
     declared = dialect.block if dialect else layout.block
-    # One scale for the whole weight fits any coarse block, and per-row scales are always right.
+    # A weight with a single scale fits any coarse block size. MXFP8's own 1x32 blocks are accepted
+    # under every config.
     either = matrix.scales.shape[-2:] == (1, 1) and declared != storage.MX_BLOCK
     if layout.block not in (declared, storage.MX_BLOCK) and not either:
         return (
@@ -237,7 +247,10 @@ def by_served_layer(matrices: Iterable[Matrix]) -> dict[str, list[Matrix]]:
 
 
 def transposed_stacks(matrices: Iterable[Matrix]) -> set[str]:
-    """The stacks of floats that are [experts, K, N], which a layer's two shapes show."""
+    """The names of the unquantized stacks that are [experts, K, N].
+
+    One stack's shape can be ambiguous, but the shapes of a layer's two stacks together are not.
+    """
     found: set[str] = set()
     for layer, parts in by_served_layer(m for m in matrices if not m.quantized).items():
         stacks = {m.module.removeprefix(f"{layer}."): m for m in parts if len(m.shape) == 3}
@@ -249,7 +262,7 @@ def transposed_stacks(matrices: Iterable[Matrix]) -> set[str]:
 
 
 def split_layers(folder: Path, matrices: Iterable[Matrix]) -> list[str]:
-    """A fault for each layer that SGLang serves as one, but that is quantized only in part."""
+    """An error for each fused layer whose parts are not all stored in the same format."""
     errors = []
     for layer, parts in by_served_layer(matrices).items():
         try:

@@ -1,4 +1,7 @@
-"""A checkpoint held open, so that it can be read twice even if its folder is replaced meanwhile."""
+"""Memory-maps a checkpoint for an update, which reads it once to check and once to write.
+
+Both passes see the same data, even if the folder is deleted or replaced in between.
+"""
 
 import fcntl
 import mmap
@@ -18,18 +21,22 @@ from mxfp8_plugin.checkpoint.manifest import Manifest, read_tensors
 
 
 class _MappedFile:
-    """Once `opened` is closed, the tensors keep the mapping, but nothing protects them."""
+    """One mapped file, with a read lease and a SIGBUS handler that last until `opened` closes.
+
+    Tensors keep the mapping alive after that, but without those protections.
+    """
 
     def __init__(self, path: Path, opened: ExitStack) -> None:
         self.path, self._file = path, opened.enter_context(path.open("rb"))
-        # A lease makes a writer wait until we are done, where the file system grants one. The
-        # holder is told by a harmless signal.
+        # A read lease blocks other processes from opening the file for writing, on file systems
+        # that grant leases. Linux signals the holder when a writer waits. The default, SIGIO, would
+        # end this process, so ask for SIGURG, which is ignored.
         with suppress(OSError):
             fcntl.fcntl(self._file, fcntl.F_SETSIG, signal.SIGURG)
             fcntl.fcntl(self._file, fcntl.F_SETLEASE, fcntl.F_RDLCK)
         opened.callback(self._end_lease)
         self.version = self._current_version()
-        # Private, because some models' loading code changes a tensor in place.
+        # The mapping is copy-on-write, because some models' loading code changes tensors in place.
         self._bytes = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_COPY)
         self._mapping = opened.enter_context(bus_errors.watched(self._bytes))
 
@@ -38,8 +45,11 @@ class _MappedFile:
             fcntl.fcntl(self._file, fcntl.F_SETLEASE, fcntl.F_UNLCK)
 
     def _current_version(self) -> tuple[int, int] | None:
-        """Its size and time. Renaming or deleting it changes neither, but on NFS may lose it."""
-        files.stamp(self.path)  # so that NFS asks its server
+        """The open file's size and mtime, which renaming or deleting it does not change.
+
+        Returns None if the file is gone, as a deleted one can be on NFS.
+        """
+        files.stamp(self.path)  # refreshes NFS's cached attributes
         try:
             status = os.fstat(self._file.fileno())
         except OSError:
@@ -60,7 +70,10 @@ class _MappedFile:
 
 
 class MappedCheckpoint:
-    """Whole or partial; config.json may be absent. Raises CheckpointError for a faulty header."""
+    """A whole or partial checkpoint, with or without a config.json, held open until `close`.
+
+    Raises CheckpointError for an invalid config or header.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.manifest = manifest = Manifest(folder)
@@ -73,12 +86,12 @@ class MappedCheckpoint:
         with ExitStack() as opened:
             paths = {entry.path for entry in manifest.entries.values()}
             self._files = {path: _MappedFile(path, opened) for path in sorted(paths)}
-            manifest.check_unchanged()  # or the headers may be of other files than those mapped
+            manifest.check_unchanged()  # a file may have been replaced since its header was read
             self.close = opened.pop_all().close
 
     @property
     def versions(self) -> tuple[object, ...]:
-        """Equal for two processes on one host only if they have opened the same files."""
+        """The files' sizes and mtimes, by which ranks confirm that they opened the same files."""
         return tuple(file.version for file in self._files.values())
 
     def tensors(self) -> list[tuple[str, Tensor]]:

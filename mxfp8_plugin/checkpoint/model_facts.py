@@ -1,4 +1,4 @@
-"""What a config.json says of its model, and what is particular to some types of model."""
+"""The sizes that a config.json gives, and the special cases of some model families."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,23 +9,25 @@ EXPERT_COUNT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts")
 
 
 class Stacks(Enum):
-    """The layout of a stack of experts as floats. A quantized stack is always [experts, N, K]."""
+    """The layout of an unquantized stack of experts. A quantized one is always [experts, N, K]."""
 
     PLAIN = auto()  # [experts, N, K]
     TRANSPOSED = auto()  # [experts, K, N]
-    EITHER = auto()  # published transposed, but plain as transformers 5 holds and saves them
+    EITHER = auto()  # transposed as published, but plain as transformers 5 holds and saves it
 
 
 @dataclass(frozen=True)
 class Family:
+    """How SGLang and transformers treat one `model_type` differently from most."""
+
     stacks: Stacks = Stacks.PLAIN
-    # SGLang's class takes experts only in stacks, laid out as the floats are.
+    # SGLang's class loads experts only as stacks, in the layout that `stacks` gives.
     takes_only_stacks: bool = False
-    # It takes stacks too, but after the first one it skips any expert that comes by itself.
+    # SGLang's class loads both forms, but once it has seen a stack it skips per-expert weights.
     takes_one_form: bool = False
-    # transformers builds each expert of linear layers if it loads compressed-tensors.
+    # transformers rebuilds each expert from linear layers when it loads compressed-tensors.
     unstacked_by_transformers: bool = False
-    # Its linear layers are stored as [K, N].
+    # The checkpoint stores linear layers as [K, N].
     transposed_linear: bool = False
     # Patterns, as in MXFP8_IGNORE, of the projections that SGLang's class builds in 16 bits.
     sixteen_bit: tuple[str, ...] = ()
@@ -45,7 +47,7 @@ _FAMILIES = {
 
 
 def text_part(config: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The language model's settings, with those of the model around it."""
+    """The config, with the language model's nested settings overriding the top-level ones."""
     for key in ("thinker_config", "text_config", "llm_config", "language_config"):
         if isinstance(inner := config.get(key), Mapping):
             return {**config, **text_part(inner)}
@@ -54,14 +56,14 @@ def text_part(config: Mapping[str, Any]) -> Mapping[str, Any]:
 
 @dataclass(frozen=True)
 class ModelFacts:
-    """A number that the config does not give is 0."""
+    """What the plugin needs from a config. A size that the config does not give is 0."""
 
     family: Family = Family()
-    depth: int = 0  # without a draft's layers
+    depth: int = 0  # the number of layers, without those of a speculative draft
     hidden: int = 0
     vocabulary: int = 0
     experts: int = 0
-    ties_head: bool | None = None  # None if the config does not say, or says both
+    ties_head: bool | None = None  # None if the config is silent, or contradicts its text config
 
     @classmethod
     def of(cls, config: Mapping[str, Any]) -> "ModelFacts":

@@ -10,10 +10,10 @@ Json = dict[str, Any]
 
 class OutputDialect(NamedTuple):
     scale_suffix: str
-    splits_experts: bool  # its readers know linear layers only
+    splits_experts: bool  # whether its readers need experts stored one by one, as linear layers
     is_known_to_transformers: bool
-    needs_linear_layers: bool  # transformers gives its scales to linear layers only
-    # From the unquantized modules: `quantization_config`, and other files by name.
+    needs_linear_layers: bool  # whether transformers applies its scales only to linear layers
+    # Takes the unquantized modules' names. Returns `quantization_config`, and other files by name.
     configs: Callable[[list[str]], tuple[Json, dict[str, Json]]]
 
 

@@ -1,4 +1,4 @@
-"""Sets of layer names, written as the various producers and our users write them."""
+"""Matches layer names against the names, globs and regular expressions of ignore lists."""
 
 import fnmatch
 from collections.abc import Iterable
@@ -7,16 +7,16 @@ from dataclasses import dataclass, field
 import regex
 
 _GLOB_CHARACTERS = frozenset("*?[")
-# Checkpoints bring their own regular expressions, and one can take for ever on a short name.
+# A regular expression from a checkpoint's config can backtrack for ever, even on a short name.
 _MATCH_SECONDS = 1.0
-_MOST_REPEATS = 100_000  # compiling unrolls them
+_MOST_REPEATS = 100_000  # compiling unrolls counted repeats, which takes time and memory
 _TOKEN = regex.compile(r"\\.|\[\^?\]?(?:\\.|[^\]])*\]|\{\d+(?:,\d*)?\}|.", regex.DOTALL)
 # Exporters write a list of plain names as regular expressions of this form.
 _ESCAPED_NAME = regex.compile(r"(?:\^|\.\*\??|\(\?:)*+((?:\w|\\\.)++)(?:\$|\.\*|\))*+")
 
 
 def _unrolled_size(expression: str) -> int:
-    """About how large it is once compiled. Counted repeats multiply only if they are nested."""
+    """Estimate an expression's compiled size. Counted repeats multiply only when nested."""
     groups, last = [0], 1  # the size of each open group, and of what a count would repeat
     for token in _TOKEN.findall(expression):
         if token == "(":
@@ -27,7 +27,7 @@ def _unrolled_size(expression: str) -> int:
         elif count := regex.match(r"\{(\d{1,12})", token):
             groups[-1] += last * max(0, int(count[1]) - 1)
             last *= max(1, int(count[1]))
-        elif not token.isspace():  # which a verbose pattern may put before a count
+        elif not token.isspace():  # a verbose pattern may have spaces before a count
             last = 1
             groups[-1] += 1
     return sum(groups)
@@ -47,7 +47,7 @@ def _glob(text: str) -> str:
 
 
 def _required_run(text: str) -> str:
-    """Whole dotted parts that every name which matches must hold, or "" if none are known."""
+    """A run of whole dot-separated components that every match must contain, or "" if unknown."""
     if not text.startswith("re:"):
         literal = "" if "[" in text else max(regex.split(r"[*?]", text), key=len)
     elif match := _ESCAPED_NAME.fullmatch(text[3:]):
@@ -59,7 +59,11 @@ def _required_run(text: str) -> str:
 
 @dataclass
 class Patterns:
-    """Patterns are looked up by a name's parts, not tried in turn: a list may name every expert."""
+    """A set of patterns, indexed by the name components that each one requires.
+
+    An ignore list may name every expert, so trying each pattern on each name would take quadratic
+    time.
+    """
 
     texts: list[str] = field(default_factory=list)
     _whole: dict[str, str] = field(default_factory=dict)
@@ -68,7 +72,10 @@ class Patterns:
 
     @classmethod
     def of_parts(cls, texts: Iterable[str]) -> "Patterns":
-        """Names or globs that match a run of whole dotted parts, or `re:` from the start."""
+        """Names and globs match any run of whole dot-separated components of a name.
+
+        A pattern that starts with `re:` is a regular expression, matched from the name's start.
+        """
         patterns = cls(list(texts))
         for text in patterns.texts:
             run = text.strip(".").removesuffix(".weight")
@@ -82,7 +89,7 @@ class Patterns:
 
     @classmethod
     def of_names(cls, texts: Iterable[str], globs: bool) -> "Patterns":
-        """Whole names, globs over whole names if `globs`, or `re:` from the start."""
+        """Names, and globs if `globs` is set, match a whole name. `re:` is as in `of_parts`."""
         patterns = cls(list(texts))
         for text in patterns.texts:
             if text.startswith("re:"):

@@ -1,9 +1,10 @@
-"""A quantized weight that passes for the bfloat16 one that it stands for.
+"""A tensor subclass that holds a quantized weight and its scales, but acts as bfloat16.
 
-Each model has loading code of its own, which renames, splits and skips tensors, and most of it
-knows nothing of scales. Handed one of these under the weight's plain name, it cannot lose them.
-Slices stay encoded, so a rank reads only its share and a quantized layer gets the stored bytes.
-Any other operation sees the decoded values, which bfloat16 holds exactly unless they are INT4.
+Each SGLang model has its own loading code, which renames, splits and skips tensors, and most of
+that code knows nothing of scales. Given a `QuantizedTensor` under the weight's plain name, the code
+cannot separate the weight from its scales. Slices stay quantized, so a rank reads only its shard
+and a quantized layer receives the stored bytes. Any other operation sees the dequantized values,
+which bfloat16 holds exactly unless they are INT4.
 """
 
 from collections.abc import Sequence
@@ -30,7 +31,7 @@ from mxfp8_plugin.checkpoint.storage import (
 from mxfp8_plugin.checkpoint.transfer import row_chunks, upload
 
 _aten = torch.ops.aten
-# Operations that cut a tensor along one dimension, and which argument that dimension is.
+# Operations that slice along one dimension, and the position of their `dim` argument.
 _CUTS = {
     _aten.slice.Tensor: 1,
     _aten.select.int: 1,
@@ -42,9 +43,9 @@ _DEQUANTIZE_CHUNK = 1 << 22
 
 
 class QuantizedTensor(Tensor):
-    elements: Tensor  # E4M3 [..., K], or items of 4-bit elements as `pack_weight_only` takes them
+    elements: Tensor  # E4M3 [..., K], or 4-bit elements packed as `pack_weight_only` takes them
     scales: Tensor  # [..., ceil(K / 32)]: E8M0 bytes, or floats for INT4
-    label: str  # says in errors where it came from
+    label: str  # the file and name, for error messages
 
     __torch_function__: Any = torch._C._disabled_torch_function_impl
 
@@ -64,14 +65,14 @@ class QuantizedTensor(Tensor):
         return WeightFormat(self.elements.dtype, self.scales.dtype)
 
     def rows(self, device: torch.device) -> Rows:
-        """On `device`, as rows of whole blocks."""
+        """The elements and scales on `device`, as 2-D tensors with K padded to whole blocks."""
         data = torch.atleast_2d(upload(self.elements, device)).flatten(0, -2)
         if padding := -self.shape[-1] % BLOCK:
             data = F.pad(data.view(torch.uint8), (0, padding)).view(E4M3)
         return Rows(data, torch.atleast_2d(upload(self.scales, device)).flatten(0, -2))
 
     def checked(self, device: torch.device) -> Rows:
-        """The same, known to be finite."""
+        """Like `rows`, but raises CheckpointError unless every value is finite."""
         data, _ = rows = self.rows(device)
         try:
             if data.numel():
@@ -101,7 +102,7 @@ class QuantizedTensor(Tensor):
                 return result
         target = first.device if func is _aten.copy_.default else None
         if target is not None and first.ndim > 1 and first.shape == args[1].shape:
-            for rows in row_chunks(len(first), first[:1].numel(), target):  # it may be an embedding
+            for rows in row_chunks(len(first), first[:1].numel(), target):  # an embedding is large
                 first[rows].copy_(args[1][rows].decoded(target))
             return first
         args, kwargs = tree_map_only(
@@ -112,6 +113,7 @@ class QuantizedTensor(Tensor):
         return func(*args, **kwargs)
 
     def _still_encoded(self, func: Any, rest: Sequence[Any]) -> Any:
+        """The result of `func` without dequantizing, or None if that is not possible."""
         if func in (_aten.detach.default, _aten.alias.default):
             return QuantizedTensor(self.elements, self.scales, self.label)
         if func not in _CUTS:
@@ -136,7 +138,10 @@ class QuantizedTensor(Tensor):
 
 
 class Transposed(Tensor):
-    """An Encoded stack of experts as [experts, K, N], for a model that transposes it back."""
+    """A quantized stack of experts that appears as [experts, K, N].
+
+    Some models transpose each stack as they load it. That gives them the `QuantizedTensor` back.
+    """
 
     stack: QuantizedTensor
 
@@ -164,13 +169,13 @@ class Transposed(Tensor):
 
 
 def stored(tensor: Tensor) -> Tensor:
-    """The tensor whose memory holds these values."""
+    """The plain tensor whose memory holds this tensor's elements."""
     tensor = tensor.stack if isinstance(tensor, Transposed) else tensor
     return tensor.elements if isinstance(tensor, QuantizedTensor) else tensor
 
 
 def moved(tensor: Tensor, device: torch.device, copy: bool) -> Tensor:
-    """`Tensor.to`, which would dequantize an Encoded one."""
+    """Like `Tensor.to`, but a `QuantizedTensor` stays quantized."""
     if not isinstance(tensor, QuantizedTensor):
         return tensor.to(device, copy=copy)
     elements, scales = (t.to(device, copy=copy) for t in (tensor.elements, tensor.scales))
@@ -178,7 +183,7 @@ def moved(tensor: Tensor, device: torch.device, copy: bool) -> Tensor:
 
 
 def encode(weight: Tensor, weight_label: str, scales: Tensor, scales_label: str) -> QuantizedTensor:
-    """Join a stored weight and its stored scales, of any dialect. Raises CheckpointError."""
+    """Combine a stored weight with its stored scales, in any dialect. Raises CheckpointError."""
     shape = element_shape(weight.dtype, weight.shape)
     try:
         if not is_four_bit(weight.dtype):

@@ -1,7 +1,8 @@
-"""transformers' own model for a config, without memory: the tensors that it needs, and their names.
+"""Builds transformers' model on the meta device, to learn which tensors a config requires.
 
-transformers 5 renames and stacks some of a checkpoint's tensors as it loads them. This translates
-both ways. Only its built-in classes are used, so nothing in a checkpoint is run.
+transformers 5 renames and stacks some of a checkpoint's tensors as it loads them, and `Skeleton`
+translates the names in both directions. Only classes built into transformers are used, so no code
+from a checkpoint runs.
 """
 
 import copy
@@ -21,12 +22,12 @@ logger = logging.getLogger(__name__)
 
 _MOST_LAYERS = 1024
 _QUANTIZATION_KEYS = ("quantization_config", "compression_config")
-# Operations that only cut a tensor into equal parts along its rows or its experts.
+# transformers' conversion operations that only split a tensor evenly, by rows or by experts.
 _CUTS = {"Chunk", "SplitModulelist"}
 
 
 class _Renaming:
-    """One direction of transformers' conversions."""
+    """Applies transformers' weight conversions to names, in the loading or saving direction."""
 
     def __init__(self, transforms: list[Any], reverse: bool) -> None:
         self._reverse = reverse
@@ -35,7 +36,7 @@ class _Renaming:
         self._by_pattern = {p: c for c in self._converters for p in c.source_patterns}
 
     def __call__(self, name: str) -> tuple[list[str], Any, str | None]:
-        """Its new names, and if a converter acts on it, that and the pattern it matched."""
+        """The new names, and the converter and source pattern that matched, or None for both."""
         from transformers.core_model_loading import rename_source_key
 
         first, pattern = rename_source_key(
@@ -48,6 +49,8 @@ class _Renaming:
 
 
 class Skeleton:
+    """The names, shapes and ties of a transformers model's tensors."""
+
     def __init__(self, model: Any) -> None:
         from transformers.conversion_mapping import get_model_conversion_mapping
 
@@ -58,7 +61,7 @@ class Skeleton:
         self._prefix = f"{model.base_model_prefix}."
         self._loading = _Renaming(get_model_conversion_mapping(model), False)
         saved = get_model_conversion_mapping(model, add_legacy=False)[::-1]
-        # transformers leaves changes of prefix out when it saves a model that it did not load.
+        # transformers skips prefix changes when it saves a model that it did not load from files.
         usual = [t for t in saved if type(t).__name__ != "PrefixChange"]
         self._saving = [
             _Renaming([t.reverse_transform() for t in transforms], True)
@@ -66,7 +69,11 @@ class Skeleton:
         ]
 
     def loaded_into(self, name: str) -> tuple[list[str], str | None, int]:
-        """The model's tensors that a stored one is part of, which part it is, and of how many."""
+        """Where transformers loads a stored tensor.
+
+        Returns the names of the model's tensors that it goes into (empty if none), the source
+        pattern that it matched, and the number of source patterns that those tensors need.
+        """
         names, converter, pattern = self._loading(name)
         for candidates in (
             names,
@@ -78,10 +85,11 @@ class Skeleton:
         return [name] if name in self.shapes else [], None, 1
 
     def saved_as(self, name: str) -> list[list[str]]:
-        """Each way that checkpoints name one of the model's tensors, the usual one first.
+        """The alternative namings of a model's tensor in checkpoints, the usual one first.
 
-        A way has several names if the tensor is cut into that many parts along its rows, and a `*`
-        for an expert's number if it is cut by experts. Other changes to the values are left out.
+        A naming has several names if the tensor is split into that many parts by rows, and a `*`
+        for the expert's index if it is split by experts. Namings that need any other change to the
+        values, such as a transpose, are left out.
         """
         ways = []
         for saving in self._saving:
@@ -95,7 +103,7 @@ class Skeleton:
 
 
 def skeleton_of(config: Mapping[str, Any]) -> Skeleton | None:
-    """None if transformers does not know the architecture."""
+    """The config's skeleton, or None if transformers cannot build the model."""
     if ModelFacts.of(config).depth > _MOST_LAYERS:
         return None
     return _build(json.dumps(without_quantization(config), default=str))
@@ -120,7 +128,7 @@ def _quietly() -> Iterator[None]:
 
 
 def _with_floats(value: dict[str, Any]) -> Any:
-    """transformers writes Inf and NaN as objects."""
+    """A JSON object hook that restores Inf and NaN, which transformers writes as objects."""
     special = {"Infinity": math.inf, "-Infinity": -math.inf, "NaN": math.nan}
     return special.get(str(value.get("__float__")), value)
 
@@ -130,7 +138,7 @@ def _build(config_text: str) -> Skeleton | None:
     config = json.loads(config_text, object_hook=_with_floats)
     if not config.get("architectures"):
         return None
-    import transformers  # which takes seconds
+    import transformers  # imported late, because it takes seconds
 
     try:
         model_class = getattr(transformers, config["architectures"][0])
@@ -139,13 +147,13 @@ def _build(config_text: str) -> Skeleton | None:
         if model_class.config_class.model_type != config.get("model_type"):
             return None
         with _quietly(), torch.device("meta"):
-            # A config could otherwise name kernels to download.
+            # Eager implementations keep a config from naming hub kernels to download.
             model = model_class._from_config(
                 model_class.config_class.from_dict(config),
                 attn_implementation="eager",
                 experts_implementation="eager",
             )
             return Skeleton(model)
-    except Exception as error:  # a class that is not there, or a config that it does not take
+    except Exception as error:  # transformers lacks the class, or rejects the config
         logger.debug("transformers cannot build this model: %r", error)
         return None

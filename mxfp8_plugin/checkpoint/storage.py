@@ -1,4 +1,7 @@
-"""How the dialects name and lay out a weight and its scales. Names, types and shapes tell."""
+"""Recognizes quantized weights and their scales, in any dialect, by name, dtype and shape.
+
+A weight's "plain name" is its name in the unquantized model.
+"""
 
 import re
 from collections.abc import Sequence
@@ -16,24 +19,26 @@ MX_BLOCK = (1, BLOCK)
 COARSE_BLOCKS = ((32, 32), (128, 128))
 _BYTE_SCALES = (torch.uint8, torch.float8_e8m0fnu)
 
-# A scale's name, and its weight's. SGLang's loader may have appended "_inv" to any of them.
+# Patterns for the name of a scale tensor, each with the template for its weight's plain name.
+# SGLang's loader may have appended "_inv" to any of them.
 _SCALE_NAMES = (
     (re.compile(r"(.*\.)_(\w+?)_scale(?:_inv)?"), r"\1\2"),  # torchao
     (re.compile(r"((?:.*\.)?weight)_(?:quantizer\.)?scale(?:_inv)?"), r"\1"),
     (re.compile(r"(.*\.experts\.\w+_proj)(?:_weight)?_scale(?:_inv)?"), r"\1"),
     (re.compile(r"(.*\.w\d+_weight)_scale(?:_inv)?"), r"\1"),
 )
-# Models have float parameters of these names too, so only bytes count. DeepSeek V4 and MLX.
+# DeepSeek V4 and MLX use these short names. Other models have ordinary float parameters with the
+# same names, so only a tensor of bytes counts as scales.
 _SHORT_SCALE_NAME = re.compile(r"(.*)\.scales?")
 _TORCHAO_WEIGHT = re.compile(r"(.*\.)_(\w+)_qdata")
 
-# Routed experts may have 4 bits: MXFP4 in bytes of any name, or INT4 in words.
+# Routed experts may be 4-bit: MXFP4 packed in any of these byte types, or INT4 packed in int32.
 _FOUR_BIT_TYPES = (torch.uint8, torch.int8, torch.float4_e2m1fn_x2, torch.int32)
 _ASYMMETRIC_OR_REORDERED = (".weight_zero_point", ".weight_g_idx")
 
 
 class Layout(NamedTuple):
-    block: tuple[int, int]  # rows and columns under one scale
+    block: tuple[int, int]  # the rows and columns that share one scale
     swizzled: bool = False
 
 
@@ -49,7 +54,10 @@ def scale_owner(name: str, dtype: torch.dtype) -> str | None:
 
 
 def quantized_name(name: str, dtype: torch.dtype, shape: Sequence[int]) -> str | None:
-    """If this tensor, which is no scale, is a weight that needs scales, its plain name."""
+    """The plain name, if this tensor is a quantized weight. Ask `scale_owner` first.
+
+    Raises ValueError for a quantization format that the plugin does not serve.
+    """
     four_bit = dtype in _FOUR_BIT_TYPES and name.endswith((".weight", ".weight_packed"))
     if four_bit and experts_of(module_of(name)) and (dtype != torch.int32 or "_packed" in name):
         name, dtype = name.removesuffix("_packed"), E4M3
@@ -57,7 +65,7 @@ def quantized_name(name: str, dtype: torch.dtype, shape: Sequence[int]) -> str |
         raise ValueError(
             "is for weights with zero points or reordered groups, which are not served"
         )
-    if dtype == E4M3 or (dtype == torch.uint32 and name.endswith(".weight")):  # the latter is MLX
+    if dtype == E4M3 or (dtype == torch.uint32 and name.endswith(".weight")):  # MLX packs uint32
         if len(shape) not in (2, 3) or 0 in shape:
             raise ValueError(f"is quantized, but its shape {list(shape)} is no matrix's")
         match = _TORCHAO_WEIGHT.fullmatch(name)
@@ -69,23 +77,28 @@ def quantized_name(name: str, dtype: torch.dtype, shape: Sequence[int]) -> str |
 
 
 def is_redundant(name: str) -> bool:
-    """compressed-tensors stores a packed weight's shape, which follows from its K being whole."""
+    """Whether this is compressed-tensors' `weight_shape`, which the packed shape implies."""
     return name.endswith(".weight_shape")
 
 
 def is_four_bit(dtype: torch.dtype) -> bool:
-    """For a weight that has scales."""
+    """Whether a quantized weight of this dtype holds packed 4-bit elements."""
     return dtype in _FOUR_BIT_TYPES
 
 
 def element_shape(dtype: torch.dtype, shape: Sequence[int]) -> tuple[int, ...]:
+    """A quantized weight's shape, with K counted in elements instead of packed items."""
     return (*shape[:-1], shape[-1] * dtype.itemsize * (2 if is_four_bit(dtype) else 1))
 
 
 def four_bit_format(
     items: torch.dtype, weight: Sequence[int], dtype: torch.dtype, shape: Sequence[int]
 ) -> WeightFormat:
-    """The format of a weight of that many elements, with such scales. Raises ValueError."""
+    """Identify a 4-bit weight's format. Raises ValueError if the scales fit none.
+
+    `items` is the weight's packed dtype and `weight` its `element_shape`. `dtype` and `shape` are
+    those of the scales.
+    """
     *rows, k = weight
     groups = shape[-1] if list(shape[:-1]) == rows else 0
     if items != torch.int32:
@@ -104,7 +117,10 @@ def four_bit_format(
 
 
 def scale_layout(weight: Sequence[int], dtype: torch.dtype, shape: Sequence[int]) -> Layout:
-    """How scales of this type and shape cover a weight of that many elements."""
+    """Identify the layout of scales with this `dtype` and `shape`, or raise ValueError.
+
+    `weight` is the weight's `element_shape`.
+    """
     if dtype not in (*_BYTE_SCALES, *FLOAT_DTYPES):
         raise ValueError(f"is {dtype}; MXFP8 scales are E8M0 bytes, or floats that are powers of 2")
     *experts, n, k = weight
@@ -120,7 +136,10 @@ def scale_layout(weight: Sequence[int], dtype: torch.dtype, shape: Sequence[int]
 
 
 def plain_scales(scales: Tensor, weight: Sequence[int]) -> Tensor:
-    """Any layout as E8M0 bytes [..., N, ceil(K / 32)], without loss. Raises ValueError."""
+    """Convert scales of any layout, exactly, to E8M0 bytes [..., N, ceil(K / 32)].
+
+    Raises ValueError for a scale that is NaN or no power of two.
+    """
     layout = scale_layout(weight, scales.dtype, scales.shape)
     *experts, n, k = weight
     plain = _to_bytes(scales)

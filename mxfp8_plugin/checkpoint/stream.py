@@ -1,8 +1,9 @@
-"""Turns named tensors of any dialect into those of the unquantized model, as the model takes them.
+"""Translates a stream of named tensors, in any dialect, into what a model's loader expects.
 
-Some tensors are of no use alone: an FP8 weight and its scales, the parts of a layer that the model
-joins, or a square stack of experts whose layout only another stack shows. They may come in any
-order and in separate calls, and wait here for each other.
+Some tensors cannot load alone: an FP8 weight and its scales (the two "halves" of a pair), the parts
+of a layer that the model concatenates, and a square stack of experts, whose layout only another
+stack's shape shows. These may arrive in any order and in separate calls, so `WeightStream` holds
+each one until the rest have arrived.
 """
 
 import copy
@@ -20,7 +21,7 @@ from mxfp8_plugin.checkpoint.model_facts import Stacks
 from mxfp8_plugin.checkpoint.quantized_tensor import QuantizedTensor, encode, moved
 from mxfp8_plugin.checkpoint.storage import is_redundant, quantized_name, scale_owner
 
-# SGLang marks the tensors whose memory its streaming reader is about to reuse.
+# SGLang sets this attribute on tensors whose memory its streaming reader will reuse.
 _REUSED_BUFFER = "_sglang_runai_streamer_tensor"
 _HOST = torch.device("cpu")
 
@@ -31,19 +32,22 @@ class _Waiting(NamedTuple):
     owned: bool = False
 
     def kept(self) -> "_Waiting":
-        """On the host: a sender may send all of its weights before any scales."""
+        """A private copy in host memory.
+
+        A sender may send all of its weights before any scales, which could fill the GPU.
+        """
         return (
             self if self.owned else _Waiting(self.label, moved(self.tensor, _HOST, copy=True), True)
         )
 
 
 def held(tensors: Iterable[Named]) -> list[Named]:
-    """All of them at once, even from a reader that reuses its memory."""
+    """Collect the tensors into a list, cloning those whose memory the reader will reuse."""
     return [(name, t.clone() if getattr(t, _REUSED_BUFFER, False) else t) for name, t in tensors]
 
 
 def role_of(name: str, tensor: Tensor) -> tuple[str, int | None]:
-    """The weight's plain name, and whether this is its FP8 half (0), its scales (1) or neither."""
+    """The tensor's plain name, and its role: 0 for a quantized weight, 1 for scales, or None."""
     if plain := scale_owner(name, tensor.dtype):
         return plain, 1
     try:
@@ -54,7 +58,7 @@ def role_of(name: str, tensor: Tensor) -> tuple[str, int | None]:
 
 
 def plain_names(tensors: Iterable[Named]) -> Iterator[str]:
-    """The names in the unquantized model, also for tensors that are faulty."""
+    """Each tensor's plain name. A tensor in an unsupported format keeps its own name."""
     for name, tensor in tensors:
         if not is_redundant(name):
             try:
@@ -71,7 +75,7 @@ def _same_bytes(one: Tensor, other: Tensor) -> bool:
 class WeightStream:
     def __init__(self, arrangement: Arrangement | None = None) -> None:
         self.arrangement = arrangement or Arrangement()
-        # For errors: the labels of a weight and of its scales, by the weight's name.
+        # How error messages refer to a weight and to its scales, by the weight's plain name.
         self.labels: dict[str, tuple[str, str]] = {}
         self.discard_waiting()
 
@@ -80,17 +84,19 @@ class WeightStream:
         self._scales: dict[str, _Waiting] = {}
         self._parts: dict[str, _Waiting] = {}
         self._square_stacks: dict[str, _Waiting] = {}
-        # For a half that waits, the other half as it came in a call that was refused.
+        # By plain name, the other half of a waiting tensor, as it arrived in a refused call.
         self._refused: dict[str, Tensor] = {}
+        # Whether this load's stacks are [experts, K, N], once a non-square stack has shown it.
         self._transposed: bool | None = None
 
     def fork(self) -> "WeightStream":
-        """A copy to try a call on, which a refusal can throw away."""
+        """A copy on which to try a call, so that a refused call leaves this stream unchanged."""
         other = copy.copy(self)
         vars(other).update({k: dict(v) for k, v in vars(self).items() if isinstance(v, dict)})
         return other
 
     def translate(self, tensors: Iterable[Named]) -> Iterator[Named]:
+        """Yield each tensor as soon as it can load. The others wait for a later call."""
         try:
             for name, tensor in tensors:
                 if getattr(tensor, _REUSED_BUFFER, False):
@@ -102,12 +108,15 @@ class WeightStream:
         except BaseException:
             self.discard_waiting()
             raise
-        # Senders reuse their buffers.
+        # Copy the tensors that still wait, because senders reuse their buffers.
         for waiting in (self._weights, self._scales, self._parts, self._square_stacks):
             waiting.update({name: item.kept() for name, item in waiting.items()})
 
     def translate_all(self, tensors: list[Named]) -> list[Named]:
-        """Here a tensor that is sent again replaces the one that waits, before anything pairs."""
+        """Like `translate`, but first drop the waiting tensors that this call sends again.
+
+        Otherwise a new weight could pair with old scales that are still waiting.
+        """
         for name, tensor in tensors:
             plain, which = role_of(name, tensor)
             own, other = (self._scales, self._weights)[:: 1 if which == 1 else -1]
@@ -115,11 +124,14 @@ class WeightStream:
             self._parts.pop(plain, None)
             refused = self._refused.pop(plain, None)
             if refused is not None and not _same_bytes(refused, tensor):
-                other.pop(plain, None)  # it belongs with the refused half, and not with this one
+                other.pop(plain, None)  # the waiting half belongs to another version
         return list(self.translate(tensors))
 
     def note_refusal(self, tensors: Iterable[Named]) -> None:
-        """A half that waited for one of these may now pair only with the very same bytes."""
+        """Remember the halves in a refused call, so that two versions are never paired.
+
+        A waiting tensor whose other half was refused may pair only with the same bytes sent again.
+        """
         for name, tensor in tensors:
             with suppress(CheckpointError):
                 plain, which = role_of(name, tensor)
@@ -129,14 +141,14 @@ class WeightStream:
                     self._refused[plain] = moved(tensor, _HOST, copy=True)
 
     def waiting_weights(self) -> list[Named]:
-        """Those that lack their scales, by plain name."""
+        """The quantized weights whose scales have not arrived, by plain name."""
         return [(name, half.tensor) for name, half in self._weights.items()]
 
     def waiting_parts(self) -> list[Named]:
         return [(name, part.tensor) for name, part in self._parts.items()]
 
     def unfinished(self) -> dict[str, str]:
-        """By plain name, why each tensor that still waits cannot load."""
+        """An error message for each tensor that is still waiting, by plain name."""
         errors = {n: f"{w.label} came without its scales" for n, w in self._weights.items()}
         errors |= {n: f"{s.label} came without an FP8 weight" for n, s in self._scales.items()}
         for name in self._parts:
@@ -162,7 +174,7 @@ class WeightStream:
             return
         plain, which = role_of(name, tensor)
         if which is None:
-            self._weights.pop(name, None)  # newer floats replace FP8 that waits
+            self._weights.pop(name, None)  # unquantized values supersede a waiting FP8 weight
             yield name, tensor
             return
         label = self.labels.get(plain, (name, name))[which]
@@ -196,5 +208,6 @@ class WeightStream:
         self._parts[name] = _Waiting(name, tensor)
         if all(partner in self._parts for partner in partners):
             parts = [(partner, self._parts.pop(partner).tensor) for partner in partners]
-            # The model concatenates them, so one that has waited on the host goes back.
+            # The model concatenates the parts, so those that waited in host memory must move to the
+            # last part's device.
             yield from ((n, moved(t, tensor.device, copy=False)) for n, t in parts)

@@ -1,4 +1,4 @@
-"""Moving weights through the host quickly, in pieces of bounded size."""
+"""Fast host-to-device copies of weights, in chunks of bounded size."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -9,22 +9,26 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-# Elements handled at a time. This bounds the work space, whatever the size of the tensor.
+# Elements processed at a time, which bounds the temporary memory for a tensor of any size.
 _CHUNK = {"cpu": 1 << 19, "cuda": 1 << 24, "xpu": 1 << 24}
-WORK_SPACE_BYTES = 3 * _CHUNK["cuda"]  # a chunk quantized, and folded
-_MOST_THREADS = 12  # more do not move memory faster
+WORK_SPACE_BYTES = 3 * _CHUNK["cuda"]  # room for a chunk's quantized and folded copies
+_MOST_THREADS = 12  # more threads do not copy faster
 _SMALLEST_STAGED_BYTES = 1 << 20
-_STAGED_BYTES = 1 << 23  # at a time
+_STAGED_BYTES = 1 << 23  # the size of each pinned buffer
 
 
 def row_chunks(rows: int, k: int, device: torch.device, together: int = 1) -> Iterator[slice]:
+    """Split `rows` rows of `k` elements into chunks, each a multiple of `together` rows."""
     step = together * max(1, _CHUNK[device.type] // max(1, k * together))
     return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
 
 
 @contextmanager
 def host_threads(ranks: int) -> Iterator[None]:
-    """A GPU worker keeps torch to one thread. Give it its share of the cores for a while."""
+    """Raise torch's CPU thread count to this rank's share of the cores, within the context.
+
+    SGLang limits a GPU worker to one thread, which makes copies in host memory slow.
+    """
     before = torch.get_num_threads()
     torch.set_num_threads(max(before, min(_MOST_THREADS, len(os.sched_getaffinity(0)) // ranks)))
     try:
@@ -34,7 +38,11 @@ def host_threads(ranks: int) -> Iterator[None]:
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
-    """`tensor.to(device)`. The driver stages pageable memory on one thread; torch can use more."""
+    """Like `tensor.to(device)`, but faster for large tensors in pageable memory.
+
+    The CUDA driver copies pageable memory to a pinned buffer on one thread. Here torch makes that
+    copy, on all of its threads.
+    """
     if not _is_worth_staging(tensor, device):
         return tensor.to(device)
     return _copy_staged(torch.empty(tensor.shape, dtype=tensor.dtype, device=device), tensor)
@@ -54,7 +62,7 @@ def _copy_staged(out: Tensor, tensor: Tensor) -> Tensor:
 
 
 class StagedCopies(TorchFunctionMode):
-    """Meanwhile, other code's `copy_` from the host is as quick as `upload`."""
+    """Within this mode, any host-to-device `copy_` goes through pinned memory as in `upload`."""
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
@@ -71,7 +79,7 @@ def upload_block_starts(tensor: Tensor, device: torch.device) -> Tensor:
     starts = tensor.unflatten(1, (-1, 32))[..., :4]
     word = {1: torch.int32, 2: torch.int64}.get(tensor.itemsize)
     is_aligned = tensor.stride(1) == 1 and not (tensor.stride(0) % 4 or tensor.storage_offset() % 4)
-    # As one word, the four are copied in one step.
+    # Viewing the four elements as one integer makes the strided copy a single move per block.
     source = starts.view(word) if word is not None and is_aligned else starts
     pinned = device.type == "cuda"
     staged = torch.empty(source.shape, dtype=source.dtype, device="cpu", pin_memory=pinned)

@@ -1,4 +1,4 @@
-"""Which of a folder's safetensors files belong to its checkpoint."""
+"""Decides which of a folder's safetensors files belong to its checkpoint."""
 
 import re
 from collections import defaultdict
@@ -22,9 +22,10 @@ class WeightFiles(NamedTuple):
 
 
 def weight_files(folder: Path) -> WeightFiles:
-    """Those of the index; else a numbered series; else model.safetensors; else all of them.
+    """Choose the checkpoint's files. The folder's other safetensors files are strays.
 
-    Raises CheckpointError for a series that lacks a file, or if the choice is in doubt.
+    The index decides if there is one. Next comes a numbered series or model.safetensors, and last,
+    all the files. Raises CheckpointError if a series lacks a file, or if the choice is ambiguous.
     """
     present = sorted(p for p in folder.glob("*.safetensors") if not p.name.startswith("."))
     index = _read_index(folder)
@@ -51,7 +52,10 @@ def _read_index(folder: Path) -> dict[str, Path]:
 
 
 def _without_index(folder: Path, candidates: list[Path]) -> list[Path]:
-    """The index is written last, so without it only the files' names show that some are missing."""
+    """Choose by file name, and check that a numbered series is complete.
+
+    Exporters write the index last, so a folder without one may be an interrupted save.
+    """
     series: dict[tuple[str, int], dict[int, Path]] = defaultdict(dict)
     for path in candidates:
         if match := _NUMBERED.fullmatch(path.name):
@@ -78,7 +82,7 @@ def _without_index(folder: Path, candidates: list[Path]) -> list[Path]:
 
 
 def _adds_draft_file(folder: Path) -> bool:
-    """SGLang reads a GLM-4 MoE's prediction head from a file that the index does not list."""
+    """Whether SGLang reads mtp.safetensors though the index omits it, as for GLM-4 MoE."""
     config = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
     is_glm = "Glm4Moe" in str(config.get("architectures"))
     return is_glm and bool(text_part(config).get("num_nextn_predict_layers"))

@@ -1,6 +1,7 @@
 """Writes quantized safetensors files piece by piece, so that memory does not grow with the model.
 
-Every output's place is known from the headers. So threads read, quantize and write independently.
+Every output's file offset follows from the headers, so threads can read, quantize and write their
+pieces independently.
 """
 
 import json
@@ -24,20 +25,20 @@ from mxfp8_plugin.checkpoint.files import DTYPES, CheckpointError, Entry
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 # Source bytes per piece: small enough for the CPU's cache, or large enough to keep a GPU busy.
 _PIECE_BYTES = {"cpu": 1 << 20, "cuda": 16 << 20}
-# A transposed piece is read in K runs, which cost a system call each and so should be long.
+# A transposed piece takes K reads, one system call each, so a larger piece makes fewer calls.
 _TRANSPOSED_PIECE_BYTES = 4 << 20
 _MOST_THREADS = 8
 
 
 class Output(NamedTuple):
-    """A tensor to write, made from a run of a source tensor's elements."""
+    """A tensor to write, made from a contiguous range of a source tensor's elements."""
 
     name: str
     shape: tuple[int, ...]
     source: Entry
     first_element: int = 0
-    scale_name: str | None = None  # None copies it as it is
-    # If not 0, the source is matrices [K, N] with this N, and the output is of their transposes.
+    scale_name: str | None = None  # None means that the tensor is copied unquantized
+    # N, if the source holds [K, N] matrices that must be transposed. Otherwise 0.
     source_columns: int = 0
 
     def tensors(self) -> list[tuple[str, torch.dtype, tuple[int, ...]]]:
@@ -49,7 +50,7 @@ class Output(NamedTuple):
 
 class _Piece(NamedTuple):
     output: Output
-    first: int  # element of the output
+    first: int  # the index of its first element in the output
     length: int
     file: Path
     offsets: list[int]  # of the output's tensors in the file
@@ -60,7 +61,8 @@ def _start_file(path: Path, outputs: Sequence[Output]) -> dict[str, int]:
     tensors = [tensor for output in outputs for tensor in output.tensors()]
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     starts, end = {}, 0
-    for name, dtype, shape in sorted(tensors, key=lambda t: -t[1].itemsize):  # keeps all aligned
+    # widest first aligns all
+    for name, dtype, shape in sorted(tensors, key=lambda t: -t[1].itemsize):
         starts[name], end = end, end + prod(shape) * dtype.itemsize
         span = [starts[name], end]
         header[name] = {"dtype": _DTYPE_NAMES[dtype], "shape": shape, "data_offsets": span}
@@ -74,7 +76,7 @@ class Writer:
     def __init__(
         self, device: torch.device, rounding: str, advance: Callable[[int], object]
     ) -> None:
-        """`advance` is told the source bytes of each finished piece."""
+        """`advance` is called with the number of source bytes in each finished piece."""
         self._device, self._rounding, self._advance = device, rounding, advance
         self._piece_bytes = _PIECE_BYTES[device.type]
         self._buffer_bytes = max(self._piece_bytes, _TRANSPOSED_PIECE_BYTES)
@@ -92,7 +94,7 @@ class Writer:
                 self._stopped = True
 
     def _pieces(self, files: dict[Path, list[Output]]) -> Iterator[_Piece]:
-        """Files take turns in small groups, since a file system lets one thread write to a file."""
+        """Interleave the pieces of several files, since file systems serialize writes per file."""
         paths = list(files)
         for start in range(0, len(paths), _MOST_THREADS):
             group = [
@@ -107,7 +109,7 @@ class Writer:
             size, total = output.source.dtype.itemsize, prod(output.shape)
             places = [offsets[name] for name, _, _ in output.tensors()]
             matrix, step = max(1, total), self._piece_bytes // size
-            if output.source_columns:  # whole rows, of one expert
+            if output.source_columns:  # each piece is whole rows of one expert
                 matrix, k = prod(output.shape[-2:]), output.shape[-1]
                 step = k * max(1, self._buffer_bytes // (k * size))
             for start in range(0, total, matrix):
@@ -153,8 +155,12 @@ class Writer:
             self._advance(len(raw))
 
     def _quantize(self, raw: Tensor, output: Output) -> tuple[Tensor, Tensor]:
-        """The results replace the input in its buffer, which is pinned."""
-        # Plain torch on the GPU too: files are the bottleneck, and it needs no compiling.
+        """Quantize a piece, and return its elements and scales as views of `raw`.
+
+        `raw` is reused because it is pinned when the device is a GPU.
+        """
+        # The reference quantizer runs on the GPU too: it needs no compiling, and file I/O is the
+        # bottleneck.
         source = output.source
         values = raw.view(source.dtype).to(self._device, non_blocking=True)
         if output.source_columns:

@@ -1,4 +1,4 @@
-"""What the subcommands share: their parsers, flags, progress, and tables."""
+"""Argument parsing, progress bars and table formatting that the subcommands share."""
 
 import argparse
 import sys
@@ -15,7 +15,11 @@ T = TypeVar("T")
 def add_subcommands(
     parser: argparse.ArgumentParser, key: str, commands: Mapping[str, ModuleType]
 ) -> None:
-    """Each has add_arguments(parser), run(args) -> a dict for JSON, and render(that dict)."""
+    """Add a subparser for each module in `commands`.
+
+    A module defines `add_arguments(parser)`, `run(args)`, which returns a dict for JSON, and
+    `render(result)`, which formats that dict as text. Its docstring is its help.
+    """
     subparsers = parser.add_subparsers(dest=key, required=True)
     for name, command in commands.items():
         subparser = subparsers.add_parser(
@@ -84,7 +88,7 @@ def weight_shape(text: str) -> tuple[int, int]:
 
 
 def printable(text: str) -> str:
-    """A checkpoint chooses its tensors' names, and must not get to steer the terminal."""
+    """Escape control characters, so that a name from a checkpoint cannot control the terminal."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 

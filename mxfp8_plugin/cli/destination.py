@@ -1,4 +1,4 @@
-"""A new checkpoint's folder appears whole or not at all, and replaces nothing unasked."""
+"""Creates the converter's output folder all at once, and never at the cost of the source."""
 
 import errno
 import os
@@ -11,12 +11,12 @@ from pathlib import Path
 
 from mxfp8_plugin.cli.interruption import uninterrupted
 
-_MOST_LINKS = 40  # as Linux follows
+_MOST_LINKS = 40  # Linux's limit on symbolic links in one path
 _SYNC_THREADS = 8
 
 
 def _places_on_the_way(path: Path) -> Iterator[Path]:
-    """Every entry that opening this path goes through, links and what they lead to included."""
+    """Every directory entry visited in resolving this path, including links and their targets."""
     pending, here, links = list(reversed(path.absolute().parts)), Path("/"), 0
     while pending and links <= _MOST_LINKS:
         part = pending.pop()
@@ -29,12 +29,13 @@ def _places_on_the_way(path: Path) -> Iterator[Path]:
 
 
 def _check_apart(target: Path, source: Path, files: Iterable[Path]) -> None:
+    """Raise ValueError if replacing `target` could delete anything that the source refers to."""
     real = source.resolve()
     if real.is_relative_to(target) or target.is_relative_to(real):
         raise ValueError(f"{target} and the source {source} overlap; choose another folder")
     if not target.exists():
         return
-    status = target.stat()  # by identity, since a bind mount gives a folder a second name
+    status = target.stat()  # compared by inode, since a bind mount gives a folder two paths
     for file in (source, *files):
         inside = (place for place in _places_on_the_way(file) if place.exists())
         if any(os.path.samestat(place.lstat(), status) for place in inside):
@@ -61,14 +62,17 @@ def _sync(path: Path) -> None:
     try:
         os.fsync(descriptor)
     except OSError as error:
-        if error.errno != errno.EINVAL or not path.is_dir():  # some file systems sync no folders
+        if error.errno != errno.EINVAL or not path.is_dir():  # not all can sync a folder
             raise
     finally:
         os.close(descriptor)
 
 
 def _replace(target: Path, new: Path) -> None:
-    """At every step the disk holds a whole copy, under the target's name or a visible one."""
+    """Rename `new` to `target`, so that a crash at any step leaves a complete copy on disk.
+
+    The old checkpoint moves to `TARGET.old-*`, and is deleted only after the renames are synced.
+    """
     if not target.exists():
         new.rename(target)
         _sync(target.parent)
@@ -88,9 +92,10 @@ def _replace(target: Path, new: Path) -> None:
 def staged(
     destination: Path, source: Path, files: Sequence[Path], overwrite: bool, nbytes: int
 ) -> Iterator[Path]:
-    """Yields a hidden folder beside the destination, which takes its name if all goes well.
+    """Yield a hidden folder to fill, and on success sync it and rename it to `destination`.
 
-    `files` are all that the source holds, none of which may be lost with the destination.
+    `files` are all the source's files. The destination is refused if replacing it would delete any
+    of them, or if its file system has fewer than `nbytes` free.
     """
     target = Path(os.path.expanduser(destination)).resolve()
     _check_apart(target, source, files)

@@ -39,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 @dataclass
 class _Error:
-    """Relative error in the 2-norm, gathered a few rows at a time."""
+    """Relative error in the 2-norm, accumulated a few rows at a time."""
 
     difference: float = 0.0
     total: float = 0.0
@@ -62,7 +62,7 @@ class _Error:
 
 
 class _Originals:
-    """The unquantized checkpoint. Either side may have its experts stacked."""
+    """The unquantized checkpoint of `--against`. Either checkpoint may stack its experts."""
 
     def __init__(self, path: str) -> None:
         manifest = read_manifest(files.locate(path))
@@ -90,7 +90,7 @@ class _Originals:
 
 
 def _pieces(matrix: Matrix, transposed: bool = False) -> Iterator[tuple[str, Any]]:
-    """Per-expert names and the index of each, or the matrix's own name and all of it."""
+    """The name and index of each per-expert weight in a stack. Any other matrix is one piece."""
     *experts, n, k = matrix.shape
     if slices := expert_slices(matrix.name, (*experts, k, n) if transposed else matrix.shape):
         yield from ((part.name, (part.expert, part.rows)) for part in slices)
@@ -102,7 +102,7 @@ def _pieces(matrix: Matrix, transposed: bool = False) -> Iterator[tuple[str, Any
 class _Measures:
     folding: _Error = field(default_factory=_Error)
     against: _Error = field(default_factory=_Error)
-    folding_loss: float = 0.0  # of the worst expert, in a stack
+    folding_loss: float = 0.0  # for a stack, that of the worst expert
 
 
 def _measure(matrix: Matrix, originals: _Originals | None, device: torch.device) -> _Measures:
@@ -143,7 +143,7 @@ def _loss_of_floats(matrix: Matrix, transposed: bool, device: torch.device) -> f
 
 
 def _why_not(manifest: Manifest, matrix: Matrix, reason: Reason | None) -> str:
-    """For a matrix that is stored as floats."""
+    """The reason to report for a matrix that is stored unquantized."""
     if reason is Reason.STORED:
         listed = manifest.dialect is not None and not manifest.dialect.quantizes(matrix.module)
         return Reason.CONFIG if listed else f"{reason}, though the config does not list it"
@@ -153,7 +153,7 @@ def _why_not(manifest: Manifest, matrix: Matrix, reason: Reason | None) -> str:
 
 
 def _non_finite(entry: files.Entry) -> bool:
-    """Masks hold -Inf by design, so only NaN counts outside weights."""
+    """Whether a tensor holds NaN, or a weight holds Inf. Attention masks hold -Inf by design."""
     if entry.dtype not in FLOAT_DTYPES or entry.nbytes == 0:
         return False
     bounds = torch.stack(entry.read().aminmax())
@@ -165,7 +165,7 @@ def _non_finite(entry: files.Entry) -> bool:
 def _decide(manifest: Manifest) -> dict[Matrix, Decision]:
     try:
         decisions = decide_layers(manifest, Patterns())
-    except ValueError as error:  # the config takes only part of a layer
+    except ValueError as error:  # the config covers only some parts of a fused layer
         manifest.errors.append(f"{manifest.folder}: {error}")
         decisions = decide_layers(replace(manifest, dialect=None), Patterns())
     in_order = sorted(manifest.matrices, key=lambda matrix: matrix.name)

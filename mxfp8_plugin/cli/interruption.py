@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-# All that end a process by default, but for those that report a fault in the program itself.
+# The catchable signals that end a process by default, except those that report a crash. Python
+# already ignores SIGPIPE and SIGXFSZ.
 _NAMES = "HUP INT QUIT TERM USR1 USR2 ALRM VTALRM PROF XCPU IO PWR STKFLT"
 _SIGNALS = (
     *(getattr(signal, f"SIG{name}") for name in _NAMES.split()),
@@ -28,7 +29,7 @@ def _on_signal(*_: object) -> None:
 
 
 def _raise_once() -> None:
-    """A second interruption would cut the cleaning up short."""
+    """Raise KeyboardInterrupt at most once, since a second one would abort the cleanup."""
     if _state.received and _state.may_raise:
         _state.may_raise = False
         raise KeyboardInterrupt
@@ -36,7 +37,11 @@ def _raise_once() -> None:
 
 @contextmanager
 def interruptible() -> Iterator[None]:
-    """A signal that is ignored, as `nohup` has SIGHUP, or that has a handler, is left alone."""
+    """Within this context, a terminating signal raises KeyboardInterrupt.
+
+    A signal that is ignored, as SIGHUP is under `nohup`, or that has a custom handler, is left
+    alone.
+    """
     usual = (signal.SIG_DFL, signal.default_int_handler)
     _state.received, _state.may_raise = False, True
     taken = {n: signal.signal(n, _on_signal) for n in _SIGNALS if signal.getsignal(n) in usual}
@@ -50,7 +55,7 @@ def interruptible() -> Iterator[None]:
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
-    """A signal that comes meanwhile takes effect afterwards."""
+    """Defer the KeyboardInterrupt of any signal until this context exits."""
     before, _state.may_raise = _state.may_raise, False
     try:
         yield

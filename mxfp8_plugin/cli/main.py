@@ -32,7 +32,7 @@ def _import_commands(argv: list[str]) -> dict[str, ModuleType]:
 
 
 def main(argv: list[str] | None = None) -> int:
-    """Exits with 1 for bad input or a fault found, 2 for bad usage, and 130 if interrupted."""
+    """Return 1 for bad input or a failed check, and 130 if interrupted. Bad usage exits with 2."""
     commands = _import_commands(sys.argv[1:] if argv is None else argv)
     parser = argparse.ArgumentParser(prog="mxfp8", description="Tools for serving MXFP8.")
     parser.set_defaults(json=False)
@@ -47,7 +47,7 @@ def main(argv: list[str] | None = None) -> int:
         with suppress(OSError):  # after a hang-up there is no terminal
             print(f"mxfp8 {args.command}: interrupted", file=sys.stderr)
         return 130
-    except BrokenPipeError:  # the reader, such as `head`, has had enough
+    except BrokenPipeError:  # the reader, such as `head`, has closed the pipe
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except (ValueError, OSError, torch.OutOfMemoryError) as error:

@@ -1,4 +1,4 @@
-"""What `mxfp8 quantize` does with the files that it does not convert: copy, or leave out."""
+"""Decides whether `mxfp8 quantize` copies or leaves out each file that it does not convert."""
 
 import os
 import re
@@ -13,7 +13,8 @@ from mxfp8_plugin.checkpoint.dialects import SIDE_FILE
 from mxfp8_plugin.checkpoint.manifest import Manifest
 from mxfp8_plugin.checkpoint.weight_files import INDEX
 
-# These would pass for the quantized weights, or are a trainer's state.
+# Files with these suffixes are trainer state, or weights that a loader could mistake for the
+# quantized ones.
 _OTHER_WEIGHTS = (".bin", ".pt", ".pth", ".ckpt", ".gguf", ".h5", ".msgpack", ".onnx", ".onnx_data")
 _TRAINING_STATE = re.compile(r"checkpoint-\d+|global_step_?\d+|iter_\d+|optimizer\.safetensors")
 _REWRITTEN = ("config.json", INDEX)
@@ -25,7 +26,7 @@ class OtherFiles(NamedTuple):
 
 
 def everything_in(folder: Path) -> list[Path]:
-    """All its entries, and those of the folders that it links to, each folder once."""
+    """Every path under the folder, following links to folders without looping."""
     found, seen = [], set()
     for parent, folders, names in os.walk(folder, followlinks=True):
         found += [Path(parent, name) for name in (*folders, *names)]
@@ -83,7 +84,10 @@ def _reason_to_leave_out(manifest: Manifest, path: Path) -> str | None:
 
 
 def _repeats_the_model(manifest: Manifest, file: Path) -> bool:
-    """By names and shapes, since a codec or a second encoder may have names in common with it."""
+    """Whether most of a file's tensors match the model's in both name and shape.
+
+    Names alone are not enough: an audio codec or a second encoder may share names with the model.
+    """
     with suppress(files.CheckpointError):
         header = files.read_header(file)
         ours = (manifest.entries.get(entry.name) for entry in header)
@@ -93,7 +97,7 @@ def _repeats_the_model(manifest: Manifest, file: Path) -> bool:
 
 
 def copy(paths: list[Path], source: Path, target: Path) -> None:
-    """Contents only: a cached download is links, and a source may be read-only."""
+    """Copy contents only: a hub cache holds links, and the source's files may be read-only."""
     for path in paths:
         destination = target / path.relative_to(source)
         destination.parent.mkdir(parents=True, exist_ok=True)

@@ -53,7 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _kept(manifest: Manifest, args: argparse.Namespace) -> dict[str, str]:
-    """By weight name, why a matrix stays as it is."""
+    """The reason why each unquantized matrix is left unquantized, by weight name."""
     ignore = Patterns.of_parts(split_patterns(",".join(args.ignore)))
     decisions, reasons = decide_layers(manifest, ignore, "--ignore"), {}
     numbers = [layer_number(layer) or 0 for layer in decisions if decisions[layer].quantized]
@@ -90,7 +90,7 @@ def _write_configs(manifest: Manifest, target: Path, conversion: Conversion) -> 
 
 
 def _read_source(source: str) -> tuple[Manifest, list[str]]:
-    """The checkpoint, which is whole and unquantized, and notes on it."""
+    """The source's manifest and notes. Raises ValueError unless it is whole and unquantized."""
     manifest = read_manifest(files.locate(source, wanted=files.WITH_DOCUMENTS))
     notes = check_whole(manifest)
     manifest.raise_errors()
@@ -129,12 +129,12 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
                     {target / file: outputs for file, outputs in plan.items()}
                 )
         finally:
-            manifest.check_unchanged()  # also the likely cause of a tensor that is cut short
+            manifest.check_unchanged()  # if a read failed, a changed source is the likely cause
         if len(plan) > 1 or (source / INDEX).exists():
             weight_map = {name: str(file) for file, name, _, _ in tensors}
             index = {"metadata": {"total_size": after}, "weight_map": weight_map}
             _write_json(target / INDEX, index)
-        # Last, so that what a killed run leaves behind cannot be loaded.
+        # config.json is written last, so that a killed run leaves nothing that can be loaded.
         _write_configs(manifest, target, conversion)
     if reason := conversion.why_not_in_transformers():
         notes.append(f"this output is not for transformers: {reason}")

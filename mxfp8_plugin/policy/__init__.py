@@ -1,1 +1,1 @@
-"""Which layers are quantized, for the server, the commands and trainers alike."""
+"""Decides which layers are quantized, in the same way for the server, the CLI and trainers."""

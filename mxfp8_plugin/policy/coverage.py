@@ -1,4 +1,4 @@
-"""The policy's decisions for a served model's layers, whose names are not the checkpoint's."""
+"""Applies the policy to a served model, by matching SGLang's layer names to the checkpoint's."""
 
 import re
 from collections import defaultdict
@@ -12,20 +12,24 @@ from mxfp8_plugin.policy.rules import Decision, Layer, Policy
 
 
 def _key(module: str) -> tuple[str, ...]:
-    """What SGLang's name for a layer shares with the checkpoint's: ("layers", "3", "q_proj")."""
+    """A key that SGLang's name and the checkpoint's share, such as ("layers", "3", "q_proj")."""
     parts = module.split(".")
     number = next((i for i, part in enumerate(parts) if part.isdigit()), None)
     return (parts[-1],) if number is None else (*parts[max(0, number - 1) : number + 1], parts[-1])
 
 
 def _likeness(a: str, b: str) -> tuple[int, int]:
+    """Score two names by their common trailing components, then by all common components."""
     a_parts, b_parts = a.split("."), b.split(".")
     from_the_end = map(str.__eq__, reversed(a_parts), reversed(b_parts))
     return sum(takewhile(bool, from_the_end)), len({*a_parts} & {*b_parts})
 
 
 def _names_in_draft(module: str, depth: int) -> list[str]:
-    """What a draft may call this module, if it is of a prediction head stored with the target."""
+    """The names that a draft model may give this module of the target's checkpoint.
+
+    The list is empty unless the module belongs to a multi-token prediction head.
+    """
     if "mtp" in module.split("."):
         return [module]
     match = re.fullmatch(r"(.*?)layers\.(\d{1,9})\.(.*)", module)
@@ -36,7 +40,11 @@ def _names_in_draft(module: str, depth: int) -> list[str]:
 
 
 class Coverage:
-    """A wrong match here cannot give wrong weights: a layer refuses what it cannot load."""
+    """Finds each served layer's tensors in the checkpoint, and asks the policy about the layer.
+
+    The matching is heuristic. A wrong match cannot give wrong weights, because a layer refuses a
+    tensor that it cannot load.
+    """
 
     def __init__(
         self,
@@ -45,9 +53,9 @@ class Coverage:
         rename: Callable[[str], str] = lambda name: name,
         draft_from: int | None = None,
     ) -> None:
-        """`rename` takes a weight's name in the checkpoint towards the model's.
+        """`rename` applies the model class's own renaming to a weight's name in the checkpoint.
 
-        For a speculative draft, `draft_from` is the number of layers before its own.
+        For a speculative draft, `draft_from` is the target model's number of layers.
         """
         self.unused_patterns = set(policy.ignore.texts)
         self._policy = policy
@@ -65,7 +73,7 @@ class Coverage:
         return [module for modules in self._stored.values() for module in modules]
 
     def decide(self, layer: Layer) -> Decision:
-        """Raises ValueError if the layer's parts disagree."""
+        """Decide for one served layer. Raises ValueError if its parts disagree."""
         self.unused_patterns -= self._policy.patterns_matching(layer)
         stored = self._find(layer)
         if self.serialized:
@@ -73,11 +81,11 @@ class Coverage:
             is_quantized = not stored or all_or_none(layer.name, "quantized", quantized)
             decision = self._policy.decide(layer._replace(stored_quantized=is_quantized))
             return decision._replace(is_final=bool(stored) or not decision.quantized)
-        # A config's lists have the checkpoint's names, and the user's patterns have SGLang's.
+        # A config's lists use the checkpoint's names, but the user's patterns use SGLang's.
         return self._policy.decide(layer._replace(stored_as=[matrix.module for matrix in stored]))
 
     def weight_format(self, experts: str) -> WeightFormat:
-        """How that layer of experts is stored, under groups that divide all of its own."""
+        """The stored format of an MoE layer, with a group size that divides every expert's."""
         stored = [matrix.weight_format for matrix in self._nearest(experts_of(experts) or experts)]
         return (
             stored[0].within(*(weight_format.group for weight_format in stored))

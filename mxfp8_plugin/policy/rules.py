@@ -1,4 +1,4 @@
-"""The one decision on whether a layer is quantized, and the reason if it is not."""
+"""The rules that decide whether a layer is quantized, and give the reason if it is not."""
 
 import re
 from collections.abc import Sequence
@@ -23,14 +23,14 @@ from mxfp8_plugin.checkpoint.patterns import Patterns
 class Reason(StrEnum):
     """Why a layer stays in 16 bits."""
 
-    # These are dequantized if a checkpoint has them in MXFP8.
+    # These layers are served in 16 bits even if the checkpoint stores them as MXFP8.
     HEAD = "output head"
     ROUTER = "router"
     RECURRENT_GATE = "recurrent gate"
     INDEXER = "part of a sparse-attention indexer"
     ABSORBED = "absorbed into latent attention"
     IGNORED = "ignored"
-    # These are never rounded by us.
+    # These layers are not quantized from floats, but are served as MXFP8 if they are stored so.
     EMBEDDING = "embedding"
     NORM = "norm"
     TOWER = "vision or audio tower"
@@ -42,15 +42,18 @@ class Reason(StrEnum):
     CONFIG = "left out by the config"
     STORED = "stored unquantized"
     K = "K is no multiple of 32"
-    # Only a server, which has built the model, finds these.
+    # Only the server finds these reasons, because they depend on the model that it has built.
     K_PER_RANK = "whose K per rank is no multiple of 32"
     OWN_LOADER = "that the model loads by itself"
     OWN_EXPERTS = "as experts whose weights the model reads by itself"
 
 
 class Decision(NamedTuple):
+    """Whether a layer is quantized: it is if there is no `reason` against it."""
+
     reason: Reason | None = None
-    # False if the checkpoint's headers should decide, but no tensor goes by the layer's name.
+    # False if the checkpoint is quantized but no stored tensor matches the layer's name. The first
+    # tensor that the layer receives then decides.
     is_final: bool = True
 
     @property
@@ -59,18 +62,19 @@ class Decision(NamedTuple):
 
 
 class Layer(NamedTuple):
-    """What SGLang serves as one, and so quantizes or leaves alone as a whole."""
+    """One of SGLang's layers, which may fuse several parts and is quantized as a whole."""
 
     name: str
     parts: Sequence[Part]
     shapes: Sequence[tuple[int, int]] = ()  # [N, K] of its matrices, as far as they are known
     stored_quantized: bool | None = None  # None unless the checkpoint holds quantized tensors
     stored_as: Sequence[str] = ()  # its modules in the checkpoint, if `parts` may differ from them
-    name_is_whole: bool = True  # the name under which a model builds a layer may be only an end
+    name_is_whole: bool = True  # False if `name` may be only a suffix, as while a model is built
 
 
-# Small errors in these decide a choice or compound along the sequence, so their makers keep them in
-# 16 bits. The last kind has weights that SGLang multiplies by itself, head by head.
+# Model authors keep these layers in 16 bits, because a small error in them changes a discrete
+# choice or accumulates along the sequence. ABSORBED weights are different: SGLang reads them
+# directly and multiplies by them head by head.
 _ALWAYS_KEPT = {
     Reason.HEAD: r"(^|\.)lm_head(\.|$)",
     Reason.ROUTER: r"(^|\.)(gate|(shared_experts?|moe|expert)_gate|\w*router\w*)(\.|$)",
@@ -94,7 +98,7 @@ _PROJECTION = re.compile(
 
 
 def is_projection(module: str) -> bool:
-    """Whether this name means a plain projection in every model that we know."""
+    """Whether this name means an ordinary linear projection in every known model."""
     return _PROJECTION.fullmatch(module.rpartition(".")[2]) is not None
 
 
@@ -108,13 +112,16 @@ class Policy:
     ignore: Patterns = field(default_factory=Patterns)
     dialect: Dialect | None = None
     tp_size: int = 1
-    # A server quantizes a tower where SGLang's class allows it, and transposed linear layers once
-    # the model has turned them. A file or a trainer cannot know of either.
+    # True in the server. It can quantize a tower where SGLang's class allows that, and [K, N]
+    # linear layers after the model has transposed them. The converter and trainers can do neither.
     online: bool = False
-    is_draft: bool = False  # a draft's layers need have no numbers
+    is_draft: bool = False  # a speculative draft's layers may have no index in their names
 
     def decide(self, layer: Layer) -> Decision:
-        """Raises ValueError if the user's patterns or the config take only part of the layer."""
+        """Apply the rules in order of priority.
+
+        Raises ValueError if the user's patterns or the config cover only some of the layer's parts.
+        """
         names = [layer.name] if experts_of(layer.name) else [part[0] for part in layer.parts]
         if reason := _first_match(_ALWAYS_KEPT, names) or self._router_by_shape(layer):
             return Decision(reason)
@@ -139,7 +146,7 @@ class Policy:
         return Patterns.of_parts(self.facts.family.sixteen_bit)
 
     def _router_by_shape(self, layer: Layer) -> Reason | None:
-        """Under any name, a router has a row for each expert."""
+        """Recognize a router with an unfamiliar name by its having one row per expert."""
         is_plain = experts_of(layer.name) or is_projection(layer.name) or in_tower(layer.name)
         if is_plain or not layer.name_is_whole or not self.facts.experts:
             return None
@@ -157,9 +164,14 @@ class Policy:
         )
 
     def _by_shape(self, layer: Layer) -> Reason | None:
-        """A server goes by each rank's share instead, which the model may have padded."""
+        """Require whole blocks along K on every rank.
+
+        The server skips this rule and checks each rank's real shard, which the model may have
+        padded.
+        """
         for n, k in () if self.online else layer.shapes:
-            # One projection's rows are the next one's K, and experts are quantized all or none.
+            # An expert's N is the K of its other projection, and all of an MoE layer's projections
+            # are quantized together, so both sizes must divide.
             sizes = (n, k) if experts_of(layer.name) else (k,)
             if not n * k or any(size % (BLOCK * self.tp_size) for size in sizes):
                 return Reason.K

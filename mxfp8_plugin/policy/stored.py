@@ -1,4 +1,4 @@
-"""The policy's decisions for the matrices of a checkpoint."""
+"""Applies the policy to a checkpoint's matrices, without building the model."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,7 @@ from mxfp8_plugin.policy.rules import Decision, Layer, Policy, Reason
 
 
 def matrix_shape(name: str, shape: Sequence[int], transposed: bool) -> tuple[int, int] | None:
-    """[N, K] of a linear layer, or of one projection in a stack of experts. Else None."""
+    """[N, K] of a linear layer, or of one projection in a stack. None for any other tensor."""
     if len(shape) == 2:  # a bare parameter, such as `in_proj_weight`, is no linear layer
         return (shape[0], shape[1]) if name.endswith(".weight") else None
     if len(shape) != 3 or (stack := stacked_projections(name)) is None:
@@ -20,7 +20,7 @@ def matrix_shape(name: str, shape: Sequence[int], transposed: bool) -> tuple[int
 
 
 def decide_layers(manifest: Manifest, ignore: Patterns, setting: str = "") -> dict[str, Decision]:
-    """By served layer. `setting` is what errors call the patterns.
+    """The decision for each served layer. Errors call the `ignore` patterns `setting`.
 
     Raises ValueError for a pattern that matches nothing, or only part of a layer.
     """

@@ -1,1 +1,1 @@
-"""The storage of a served weight, and the ways in which it is written."""
+"""Holds a served layer's packed weight, and writes it at start-up and in updates."""

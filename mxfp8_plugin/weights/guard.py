@@ -1,8 +1,9 @@
-"""Keeps a model's own code from reading a packed weight as if it were a plain one.
+"""Keeps a model's own code from reading a packed weight as if it were an unquantized one.
 
 Some models multiply by `layer.weight` themselves, cast it, or derive other weights from it, and
-would get FP8 bytes without their scales. An attribute of the layer hides its parameter from such
-code. `named_parameters` and `state_dict`, which only move tensors, still give the parameter.
+would get FP8 bytes without their scales. So an instance attribute shadows the parameter with a
+`GuardedWeight`, which raises when it is read. `named_parameters` and `state_dict`, whose callers
+only move tensors, still return the real parameter.
 """
 
 from collections.abc import Iterator, Sequence
@@ -15,7 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 
 class GuardedWeight(Tensor):
-    """Tells its shape, type and device, and has views. Anything else raises ValueError."""
+    """A placeholder with a shape, dtype, device and views. Any other use raises ValueError."""
 
     label: str
     _outline: Tensor
@@ -36,7 +37,7 @@ class GuardedWeight(Tensor):
     def _refuse_reading(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise ValueError(reads_directly(self.label))
 
-    # How kernels outside torch get at memory.
+    # Kernels outside torch reach a tensor's memory through these two methods.
     data_ptr = __dlpack__ = _refuse_reading
 
     @classmethod
@@ -69,11 +70,12 @@ def written_directly(weight: str) -> str:
 
 
 def guard_weights(layer: nn.Module, layer_name: str) -> None:
+    """Shadow each of the layer's packed parameters with a `GuardedWeight`."""
     for name, parameter in layer.named_parameters(recurse=False):
         if "mxfp8_packed" in vars(parameter):
             outline = torch.empty_like(parameter, device="meta")
             guarded = GuardedWeight(outline, parameter.device, f"{layer_name}.{name}")
-            vars(guarded).update(vars(parameter))  # a model may load through this attribute
+            vars(guarded).update(vars(parameter))  # keeps `weight_loader` reachable
             vars(layer)[name] = guarded
 
 
@@ -97,7 +99,10 @@ def unguarded(layer: nn.Module) -> Iterator[None]:
 
 
 def check_unshared(model: nn.Module) -> None:
-    """Raise ValueError if the model, as it was built, kept a packed weight or a view of one."""
+    """Raise ValueError if the model holds another reference to a packed weight's memory.
+
+    A reference or view that the model took as it was built would bypass the guard.
+    """
     owners = {
         parameter.untyped_storage().data_ptr(): (layer, f"{prefix}.{name}")
         for prefix, layer in model.named_modules()
@@ -105,7 +110,7 @@ def check_unshared(model: nn.Module) -> None:
         if vars(parameter).get("mxfp8_packed") == "elements"
         and f"{name}_mxfp8" in layer._parameters
     }
-    owners.pop(0, None)  # no memory
+    owners.pop(0, None)  # tensors without storage all have address 0
     for layer in model.modules():
         for holder, value in vars(layer).items():
             for tensor in _tensors_in(value):

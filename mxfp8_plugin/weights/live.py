@@ -1,4 +1,8 @@
-"""The one way in for weights. Start-up, disk reloads and pushed tensors all end here."""
+"""Checks, quantizes and packs incoming weights. Start-up and every kind of update end here.
+
+"Folding" turns a weight's block scales into one scale per row, for the `folded` compute mode. It
+loses precision in blocks that are far smaller than the rest of their row.
+"""
 
 import math
 import threading
@@ -24,15 +28,15 @@ from mxfp8_kernels.ops.packing import encode_rows
 from mxfp8_plugin.checkpoint.quantized_tensor import QuantizedTensor
 from mxfp8_plugin.checkpoint.transfer import row_chunks, upload, upload_block_starts
 
-# From here on a value rounds up to 2^128, which no float32 holds.
+# A value this large rounds up to 2^128 in MXFP8, which overflows float32.
 _TOO_LARGE = 1.9375 * 2.0**127
 
-# Gives a slice of some new rows, counted from the first of them, with their block scales.
+# Takes a range of an incoming tensor's rows, and returns them quantized, with block scales.
 _Source = Callable[[slice], Rows]
 
 
 def largest_magnitude(tensor: Tensor) -> float:
-    """NaN if there is one. Waits for the device."""
+    """The largest absolute value, or NaN if there is a NaN. Synchronizes with the device."""
     if tensor.numel() == 0:
         return 0.0
     low, high = tensor.aminmax()
@@ -40,9 +44,9 @@ def largest_magnitude(tensor: Tensor) -> float:
 
 
 def check_quantizable(name: str, weight: Tensor) -> float:
-    """Raise ValueError unless this float or quantized tensor is fit to serve, without moving it.
+    """Raise ValueError unless this float or quantized tensor can be served as MXFP8.
 
-    Returns a bound on the magnitude of its values.
+    The check runs on the tensor's own device. Returns an upper bound on its absolute values.
     """
     if isinstance(weight, QuantizedTensor):
         scales = weight.checked(weight.device).scales
@@ -59,7 +63,7 @@ def check_quantizable(name: str, weight: Tensor) -> float:
 
 
 def first_gap(ranges: Iterable[range]) -> int:
-    """The first number from 0 up that none of the ranges holds."""
+    """The smallest non-negative integer that is in none of the ranges."""
     reached = 0
     for rows in sorted(ranges, key=lambda rows: rows.start):
         if rows.start > reached:
@@ -74,13 +78,15 @@ def _quantized(floats: Tensor) -> Rows:
 
 
 class LiveWeight:
-    """A layer's packed weight, written in place by rows. Experts' rows are numbered end to end.
+    """A layer's packed weight, which is written in place, a range of rows at a time.
 
-    `storage` is asked each time, because the host may move a layer's tensors between devices.
+    The rows of all experts are numbered consecutively. `storage` is called on every use, because
+    SGLang may move a layer's tensors between devices.
 
-    A weight that is to be folded keeps its block scales until all its rows have first arrived. If
-    folding would damage any of its matrices, `unfold` is then called with the reason, and must give
-    `storage` a plan that keeps block scales. Later on, such a matrix is refused.
+    In `folded` mode, the first load keeps the block scales until all rows have arrived, and then
+    measures the folding loss. If any matrix exceeds the bound, `unfold` is called with the reason,
+    and must make `storage` return a weight that keeps block scales. After the first load the mode
+    is fixed, and a matrix that exceeds the bound is refused.
     """
 
     def __init__(
@@ -90,24 +96,24 @@ class LiveWeight:
         unfold: Callable[[str], None],
     ) -> None:
         self.storage, self.weight_format, self._unfold = storage, weight_format, unfold
-        self._loaded: dict[range, str] = {}  # each tensor's rows, and its name
+        self._loaded: dict[range, str] = {}  # the name of the tensor that filled each range
         self._awaits_folding = storage().compute == "folded"
         self._block_scales: Tensor | None = None
         self._rows_seen = 0
         self._lock = threading.Lock()
 
     def check(self, name: str, weight: Tensor) -> None:
-        """Raise what `receive` would, as a rule without moving the tensor."""
+        """Raise any error that `receive` would, usually without uploading the whole tensor."""
         self._check_format(name, weight)
         is_folded = self.storage().compute == "folded"
-        safe = self._safe_magnitude(weight) if is_folded else 0.0  # the device works meanwhile
+        safe = self._safe_magnitude(weight) if is_folded else 0.0  # runs asynchronously
         if not check_quantizable(name, weight) <= float(safe) and is_folded:
             self._check_folding(name, len(weight), self._source(name, weight, checked=True))
 
     def receive(self, name: str, rows: range, weight: Tensor, checked: bool = False) -> None:
-        """Check all of a tensor, unless it has passed `check`, then write it.
+        """Validate a tensor and write it to `rows`. Set `checked` if it has passed `check`.
 
-        Threads may write different rows.
+        Several threads may call this at once for different rows.
         """
         source = self._source(name, weight, checked)
         if self._awaits_folding:
@@ -118,7 +124,7 @@ class LiveWeight:
         self._write(name, rows, source)
 
     def holds(self, name: str, rows: range, weight: Tensor) -> bool:
-        """Whether `receive` would change no value."""
+        """Whether `rows` already hold the values that `receive` would write."""
         source = self._source(name, weight)
         return all(
             torch.equal(self._values(place), dequantize_rows(self._encoded(source(part))))
@@ -126,7 +132,7 @@ class LiveWeight:
         )
 
     def export(self) -> MXTensor:
-        """The values as plain MXFP8 on the host, from which `receive` makes the same again."""
+        """The weight as plain MXFP8 in host memory, from which `receive` restores it exactly."""
         if self.weight_format != MXFP8:
             raise ValueError(f"{self.weight_format} experts cannot be saved as sharded state")
         *leading, k = self.storage().shape
@@ -138,7 +144,7 @@ class LiveWeight:
         return MXTensor(data, scales)
 
     def fill_randomly(self) -> None:
-        """For dummy loading: small values, as SGLang gives the other parameters."""
+        """Fill the weight with small random values, as SGLang's dummy loader does for others."""
         live = self.storage()
         data, k = live.data, live.shape[-1]
         generator = torch.Generator(data.device).manual_seed(0)
@@ -159,7 +165,7 @@ class LiveWeight:
         self._write("a dummy weight", range(data.shape[:-1].numel()), random_rows)
 
     def first_unwritten(self) -> str | None:
-        """Where the first row is that was never written, if there is one."""
+        """A description of the first row that was never written, or None if all were."""
         shape, reached = self.storage().shape, first_gap(self._loaded)
         if reached >= shape[:-1].numel():
             return None
@@ -167,7 +173,7 @@ class LiveWeight:
         return f"local expert {expert}, row {row}" if len(shape) == 3 else f"row {row}"
 
     def _check_format(self, name: str, weight: Tensor) -> None:
-        """Only MXFP8 can be made here from floats, and nothing from another format."""
+        """Refuse a tensor that is not in the layer's format, except floats for an MXFP8 layer."""
         weight_format = self.weight_format
         if not isinstance(weight, QuantizedTensor):
             if weight_format != MXFP8:
@@ -187,10 +193,15 @@ class LiveWeight:
                 )
 
     def _kept_scales(self, scales: Tensor) -> Tensor:
+        """Reduce per-block scales to the layer's group size and scale dtype."""
         return scales[:, :: self.weight_format.group // BLOCK].to(self.weight_format.scales)
 
     def _safe_magnitude(self, weight: Tensor) -> Tensor | float:
-        """Measuring the loss itself would mean sending a checkpoint to the device twice."""
+        """A magnitude up to which this weight is sure to fold within the bound. 0 if unknown.
+
+        It comes from a sample of each block, because measuring the loss exactly would upload the
+        whole checkpoint a second time.
+        """
         device = self.storage().data.device
         values = weight.elements if isinstance(weight, QuantizedTensor) else weight
         is_readable = values.is_cpu and values.dtype in (E4M3, *FLOAT_DTYPES)
@@ -206,7 +217,7 @@ class LiveWeight:
         self._check_format(name, weight)
         device = self.storage().data.device
         if checked and weight.is_cpu and device.type == "cuda":
-            torch.cuda.current_stream(device).synchronize()  # or staged copies could pile up
+            torch.cuda.current_stream(device).synchronize()  # bounds the pinned memory in flight
         if not isinstance(weight, QuantizedTensor):
             floats = upload(weight.detach(), device)
             if not checked:
@@ -218,6 +229,7 @@ class LiveWeight:
         return lambda part: Rows(data[part], self._kept_scales(scales[part]))
 
     def _encoded(self, rows: Rows) -> Rows:
+        """Convert rows with block scales to what the layer stores, folding them if it is folded."""
         return encode_rows(MXTensor(*rows), self.storage()) if self.weight_format == MXFP8 else rows
 
     def _folding_errors(self, count: int, source: _Source) -> Tensor:
@@ -232,6 +244,7 @@ class LiveWeight:
             )
 
     def _write_unfolded(self, name: str, rows: range, source: _Source) -> None:
+        """Write rows during the first load, and fold the weight once all rows have arrived."""
         live = self.storage()
         data = live.data.detach().flatten(0, -2)
         with _naming(name):
@@ -245,7 +258,7 @@ class LiveWeight:
             data[place], scales[place] = source(part)
         with self._lock:
             self._loaded[rows] = name
-            self._rows_seen += len(rows)  # spares most calls the search for a gap
+            self._rows_seen += len(rows)  # lets most calls skip `first_gap`
             if self._rows_seen >= len(data) and first_gap(self._loaded) == len(data):
                 self._fold_or_not(Rows(data, scales))
 
@@ -264,7 +277,7 @@ class LiveWeight:
         self._write(name, range(len(stored.data)), source)
 
     def _chunks(self, rows: range) -> Iterator[tuple[slice, slice]]:
-        """Each counted from the first of these rows, and from the weight's."""
+        """Split `rows` into chunks, each as a slice of the incoming tensor and of the weight."""
         live = self.storage()
         together = layout_for(live).row_multiple
         for part in row_chunks(len(rows), live.shape[-1], live.data.device, together):
@@ -282,6 +295,7 @@ class LiveWeight:
 
 @contextmanager
 def _naming(name: str) -> Iterator[None]:
+    """Prefix any ValueError's message with the tensor's name."""
     try:
         yield
     except ValueError as error:

@@ -1,4 +1,9 @@
-"""One reader for each producer's `quantization_config`. A reader returns None for any other's."""
+"""Reads a `quantization_config` into a `Dialect`: one producer's way of declaring MXFP8.
+
+Each module has a `read` function, which returns None for another producer's config. To add a
+dialect, write such a module and list it in `_READERS` and `_SERVED`. Tensor names and scale layouts
+are recognized separately, in `checkpoint/storage.py`.
+"""
 
 from pathlib import Path
 
@@ -29,7 +34,7 @@ _SERVED = "mxfp8, fp8 blocks, ModelOpt, compressed-tensors, AutoRound, Quark, to
 
 
 def inline_configs(config: Fields) -> list[Fields]:
-    """The quantization blocks of a config.json, or one empty block."""
+    """The quantization configs inside a config.json, or one empty config if it has none."""
     candidates = (
         config.child("quantization_config"),
         config.child("text_config").child("quantization_config"),
@@ -39,7 +44,7 @@ def inline_configs(config: Fields) -> list[Fields]:
 
 
 def read_dialect(inline: Fields, side_file: Path | None) -> Dialect | None:
-    """None if no quantization is declared. Raises CheckpointError for one that is not served."""
+    """The declared dialect, or None. Raises CheckpointError for a format that is not served."""
     fields = inline
     # ModelOpt may write only its name into config.json, and the rest into its side file.
     stub = not inline.values or (

@@ -1,4 +1,4 @@
-"""What every reader takes and gives."""
+"""The input (`Fields`), result (`Dialect`) and errors that all dialect readers share."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -13,33 +13,36 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Dialect:
-    """What a config promises. The tensors' headers have the last word on what is quantized."""
+    """What a quantization config declares. Tensor headers override it on what is quantized."""
 
     name: str
     ignored: Patterns = field(default_factory=Patterns)
-    targets: Patterns | None = None  # None is every linear layer
+    targets: Patterns | None = None  # None means every linear layer
     block: tuple[int, int] = MX_BLOCK
     weight_only: bool = False
     fp8_kv_cache: bool = False
     four_bit: bool = False  # whether routed experts may be MXFP4 or INT4
 
     def quantizes(self, *names: str) -> bool:
-        """Whether the config has this layer, given by all of its names, quantized."""
+        """Whether the config quantizes a layer. `names` are all the names of that one layer."""
         targeted = self.targets is None or any(name in self.targets for name in names)
         return targeted and not any(name in self.ignored for name in names)
 
 
 class OtherFormatError(CheckpointError):
-    """The config declares a format that is no MXFP8."""
+    """The config declares a format other than MXFP8."""
 
 
 class MixedFormatsError(CheckpointError):
-    """The checkpoint holds MXFP8, but beside another format."""
+    """The checkpoint mixes MXFP8 with a format that the plugin does not serve."""
 
 
 @dataclass(frozen=True)
 class Fields:
-    """A JSON object whose getters check types and name the file and key. Null counts as absent."""
+    """A JSON object with type-checked getters, whose errors name the file and the key.
+
+    A null value counts as absent.
+    """
 
     values: Mapping[str, Any]
     file: str
@@ -94,14 +97,19 @@ class Fields:
             raise CheckpointError(f"{self.file}: {error}") from None
 
     def fp8_kv_cache(self) -> bool:
+        """Whether the config declares an FP8 KV cache with static scales."""
         if isinstance(self.values.get("kv_cache_scheme"), dict):
             scheme = self.child("kv_cache_scheme")
-            stored = not scheme.values.get("dynamic")  # SGLang's cache computes no scales
+            stored = not scheme.values.get("dynamic")  # SGLang has no dynamic KV-cache scales
             return stored and scheme.word("type") == "float" and scheme.number("num_bits") == 8
         return "fp8" in (self.word("kv_cache_quant_algo"), self.word("kv_cache_scheme"))
 
     def mixed(self, layers: str, other: str, block: tuple[int, int] = MX_BLOCK) -> CheckpointError:
-        """Coarse blocks are SGLang's to serve unless the user asks, so they are not claimed."""
+        """The error for a config that gives `layers` the format `other`.
+
+        A MixedFormatsError stops a launch even without `--quantization mxfp8`. Checkpoints with
+        coarse blocks are left to SGLang without that flag, so they get a plain CheckpointError.
+        """
         kind = MixedFormatsError if block == MX_BLOCK else CheckpointError
         return kind(
             f"{self.file}: {other.upper()} is used for {layers}, and mxfp8 does not serve it "

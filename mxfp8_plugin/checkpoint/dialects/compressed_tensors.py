@@ -10,7 +10,7 @@ def _is_mxfp8(arguments: Fields) -> bool:
 
 
 def _is_four_bit(weights: Fields) -> bool:
-    """MXFP4, or INT4 that is symmetric and in its natural order."""
+    """Whether the weights are MXFP4, or symmetric INT4 without activation reordering."""
     if weights.number("num_bits") != 4:
         return False
     if weights.word("type") == "float":
@@ -31,7 +31,7 @@ def read(config: Fields) -> Dialect | None:
         name
         for name, group in groups.items()
         if _is_mxfp8(group.child("weights"))
-        # Groups of 32 may have free float scales too, which are not MXFP8.
+        # Groups of 32 can also have arbitrary float scales, which is not MXFP8.
         and (
             "mxfp8-quantized" in (config.word("format"), group.word("format"))
             or group.child("weights").word("scale_dtype").endswith("uint8")
@@ -47,7 +47,7 @@ def read(config: Fields) -> Dialect | None:
             group.child("input_activations"),
         )
         if name not in ours and _is_four_bit(group.child("weights")):
-            continue  # the tensors show whether these are the routed experts
+            continue  # the tensor headers are checked later: only routed experts may be 4-bit
         if name not in ours:
             raise config.mixed(layers, _name(group.child("weights")))
         if activations.values and not _is_mxfp8(activations):
@@ -67,4 +67,5 @@ def read(config: Fields) -> Dialect | None:
 
 
 def _with_class(names: list[str]) -> list[str]:
+    """Replace the class name "Linear" with a pattern that matches every layer."""
     return ["re:" if name == "Linear" else name for name in names]

@@ -1,4 +1,4 @@
-"""Apple's MLX, which names no method and quantizes weights only."""
+"""Apple's MLX, whose config has no `quant_method` and which quantizes weights only."""
 
 from mxfp8_plugin.checkpoint.dialects.base import Dialect, Fields
 from mxfp8_plugin.checkpoint.patterns import Patterns
@@ -10,7 +10,7 @@ def read(config: Fields) -> Dialect | None:
     for key, wanted in (("bits", 8), ("group_size", 32)):
         if config.number(key, wanted) != wanted:
             raise config.error(key, f"must be {wanted} for MXFP8")
-    # The other keys are modules, with false or with settings of their own.
+    # Any other key names a module, and holds false or that module's own settings.
     for name, value in config.values.items():
         if isinstance(value, dict) and (mode := config.child(name).word("mode")) != "mxfp8":
             raise config.mixed(name, mode or "affine")

@@ -1,4 +1,4 @@
-"""NVIDIA ModelOpt, inline or in its side file, where the keys sit under "quantization"."""
+"""NVIDIA ModelOpt, in config.json or under "quantization" in hf_quant_config.json."""
 
 from mxfp8_plugin.checkpoint.dialects.base import Dialect, Fields
 from mxfp8_plugin.checkpoint.patterns import Patterns
@@ -22,7 +22,7 @@ def read(config: Fields) -> Dialect | None:
     elif config.number("group_size", 32) != 32:
         raise config.error("group_size", "must be 32 for MXFP8")
     names = config.names("ignore", "exclude_modules")
-    # A plain name stands for its children too.
+    # A module's name also excludes its submodules.
     children = [f"{name}.*" for name in names if not name.endswith(("*", "_proj"))]
     ignored = config.patterns(Patterns.of_names, names + children, globs=True)
     return Dialect("modelopt", ignored, targets, fp8_kv_cache=config.fp8_kv_cache())

@@ -6,8 +6,8 @@ from mxfp8_plugin.checkpoint.storage import COARSE_BLOCKS, MX_BLOCK
 
 
 def _block(scheme: Fields) -> tuple[int, int] | None:
-    """The block of E4M3 weights under E8M0 scales, or None for any other format."""
-    if not isinstance(scheme.values.get("weight"), dict):  # a list is quantization in stages
+    """The block shape, if the weights are E4M3 with E8M0 scales. None for any other format."""
+    if not isinstance(scheme.values.get("weight"), dict):  # a list means multi-stage quantization
         return None
     weight = scheme.child("weight")
     scales = weight.word("scale_type") + weight.word("scale_format")

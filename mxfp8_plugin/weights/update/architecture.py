@@ -1,4 +1,4 @@
-"""What the server was started as, and whether an update is of that same model."""
+"""Records the model that the server started with, and checks that an update fits it."""
 
 import math
 import re
@@ -20,7 +20,7 @@ from mxfp8_plugin.checkpoint.skeleton import skeleton_of
 from mxfp8_plugin.checkpoint.storage import element_shape, is_four_bit
 from mxfp8_plugin.checkpoint.stream import role_of
 
-# A running server cannot change these, and many of them show in no tensor's shape.
+# A running server cannot change these config keys, and many of them affect no tensor's shape.
 _FIXED = """
     model_type num_hidden_layers hidden_size intermediate_size moe_intermediate_size vocab_size
     num_attention_heads num_key_value_heads head_dim hidden_act hidden_activation rms_norm_eps
@@ -30,7 +30,7 @@ _FIXED = """
     attention_multiplier embedding_multiplier residual_multiplier logits_scaling
 """
 _SYNONYMS = dict.fromkeys(EXPERT_COUNT_KEYS, "num_experts")
-# Checkpoints hold these though no served model reads them.
+# Tensors that a checkpoint may hold although the served model skips them.
 _NEVER_READ = re.compile(r"rotary_emb\.|(^|\.)(mtp|nextn)|^lm_head\.weight$|_scale$|\.masked_bias$")
 _LAYER = re.compile(r"(?:^|\.)(?:layers|h|blocks)\.(\d{1,9})\.")
 
@@ -46,7 +46,7 @@ def _rope_settings(rope: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, 
 
 
 def _fixed_settings(config: Mapping[str, Any]) -> dict[str, Any]:
-    """In the same form, whichever version of transformers wrote them."""
+    """The settings that an update must not change, normalized across transformers versions."""
     config = {**text_part(config), **config}
     settings = {_SYNONYMS.get(key, key): value for key, value in config.items()}
     fixed = {key: settings[key] for key in _FIXED.split() if settings.get(key) is not None}
@@ -55,7 +55,7 @@ def _fixed_settings(config: Mapping[str, Any]) -> dict[str, Any]:
     fixed.update(
         _rope_settings({**theta, **(rope if isinstance(rope, Mapping) else {})}, "RoPE's ")
     )
-    if fixed.get("RoPE's rope_type") == "mrope":  # which transformers rewrites
+    if fixed.get("RoPE's rope_type") == "mrope":  # transformers saves this as "default"
         fixed["RoPE's rope_type"] = "default"
     return fixed
 
@@ -66,15 +66,17 @@ def _leaf(name: str) -> tuple[str, ...]:
 
 @dataclass
 class Architecture:
+    """The config and tensor shapes that the server started with."""
+
     served: Mapping[str, Any] = field(default_factory=dict)  # the config, with overrides
-    stored: Mapping[str, Any] = field(default_factory=dict)  # as its file has it
+    stored: Mapping[str, Any] = field(default_factory=dict)  # the config, as in config.json
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)  # by plain name
-    four_bit: set[str] = field(default_factory=set)  # the weights that were stored so
+    four_bit: set[str] = field(default_factory=set)  # the weights stored in 4 bits
     parameters: set[str] = field(default_factory=set)  # the names that start-up loaded into
 
     @classmethod
     def of(cls, served: Mapping[str, Any], manifest: Manifest | None) -> "Architecture":
-        """As much as the folder tells: with dummy weights it may hold a config and no more."""
+        """Record what the start-up folder shows. With dummy weights that may be only a config."""
         if manifest is None:
             return cls(served)
         shapes = {name: entry.shape for name, entry in manifest.entries.items()} | manifest.shapes()
@@ -85,7 +87,11 @@ class Architecture:
 
     @cached_property
     def config(self) -> Mapping[str, Any]:
-        """For transformers: the file's, since SGLang rewrites some, but with the served depth."""
+        """The config from which to build transformers' model.
+
+        This is config.json, because SGLang rewrites some settings. If an override changed the
+        number of layers, it is the served config.
+        """
         if not self.stored:
             return self.served
         depth = ModelFacts.of(self.served).depth or ModelFacts.of(self.stored).depth
@@ -98,7 +104,11 @@ class Architecture:
 
     @property
     def ties_head(self) -> bool:
-        """If the config says both, transformers' model and a checkpoint without a head decide."""
+        """Whether the output head shares the embedding's weight.
+
+        If the config is silent or contradicts itself, the head is tied only if the checkpoint has
+        none and transformers' model ties it.
+        """
         if (ties := ModelFacts.of(self.served).ties_head) is not None:
             return ties
         if not self.shapes or any("lm_head" in name for name in self.shapes):
@@ -122,7 +132,10 @@ class Architecture:
                 )
 
     def check_stacks(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
-        """A trainer's share of the experts would be taken for the first ones."""
+        """Refuse a stack with the wrong number of experts.
+
+        An expert-parallel trainer's shard would otherwise load as experts 0, 1 and so on.
+        """
         experts = _fixed_settings(self.served).get("num_experts")
         for name, tensor in tensors:
             is_stack = tensor.ndim == 3 and stacked_projections(role_of(name, tensor)[0])
@@ -137,7 +150,7 @@ class Architecture:
             self._check_shape(name, tuple(tensor.shape))
 
     def check_waiting(self, weights: Iterable[tuple[str, Tensor]]) -> None:
-        """Refuse now what no scales could make right: they may never come."""
+        """Check the format and shape of weights whose scales have not arrived, and may never."""
         for name, tensor in weights:
             if is_four_bit(tensor.dtype) and name not in self.four_bit:
                 raise ValueError(f"{name} is {tensor.dtype}, but was not loaded as 4-bit elements")
@@ -146,17 +159,17 @@ class Architecture:
     def _check_shape(self, name: str, shape: tuple[int, ...]) -> None:
         expected = self.shapes.get(name, shape)
         if len(shape) == 3 and ModelFacts.of(self.served).family.stacks is not Stacks.PLAIN:
-            shape, expected = tuple(sorted(shape)), tuple(sorted(expected))  # either may be turned
+            shape, expected = tuple(sorted(shape)), tuple(sorted(expected))  # allows a transpose
         if shape != expected and (math.prod(shape) != 1 or expected not in ((), (1,))):
             raise ValueError(f"{name} is {list(shape)}, but the model needs {list(expected)}")
 
     def check_unread(
         self, unread: Collection[str], anything_read: bool, parameters: set[str]
     ) -> list[str]:
-        """Models skip names that they do not know, which leaves stale weights without a word.
+        """Check the tensors that the model skipped, which could silently leave stale weights.
 
-        Raises ValueError for those that were meant for the model, which now has `parameters`.
-        Returns the ones that belong to some addition, such as a trainer's value head.
+        `parameters` are the model's current parameter names. Raises ValueError for a skipped tensor
+        that seems meant for the model. Returns the harmless extras, such as a trainer's value head.
         """
         strays = sorted(self._unexpected(unread, renamed=not self.parameters <= parameters))
         leaves, has_tower = set(map(_leaf, parameters)), any(map(in_tower, parameters))
@@ -168,7 +181,11 @@ class Architecture:
         return strays
 
     def _unexpected(self, unread: Collection[str], renamed: bool) -> Iterator[str]:
-        """Once LoRA has `renamed` parameters, a model may skip what it read at start-up."""
+        """Yield the skipped tensors that the model is not known to skip.
+
+        A name from the start-up checkpoint is normally excused. It is not if LoRA has `renamed` the
+        parameters, since the model may then skip tensors that it loaded at start-up.
+        """
         config = text_part(self.stored or self.served)
         layers = text_part(self.served).get("num_hidden_layers") or 0
         # Draft layers follow the model's own, and an override may have dropped some of those.

@@ -1,4 +1,4 @@
-"""Whether the live weights are those of a checkpoint: a rehearsal that compares what it skips."""
+"""Compares the served weights with a checkpoint, by a dry run that compares each skipped write."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,6 +12,7 @@ from mxfp8_plugin.weights.update.dry_run import DryRun, NamedTensors
 
 
 def _place(tensor: Tensor) -> tuple[object, ...] | None:
+    """A key for the exact memory that a view covers, or None for a tensor subclass."""
     plain = type(tensor) in (Tensor, nn.Parameter)
     return (tensor.data_ptr(), tensor.shape, tensor.stride()) if plain else None
 
@@ -20,7 +21,7 @@ class Comparison(DryRun):
     def __init__(self, model: nn.Module, tensors: NamedTensors) -> None:
         super().__init__(model, tensors)
         self._packed_different: list[str] = []
-        # By place, the last write's name and values, if the model holds others there.
+        # For each `_place` whose last write differs from the model: that write's name and values.
         self._plain_different: dict[object, tuple[str, Tensor]] = {}
 
     @property
@@ -30,7 +31,10 @@ class Comparison(DryRun):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        """Some loaders write a weight, read it back, and store a function of it, as Mamba's do."""
+        """Make a read of a skipped write's target return the values that were to be written.
+
+        Some loaders, such as Mamba's, write a weight, read it back, and store a function of it.
+        """
         if self._plain_different and not (func.is_view or func._schema.is_mutable):
             args = [self._as_written(arg) if isinstance(arg, Tensor) else arg for arg in args]
         return super().__torch_dispatch__(func, types, args, kwargs)
@@ -58,7 +62,7 @@ class Comparison(DryRun):
         return memory in self._names
 
     def absent_scales(self) -> list[str]:
-        """The live KV-cache scales that the checkpoint lacks. One that none gave is 1."""
+        """The KV-cache scales that the checkpoint lacks and that are not at their default of 1."""
         scales = ((n, p) for n, p in self._model.named_parameters() if n.endswith("_scale"))
         unwritten = ((n, p) for n, p in scales if p.numel() == 1 and n not in self.writes.runs)
         return [name for name, scale in unwritten if scale.item() != 1]

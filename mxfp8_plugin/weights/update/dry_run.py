@@ -1,6 +1,7 @@
-"""Runs a model's own loading code with every write to the model checked and then left out.
+"""Dry-runs a model's own loading code: every write to the model is checked and then skipped.
 
-That code is the only place that knows where a tensor goes, and it stops half way on a bad one.
+Only that code knows where each tensor goes. Run for real, it would stop at a bad tensor and leave
+the model half updated.
 """
 
 import math
@@ -28,12 +29,12 @@ from mxfp8_plugin.weights.update.writes import Writes
 NamedTensors = list[tuple[str, Tensor]]
 
 current_dry_run: ContextVar["DryRun | None"] = ContextVar("dry_run", default=None)
-# Whether what is being loaded has passed a rehearsal.
+# True while loading tensors that have passed a dry run, so that their checks need not repeat.
 passed_dry_run: ContextVar[bool] = ContextVar("passed_dry_run", default=False)
 
 
 def memory_of(tensor: Tensor) -> int:
-    """The same number for all views of one allocation; 0 if there is none."""
+    """The address of a tensor's storage, which all its views share. 0 if it has none."""
     return 0 if isinstance(tensor, GuardedWeight) else stored(tensor).untyped_storage().data_ptr()
 
 
@@ -42,6 +43,7 @@ def _tensors_in(values: Any) -> list[Tensor]:
 
 
 def _written_by(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+    """The tensors that this call of an ATen operator would modify."""
     if not func._schema.is_mutable:
         return []
     parameters = func._schema.arguments
@@ -67,7 +69,11 @@ def check_fits(name: str, values: Tensor, dtype: torch.dtype) -> None:
 
 
 class PackedGuard(TorchDispatchMode):
-    """Refuses code that would treat packed weights as plain ones, or FP8 as needing no scales."""
+    """A dispatch mode that records writes to the model's parameters, and refuses unsafe ones.
+
+    It refuses a direct write to a packed weight, and FP8 values written without their scales to a
+    tensor of another dtype.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -111,7 +117,7 @@ class PackedGuard(TorchDispatchMode):
 
 
 def _tensors_of(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    for prefix, module in model.named_modules():  # attributes too: models cache derived weights
+    for prefix, module in model.named_modules():  # includes plain attributes, for cached weights
         for name, value in (*vars(module).items(), *module._buffers.items()):
             if type(value) in (Tensor, nn.Parameter):
                 yield f"{prefix}.{name}", value
@@ -119,7 +125,7 @@ def _tensors_of(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
 
 
 class _Watched(NamedTensors):
-    """Knows which of its tensors was handed out last."""
+    """A list that remembers the item it yielded last, so that an error can name that tensor."""
 
     last: tuple[str, Tensor] | None = None
 
@@ -131,12 +137,14 @@ class _Watched(NamedTensors):
 
 
 class DryRun(PackedGuard):
+    """A dispatch mode that validates and skips each write to the model or to the update."""
+
     def __init__(self, model: nn.Module, tensors: NamedTensors) -> None:
         super().__init__(model)
         self.unread = {name for name, _ in tensors}
-        self.changed: set[str | None] = set()  # those that the loading code changes in place
-        self.dequantized: list[str] = []  # those that came quantized, for a 16-bit layer
-        self.largest_piece = 0  # bytes that the real load will move to the device at once
+        self.changed: set[str | None] = set()  # tensors that the loading code modifies in place
+        self.dequantized: list[str] = []  # quantized tensors sent to a 16-bit layer
+        self.largest_piece = 0  # the most bytes that the real load will upload at once
         self._failure: Exception | None = None
         self._model, self._tensors = model, _Watched(tensors)
         self._sources: dict[int, NamedTensors] = defaultdict(list)
@@ -145,7 +153,7 @@ class DryRun(PackedGuard):
                 self._sources[memory_of(tensor)].append((name, tensor))
 
     def run(self, load: Callable[[NamedTensors], object]) -> None:
-        """Raises ValueError, with the tensor's name, for whatever the real load would trip on."""
+        """Dry-run `load`. Raises ValueError, naming the tensor, where the real load would fail."""
         token = current_dry_run.set(self)
         try:
             with _attributes_restored(self._model, self._rebound), _no_threads(), self:
@@ -164,7 +172,10 @@ class DryRun(PackedGuard):
 
     @contextmanager
     def errors_recorded(self) -> Iterator[None]:
-        """Some models log a loader's exception and go on, which would leave a stale weight."""
+        """Remember an exception, so that `run` raises it even if the model catches it.
+
+        Some models log a loader's exception and continue, which would leave a stale weight.
+        """
         try:
             yield
         except Exception as error:
@@ -172,12 +183,12 @@ class DryRun(PackedGuard):
             raise
 
     def packed_write(self, live: LiveWeight, name: str, rows: range, values: Tensor) -> None:
-        """What a quantized layer's loader calls in place of `live.receive`."""
+        """Check and record a write. A quantized layer calls this in place of `live.receive`."""
         data = live.storage().data
         width, (parameter, _) = data.shape[-1], self._parameters[memory_of(data)][0]
         self.writes.runs[parameter].add(range(rows.start * width, rows.stop * width))
         self._note_read([values])
-        with _disable_current_modes():  # our own code writes nothing, and this mode is slow
+        with _disable_current_modes():  # the checks write no weight, and this mode is slow
             self._packed_write(live, name, rows, values)
 
     def _packed_write(self, live: LiveWeight, name: str, rows: range, values: Tensor) -> None:
@@ -190,11 +201,15 @@ class DryRun(PackedGuard):
             self.dequantized.append(name)
 
     def _rebound(self, parameter: Tensor, values: Tensor) -> None:
+        """Treat an assignment to `parameter.data` as a write."""
         self._note_write(parameter)
         self._plain_write(self._note_read([values]) or "a weight", parameter, values)
 
     def _keeps(self, memory: int) -> bool:
-        """The update's own tensors are kept too, because the real load reads them again."""
+        """Whether writes to this storage must be skipped.
+
+        That includes the update's own tensors, because the real load reads them again.
+        """
         return memory in self._names or memory in self._sources
 
     def __torch_dispatch__(
@@ -222,7 +237,7 @@ class DryRun(PackedGuard):
         self._note_write(target)
         inputs = [tensor for tensor in _tensors_in(args) if tensor is not target]
         if inputs and all(memory_of(tensor) in self._names for tensor in inputs):
-            return  # derived from weights that the rehearsal has left as they were
+            return  # the inputs are the model's old weights, so there is nothing to check
         name = self._note_read(inputs) or self._names[memory_of(target)]
         if func in (torch.ops.aten.fill_.Scalar, torch.ops.aten.zero_.default):
             value = torch.tensor(args[1] if args[1:] else 0, dtype=torch.float64, device="cpu")
@@ -240,13 +255,13 @@ class DryRun(PackedGuard):
             check_fits(name, values, target.dtype)
 
     def _note_read(self, views: list[Tensor]) -> str | None:
-        """Strike the tensors that these are views of off `unread`, and name one."""
+        """Remove the tensors behind these views from `unread`, and return one of their names."""
         names: list[str] = []
         last = self._tensors.last
         for view in views:
             if last is not None and _is_part(view, last[1]):
                 names.append(last[0])
-            else:  # the model gathers tensors before it loads them
+            else:  # some models collect several tensors before they load any
                 sources = self._sources.get(memory_of(view), ())
                 names += [name for name, source in sources if _is_part(view, source)]
         self.unread.difference_update(names)
@@ -254,14 +269,17 @@ class DryRun(PackedGuard):
 
 
 def _is_part(view: Tensor, whole: Tensor) -> bool:
-    """By address, since the tensors of a flattened bucket share one allocation."""
+    """Whether `view` starts inside `whole`.
+
+    Comparing storages is not enough, because all the tensors of a flattened bucket share one.
+    """
     view, whole = stored(view), stored(whole)
     last = sum((size - 1) * step for size, step in zip(whole.shape, whole.stride(), strict=True))
     return 0 <= view.data_ptr() - whole.data_ptr() <= last * whole.itemsize
 
 
 def _is_record(value: object) -> bool:
-    """SGLang 1.0.1 keeps the halves of a joined weight in one of these."""
+    """Whether this is a dataclass instance, in which SGLang may buffer a fused weight's parts."""
     return is_dataclass(value) and not isinstance(value, type) and hasattr(value, "__dict__")
 
 
@@ -269,7 +287,11 @@ def _is_record(value: object) -> bool:
 def _attributes_restored(
     model: nn.Module, rebound: Callable[[Tensor, Tensor], None]
 ) -> Iterator[None]:
-    """Loading code may also rebind attributes and parameters, or keep tensors for a later call."""
+    """Undo the loading code's changes to module attributes and to `parameter.data`.
+
+    A dispatch mode cannot see such assignments, or tensors saved for a later call. `rebound` is
+    called with each parameter whose data was replaced, and with the new data.
+    """
     tables = [vars(module) for module in model.modules()]
     tables += [vars(v) for table in tables for v in table.values() if _is_record(v)]
     tables += [value for table in tables for value in table.values() if type(value) is dict]
@@ -291,7 +313,10 @@ def _attributes_restored(
 
 @contextmanager
 def _no_threads() -> Iterator[None]:
-    """A dispatch mode sees its own thread only, and some models load through a pool."""
+    """Run the work that this thread submits to thread pools inline.
+
+    Some models load through a pool, and a dispatch mode sees only its own thread.
+    """
     submit, in_dry_run = ThreadPoolExecutor.submit, threading.get_ident()
 
     def run_here(pool: Any, work: Any, /, *args: Any, **kwargs: Any) -> Future[Any]:

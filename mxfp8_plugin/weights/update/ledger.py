@@ -1,4 +1,4 @@
-"""What a series of updates has written, and what was refused and has not come again."""
+"""Tracks what updates have written, and which refused tensors have not been sent again."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,14 +7,18 @@ from mxfp8_plugin.checkpoint.completeness import some
 from mxfp8_plugin.checkpoint.layer_names import expert_slices, stacked_projections
 from mxfp8_plugin.weights.update.writes import Writes
 
-# The key for a call whose tensors are not known. Only the whole model makes up for it.
+# The key in `Ledger.owed` for a refused call whose tensor names are unknown. Only an update of the
+# whole language model clears it.
 EVERYTHING = ""
 
 _Test = Callable[[str], bool]
 
 
 def pieces(name: str, experts: int) -> list[str]:
-    """The same names for a tensor whether experts come one by one or in a stack."""
+    """Expand a stack's name, or a name with `*`, into per-expert names.
+
+    A refused stack can then be made good by per-expert weights, and the other way round.
+    """
     if "*" in name:
         return [name.replace("*", str(expert)) for expert in range(experts)]
     if not experts or stacked_projections(name) is None:
@@ -24,21 +28,26 @@ def pieces(name: str, experts: int) -> list[str]:
 
 @dataclass
 class Ledger:
-    """One rank's account. An update is a session, or one request outside any."""
+    """One rank's record of updates. An update is a session, or one request outside a session.
+
+    A tensor is "owed" from when it is refused until it is sent again and accepted. If something is
+    owed and something was written, the weights are a mixture of two versions and must not serve.
+    """
 
     in_session: bool = False
-    written: bool = False  # since the weights were last all of one version
-    owed: dict[str, str] = field(default_factory=dict)  # why each tensor was refused
-    # All ranks have agreed on these two: what is owed, and if that leaves a mixture, the same.
+    written: bool = False  # whether anything was written since the weights were of one version
+    owed: dict[str, str] = field(default_factory=dict)  # the error for each owed tensor
+    # Two messages that all ranks have agreed on. `debt` describes what is owed. `mixture` is set to
+    # it when the weights become mixed, and requests are refused until it is cleared.
     debt: str | None = None
     mixture: str | None = None
-    # Of the current update alone:
+    # These fields cover only the current update.
     writes: Writes = field(default_factory=Writes)
     accepted: dict[str, Sequence[int]] = field(default_factory=dict)
     _refused_now: set[str] = field(default_factory=set)
 
     def begin(self) -> None:
-        """Start an update. A debt outlives the last one only if that left a mixture."""
+        """Start an update. Owed tensors carry over only if the weights are mixed."""
         if self.mixture is None:
             self.written, self.owed, self.debt = False, {}, None
         self.writes, self.accepted, self._refused_now = Writes(), {}, set()
@@ -53,14 +62,17 @@ class Ledger:
             self._refused_now.discard(name)
 
     def forgive_misnamed(self, is_weight: _Test) -> None:
-        """A tensor that was refused for a wrapper's prefix comes again without it."""
+        """Clear a tensor that was refused for a prefix such as `module.` and resent without it."""
         for name in [name for name in self.owed if name and not is_weight(name)]:
             parts = name.split(".")
             if any(".".join(parts[start:]) in self.accepted for start in range(1, len(parts))):
                 del self.owed[name]
 
     def note_whole_model(self, is_weight: _Test, is_of_tower: _Test) -> None:
-        """This update has written all of the language model, so it owes only what it refused."""
+        """Record that the current update has written the whole language model.
+
+        Only tower tensors, and weights that this same update had refused, are still owed.
+        """
         self.owed = {
             name: failure
             for name, failure in self.owed.items()
@@ -68,11 +80,12 @@ class Ledger:
         }
 
     def start_again(self, is_of_tower: _Test) -> None:
-        """A whole checkpoint has replaced the language model, and all that was written before."""
+        """Record that a whole checkpoint was loaded. Only tower tensors can still be owed."""
         self.owed = {name: failure for name, failure in self.owed.items() if is_of_tower(name)}
         self.written = bool(self.owed)
 
     def own_debt(self) -> str | None:
+        """A message on what this rank is owed, or None if nothing is."""
         if not self.owed:
             return None
         if EVERYTHING in self.owed:

@@ -1,4 +1,4 @@
-"""Which parts of a model's parameters a load has written, and which of the rest it needed to."""
+"""Tracks which elements of a model's parameters a load wrote, and whether the gaps matter."""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
@@ -11,16 +11,16 @@ from torch import Tensor, nn
 from mxfp8_plugin.checkpoint.completeness import Shapes, missing_tensors, some
 from mxfp8_plugin.checkpoint.layer_names import in_any_layer, in_tower, layer_number
 
-_OPTIONAL = (".k_scale", ".v_scale", "_mxfp8")  # the last are written with their elements
+_OPTIONAL = (".k_scale", ".v_scale", "_mxfp8")  # `_mxfp8` scales load with their weight
 
 
 class Gap(NamedTuple):
-    """A parameter that has not been written in full, and its numbers of elements."""
+    """A parameter of `size` elements, of which `unwritten` got no value."""
 
     name: str
     unwritten: int
     size: int
-    is_vector: bool = False  # as a norm or a bias is, which a model may fill as it is built
+    is_vector: bool = False  # true of norms and biases, which a model may initialize by itself
 
 
 def is_optional(name: str, parameter: Tensor) -> bool:
@@ -37,18 +37,18 @@ def _covered(ranges: Iterable[range]) -> int:
 
 @dataclass
 class Writes:
-    """By the parameter's name, the runs of its elements that were written."""
+    """The ranges of flat element indices that were written, by parameter name."""
 
     runs: dict[str, set[range]] = field(default_factory=lambda: defaultdict(set))
 
     def add(self, name: str, first: int, view: Tensor) -> None:
-        """`view` is a part of that parameter, which starts at its element `first`."""
+        """Record a write to `view`, which starts at element `first` of the parameter `name`."""
         sizes, strides = list(view.shape), list(view.stride())
         length, starts = 1, [first]
         while sizes and (strides[-1] == length or sizes[-1] == 1):
             length *= sizes.pop()
             strides.pop()
-        if len(sizes) == view.ndim:  # no run is longer than one element: count them as one
+        if len(sizes) == view.ndim:  # nothing is contiguous: approximate the view by one range
             self.runs[name].add(range(first, first + view.numel()))
             return
         for size, stride in zip(sizes, strides, strict=True):
@@ -69,13 +69,13 @@ class Writes:
 
 
 def _key(name: str) -> tuple[object, ...]:
-    """What a parameter's name shares with its tensor's, whatever their prefixes."""
+    """A key that a parameter's name shares with its stored tensor's, whatever their prefixes."""
     return in_tower(name), layer_number(name), *name.split(".")[-2:]
 
 
 @dataclass(frozen=True)
 class Needs:
-    """What a served model needs of a load that claims to be whole."""
+    """Decides whether a load that should be complete gave a served model all that it needs."""
 
     config: Mapping[str, Any] = field(default_factory=dict)
     # Heads and embeddings that SGLang shares with another model, or never reads.
@@ -88,19 +88,25 @@ class Needs:
         return Counter(map(in_any_layer, self.parameters))
 
     def lacking(self, gaps: list[Gap], given: Shapes, towers: bool) -> str | None:
-        """What a load of the `given` tensors lacks, if its `gaps` matter. `towers` count or not."""
+        """Name what a load lacks, for an error message, or return None if no gap matters.
+
+        `given` has the shapes of the loaded tensors, and `gaps` the parameters that they left
+        unwritten. Gaps in vision and audio towers count only if `towers` is set.
+        """
         gaps = [g for g in gaps if g.name not in self.unused and (towers or not in_tower(g.name))]
         if not gaps:
             return None
-        missing = None if self.is_draft else missing_tensors(self.config, given)  # its target's
+        # A draft's config may describe its target model, so it cannot show what the draft needs.
+        missing = None if self.is_draft else missing_tensors(self.config, given)
         if missing is not None and (names := missing.language_model + missing.towers * towers):
             return some(names)
         keys, is_whole = set(map(_key, given)), missing is not None and missing.is_certain
-        # Without that certainty, a vector is SGLang's own only if every layer's is left alone.
+        # If transformers cannot confirm that the checkpoint is whole, an unwritten vector is
+        # excused only if it is unwritten in every layer.
         layers = Counter(in_any_layer(gap.name) for gap in gaps if gap.unwritten == gap.size)
 
         def is_sglangs_own(gap: Gap) -> bool:
-            """Padding, or a vector that SGLang's class has and the model's makers do not."""
+            """Whether the gap is padding, or a vector that only SGLang's class has."""
             if gap.unwritten < gap.size:
                 return is_whole and 2 * gap.unwritten < gap.size
             in_no_layer = (
