@@ -34,7 +34,7 @@ _EXTRA = re.compile(r"scale|zero_point|weight_shape|inv_freq|masked_bias|attn\.b
 # A speculative draft gets its embedding and its head from the target model.
 _DRAFT_ARCHITECTURE = re.compile("Draft|Eagle3|EagleModel|LMEagle|DFlash|DSpark|NextN|MTP")
 _POOLING = "modules.json"  # marks a sentence-transformers embedding model
-_MOST_NAMED = 10_000  # bounds the work if a config claims a huge number of layers or experts
+_MAX_NAMED = 10_000  # bounds the work if a config claims a huge number of layers or experts
 
 
 class Missing(NamedTuple):
@@ -57,11 +57,11 @@ def some(names: Sequence[str]) -> str:
 def missing_tensors(config: Mapping[str, Any], shapes: Shapes) -> Missing:
     """Find what a checkpoint lacks. `shapes` has its unquantized shapes, by tensor name."""
     facts, skeleton = ModelFacts.of(config), skeleton_of(config)
-    names = list(islice(_absent_experts(shapes, facts, skeleton), _MOST_NAMED))
+    names = list(islice(_absent_experts(shapes, facts, skeleton), _MAX_NAMED))
     if skeleton is not None:
         names += _absent_from(skeleton, shapes, facts)
     else:
-        names += islice(_absent_parts(config, shapes, facts), _MOST_NAMED)
+        names += islice(_absent_parts(config, shapes, facts), _MAX_NAMED)
     text = [name for name in names if not in_tower(name)]
     return Missing(text, [name for name in names if in_tower(name)], skeleton is not None)
 

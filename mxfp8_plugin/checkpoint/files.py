@@ -16,7 +16,7 @@ from safetensors import SafetensorError, safe_open
 
 _WITHOUT_PICKLES = ("*.json", "*.safetensors", "*.txt", "*.jinja", "*.model", "*.py", "LICENSE*")
 WITH_DOCUMENTS = (*_WITHOUT_PICKLES, "*.md", "*.tiktoken", "NOTICE*")
-_MOST_JSON_BYTES = 256 << 20
+_MAX_JSON_BYTES = 256 << 20
 
 DTYPES = {
     "BOOL": torch.bool,
@@ -165,7 +165,7 @@ def stamp(path: Path) -> Stamp | None:
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        if path.stat().st_size > _MOST_JSON_BYTES:
+        if path.stat().st_size > _MAX_JSON_BYTES:
             raise ValueError("it is over 256 MiB")
         value = json.loads(path.read_bytes())  # given bytes, json handles a BOM
     except OSError as error:

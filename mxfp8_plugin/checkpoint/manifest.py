@@ -202,7 +202,7 @@ def _pair(manifest: Manifest, whole: bool) -> None:
     for name, weight in weights.items():
         if name in scales:
             matrix = Matrix(name, weight, scales.pop(name))
-            if failure := _misfit(matrix, manifest.dialect):
+            if failure := _scale_error(matrix, manifest.dialect):
                 manifest.errors.append(f"{matrix.scales} {failure}")
             else:
                 manifest.matrices.append(matrix)
@@ -212,7 +212,7 @@ def _pair(manifest: Manifest, whole: bool) -> None:
         manifest.errors += [f"{e} is extra: {name} is no FP8 weight" for name, e in scales.items()]
 
 
-def _misfit(matrix: Matrix, dialect: Dialect | None) -> str | None:
+def _scale_error(matrix: Matrix, dialect: Dialect | None) -> str | None:
     """What is wrong with a matrix's scales, given its shape and the dialect. None if nothing."""
     assert matrix.scales is not None
     try:

@@ -9,7 +9,7 @@ import regex
 _GLOB_CHARACTERS = frozenset("*?[")
 # A regular expression from a checkpoint's config can backtrack for ever, even on a short name.
 _MATCH_SECONDS = 1.0
-_MOST_REPEATS = 100_000  # compiling unrolls counted repeats, which takes time and memory
+_MAX_REPEATS = 100_000  # compiling unrolls counted repeats, which takes time and memory
 _TOKEN = regex.compile(r"\\.|\[\^?\]?(?:\\.|[^\]])*\]|\{\d+(?:,\d*)?\}|.", regex.DOTALL)
 # Exporters write a list of plain names as regular expressions of this form.
 _ESCAPED_NAME = regex.compile(r"(?:\^|\.\*\??|\(\?:)*+((?:\w|\\\.)++)(?:\$|\.\*|\))*+")
@@ -34,7 +34,7 @@ def _unrolled_size(expression: str) -> int:
 
 
 def _compile(text: str, expression: str) -> regex.Pattern[str]:
-    if _unrolled_size(expression) > _MOST_REPEATS:
+    if _unrolled_size(expression) > _MAX_REPEATS:
         raise ValueError(f"{text!r} repeats too often for a layer's name")
     try:
         return regex.compile(expression)

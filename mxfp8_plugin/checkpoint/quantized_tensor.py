@@ -32,7 +32,7 @@ from mxfp8_plugin.checkpoint.transfer import row_chunks, upload
 
 _aten = torch.ops.aten
 # Operations that slice along one dimension, and the position of their `dim` argument.
-_CUTS = {
+_SPLITTING_OPS = {
     _aten.slice.Tensor: 1,
     _aten.select.int: 1,
     _aten.unbind.int: 1,
@@ -58,7 +58,7 @@ class QuantizedTensor(Tensor):
         return self
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"Encoded({self.label}, {list(self.shape)})"
+        return f"QuantizedTensor({self.label}, {list(self.shape)})"
 
     @property
     def weight_format(self) -> WeightFormat:
@@ -81,7 +81,7 @@ class QuantizedTensor(Tensor):
             raise CheckpointError(f"{self.label}: {error}") from None
         return rows
 
-    def decoded(self, device: torch.device) -> Tensor:
+    def dequantized(self, device: torch.device) -> Tensor:
         (data, scales), k = self.checked(device), self.shape[-1]
         out = torch.empty((len(data), k), dtype=torch.bfloat16, device=device)
         step = max(1, _DEQUANTIZE_CHUNK // max(1, k))
@@ -98,27 +98,27 @@ class QuantizedTensor(Tensor):
         if isinstance(first, QuantizedTensor):
             if func._schema.is_mutable:
                 raise CheckpointError(f"{first.label}: the model's loader changes it in place")
-            if not kwargs and (result := first._still_encoded(func, args[1:])) is not None:
+            if not kwargs and (result := first._without_dequantizing(func, args[1:])) is not None:
                 return result
         target = first.device if func is _aten.copy_.default else None
         if target is not None and first.ndim > 1 and first.shape == args[1].shape:
             for rows in row_chunks(len(first), first[:1].numel(), target):  # an embedding is large
-                first[rows].copy_(args[1][rows].decoded(target))
+                first[rows].copy_(args[1][rows].dequantized(target))
             return first
         args, kwargs = tree_map_only(
             QuantizedTensor,
-            lambda tensor: tensor.decoded(target or tensor.device),
+            lambda tensor: tensor.dequantized(target or tensor.device),
             (args, kwargs or {}),
         )
         return func(*args, **kwargs)
 
-    def _still_encoded(self, func: Any, rest: Sequence[Any]) -> Any:
+    def _without_dequantizing(self, func: Any, rest: Sequence[Any]) -> Any:
         """The result of `func` without dequantizing, or None if that is not possible."""
         if func in (_aten.detach.default, _aten.alias.default):
             return QuantizedTensor(self.elements, self.scales, self.label)
-        if func not in _CUTS:
+        if func not in _SPLITTING_OPS:
             return None
-        dim = rest[_CUTS[func] - 1] if len(rest) >= _CUTS[func] else 0
+        dim = rest[_SPLITTING_OPS[func] - 1] if len(rest) >= _SPLITTING_OPS[func] else 0
         if dim % self.ndim < self.ndim - 1:
             elements, scales = func(self.elements, *rest), func(self.scales, *rest)
             if isinstance(elements, Tensor):

@@ -20,10 +20,10 @@ from mxfp8_plugin.checkpoint.model_facts import ModelFacts
 
 logger = logging.getLogger(__name__)
 
-_MOST_LAYERS = 1024
+_MAX_LAYERS = 1024
 _QUANTIZATION_KEYS = ("quantization_config", "compression_config")
 # transformers' conversion operations that only split a tensor evenly, by rows or by experts.
-_CUTS = {"Chunk", "SplitModulelist"}
+_SPLITTING_OPS = {"Chunk", "SplitModulelist"}
 
 
 class _Renaming:
@@ -96,7 +96,7 @@ class Skeleton:
             names, converter, _ = saving(name)
             if converter is None or (
                 len(converter.source_patterns) == 1
-                and {type(op).__name__ for op in converter.operations} <= _CUTS
+                and {type(op).__name__ for op in converter.operations} <= _SPLITTING_OPS
             ):
                 ways.append(names)
         return ways
@@ -104,7 +104,7 @@ class Skeleton:
 
 def skeleton_of(config: Mapping[str, Any]) -> Skeleton | None:
     """The config's skeleton, or None if transformers cannot build the model."""
-    if ModelFacts.of(config).depth > _MOST_LAYERS:
+    if ModelFacts.of(config).depth > _MAX_LAYERS:
         return None
     return _build(json.dumps(without_quantization(config), default=str))
 

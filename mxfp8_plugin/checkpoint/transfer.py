@@ -12,8 +12,8 @@ from torch.overrides import TorchFunctionMode
 # Elements processed at a time, which bounds the temporary memory for a tensor of any size.
 _CHUNK = {"cpu": 1 << 19, "cuda": 1 << 24, "xpu": 1 << 24}
 WORK_SPACE_BYTES = 3 * _CHUNK["cuda"]  # room for a chunk's quantized and folded copies
-_MOST_THREADS = 12  # more threads do not copy faster
-_SMALLEST_STAGED_BYTES = 1 << 20
+_MAX_THREADS = 12  # more threads do not copy faster
+_MIN_STAGED_BYTES = 1 << 20
 _STAGED_BYTES = 1 << 23  # the size of each pinned buffer
 
 
@@ -30,7 +30,7 @@ def host_threads(ranks: int) -> Iterator[None]:
     SGLang limits a GPU worker to one thread, which makes copies in host memory slow.
     """
     before = torch.get_num_threads()
-    torch.set_num_threads(max(before, min(_MOST_THREADS, len(os.sched_getaffinity(0)) // ranks)))
+    torch.set_num_threads(max(before, min(_MAX_THREADS, len(os.sched_getaffinity(0)) // ranks)))
     try:
         yield
     finally:
@@ -49,7 +49,7 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 def _is_worth_staging(tensor: Tensor, device: torch.device) -> bool:
-    large = tensor.is_cpu and tensor.ndim > 1 and tensor.nbytes >= _SMALLEST_STAGED_BYTES
+    large = tensor.is_cpu and tensor.ndim > 1 and tensor.nbytes >= _MIN_STAGED_BYTES
     return large and device.type == "cuda" and torch.get_num_threads() > 1
 
 

@@ -27,7 +27,7 @@ _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _PIECE_BYTES = {"cpu": 1 << 20, "cuda": 16 << 20}
 # A transposed piece takes K reads, one system call each, so a larger piece makes fewer calls.
 _TRANSPOSED_PIECE_BYTES = 4 << 20
-_MOST_THREADS = 8
+_MAX_THREADS = 8
 
 
 class Output(NamedTuple):
@@ -84,7 +84,7 @@ class Writer:
         self._stopped = False
 
     def write(self, files: dict[Path, list[Output]]) -> None:
-        threads = min(_MOST_THREADS, len(os.sched_getaffinity(0)))
+        threads = min(_MAX_THREADS, len(os.sched_getaffinity(0)))
         pieces = self._pieces(files)
         with ThreadPoolExecutor(threads) as pool:
             try:
@@ -96,9 +96,9 @@ class Writer:
     def _pieces(self, files: dict[Path, list[Output]]) -> Iterator[_Piece]:
         """Interleave the pieces of several files, since file systems serialize writes per file."""
         paths = list(files)
-        for start in range(0, len(paths), _MOST_THREADS):
+        for start in range(0, len(paths), _MAX_THREADS):
             group = [
-                self._pieces_of(path, files[path]) for path in paths[start : start + _MOST_THREADS]
+                self._pieces_of(path, files[path]) for path in paths[start : start + _MAX_THREADS]
             ]
             for turn in zip_longest(*group):
                 yield from filter(None, turn)

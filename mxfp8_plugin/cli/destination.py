@@ -11,14 +11,14 @@ from pathlib import Path
 
 from mxfp8_plugin.cli.interruption import uninterrupted
 
-_MOST_LINKS = 40  # Linux's limit on symbolic links in one path
+_MAX_LINKS = 40  # Linux's limit on symbolic links in one path
 _SYNC_THREADS = 8
 
 
-def _places_on_the_way(path: Path) -> Iterator[Path]:
+def _entries_on_path(path: Path) -> Iterator[Path]:
     """Every directory entry visited in resolving this path, including links and their targets."""
     pending, here, links = list(reversed(path.absolute().parts)), Path("/"), 0
-    while pending and links <= _MOST_LINKS:
+    while pending and links <= _MAX_LINKS:
         part = pending.pop()
         yield (entry := here.parent if part == ".." else here / part)
         if entry.is_symlink():
@@ -37,7 +37,7 @@ def _check_apart(target: Path, source: Path, files: Iterable[Path]) -> None:
         return
     status = target.stat()  # compared by inode, since a bind mount gives a folder two paths
     for file in (source, *files):
-        inside = (place for place in _places_on_the_way(file) if place.exists())
+        inside = (place for place in _entries_on_path(file) if place.exists())
         if any(os.path.samestat(place.lstat(), status) for place in inside):
             raise ValueError(
                 f"{file} is a link into {target}, so replacing that would destroy the source; "

@@ -69,14 +69,14 @@ class _Originals:
         manifest.raise_errors()
         self._folder = manifest.folder
         self._transposed = transposed_stacks(manifest.matrices)
-        self._read = lru_cache(maxsize=2)(self._read_turned)
+        self._read = lru_cache(maxsize=2)(self._read_as_n_by_k)
         self._places = {
             name: (matrix, at)
             for matrix in manifest.matrices
             for name, at in _pieces(matrix, matrix.name in self._transposed)
         }
 
-    def _read_turned(self, matrix: Matrix) -> Tensor:
+    def _read_as_n_by_k(self, matrix: Matrix) -> Tensor:
         return matrix.read().mT if matrix.name in self._transposed else matrix.read()
 
     def get(self, name: str, shape: torch.Size) -> Tensor:

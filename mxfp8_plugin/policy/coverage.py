@@ -18,7 +18,7 @@ def _key(module: str) -> tuple[str, ...]:
     return (parts[-1],) if number is None else (*parts[max(0, number - 1) : number + 1], parts[-1])
 
 
-def _likeness(a: str, b: str) -> tuple[int, int]:
+def _similarity(a: str, b: str) -> tuple[int, int]:
     """Score two names by their common trailing components, then by all common components."""
     a_parts, b_parts = a.split("."), b.split(".")
     from_the_end = map(str.__eq__, reversed(a_parts), reversed(b_parts))
@@ -101,4 +101,4 @@ class Coverage:
 
     def _nearest(self, name: str) -> list[Matrix]:
         candidates = self._stored.get(_key(name), {})
-        return candidates[max(candidates, key=lambda c: _likeness(c, name))] if candidates else []
+        return candidates[max(candidates, key=lambda c: _similarity(c, name))] if candidates else []

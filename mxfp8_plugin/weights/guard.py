@@ -19,16 +19,16 @@ class GuardedWeight(Tensor):
     """A placeholder with a shape, dtype, device and views. Any other use raises ValueError."""
 
     label: str
-    _outline: Tensor
+    _meta_tensor: Tensor
 
     _is_param = True  # so that `get_parameter` returns it
     __torch_function__: Any = torch._C._disabled_torch_function_impl
 
-    def __new__(cls, outline: Tensor, device: torch.device, label: str) -> "GuardedWeight":
+    def __new__(cls, meta_tensor: Tensor, device: torch.device, label: str) -> "GuardedWeight":
         self = Tensor._make_wrapper_subclass(
-            cls, outline.shape, outline.stride(), dtype=outline.dtype, device=device
+            cls, meta_tensor.shape, meta_tensor.stride(), dtype=meta_tensor.dtype, device=device
         )
-        self._outline, self.label = outline, label
+        self._meta_tensor, self.label = meta_tensor, label
         return self
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -51,7 +51,7 @@ class GuardedWeight(Tensor):
             raise ValueError(written_directly(guarded.label))
         if guarded is not args[0] or not func.is_view:
             guarded._refuse_reading()
-        views = func(guarded._outline, *args[1:], **(kwargs or {}))
+        views = func(guarded._meta_tensor, *args[1:], **(kwargs or {}))
         return tree_map_only(Tensor, lambda view: cls(view, guarded.device, guarded.label), views)
 
 
@@ -73,8 +73,8 @@ def guard_weights(layer: nn.Module, layer_name: str) -> None:
     """Shadow each of the layer's packed parameters with a `GuardedWeight`."""
     for name, parameter in layer.named_parameters(recurse=False):
         if "mxfp8_packed" in vars(parameter):
-            outline = torch.empty_like(parameter, device="meta")
-            guarded = GuardedWeight(outline, parameter.device, f"{layer_name}.{name}")
+            meta_tensor = torch.empty_like(parameter, device="meta")
+            guarded = GuardedWeight(meta_tensor, parameter.device, f"{layer_name}.{name}")
             vars(guarded).update(vars(parameter))  # keeps `weight_loader` reachable
             vars(layer)[name] = guarded
 

@@ -127,7 +127,7 @@ class LiveWeight:
         """Whether `rows` already hold the values that `receive` would write."""
         source = self._source(name, weight)
         return all(
-            torch.equal(self._values(place), dequantize_rows(self._encoded(source(part))))
+            torch.equal(self._values(place), dequantize_rows(self._as_stored(source(part))))
             for part, place in self._chunks(rows)
         )
 
@@ -228,7 +228,7 @@ class LiveWeight:
             return lambda part: Rows(data[part], scales[part])
         return lambda part: Rows(data[part], self._kept_scales(scales[part]))
 
-    def _encoded(self, rows: Rows) -> Rows:
+    def _as_stored(self, rows: Rows) -> Rows:
         """Convert rows with block scales to what the layer stores, folding them if it is folded."""
         return encode_rows(MXTensor(*rows), self.storage()) if self.weight_format == MXFP8 else rows
 
@@ -260,9 +260,9 @@ class LiveWeight:
             self._loaded[rows] = name
             self._rows_seen += len(rows)  # lets most calls skip `first_gap`
             if self._rows_seen >= len(data) and first_gap(self._loaded) == len(data):
-                self._fold_or_not(Rows(data, scales))
+                self._finish_first_load(Rows(data, scales))
 
-    def _fold_or_not(self, stored: Rows) -> None:
+    def _finish_first_load(self, stored: Rows) -> None:
         def source(part: slice) -> Rows:
             return Rows(stored.data[part], stored.scales[part])
 
@@ -289,7 +289,7 @@ class LiveWeight:
     def _write(self, name: str, rows: range, source: _Source) -> None:
         for part, place in self._chunks(rows):
             with _naming(name):
-                write_rows(self.storage(), place.start, self._encoded(source(part)))
+                write_rows(self.storage(), place.start, self._as_stored(source(part)))
         self._loaded[rows] = name
 
 

@@ -108,7 +108,7 @@ def test_a_source_that_changes_is_never_mixed(mxfp8, source, tmp_path, monkeypat
             "cut short": lambda: os.truncate(weights, 100),
         }[how]
     ]
-    monkeypatch.setattr("mxfp8_plugin.checkpoint.writer._MOST_THREADS", 1)
+    monkeypatch.setattr("mxfp8_plugin.checkpoint.writer._MAX_THREADS", 1)
     after_each_piece(monkeypatch, lambda: changes and changes.pop()())
     assert "changed while" in mxfp8("quantize", source, tmp_path / "out", status=1)["error"]
     assert sorted(os.listdir(tmp_path)) == ["next", "source"]

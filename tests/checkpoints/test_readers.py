@@ -28,7 +28,7 @@ from support.numerics import weights
 DOWN = "model.layers.0.mlp.down_proj"
 
 
-def decoded(folder):
+def dequantized(folder):
     manifest = read_manifest(folder)
     manifest.raise_errors()
     return {m.name: m.read().float() for m in manifest.matrices if m.quantized}
@@ -43,8 +43,8 @@ def test_the_main_producers_have_fixtures():
 
 
 @pytest.mark.parametrize("name", PRODUCERS)
-def test_decodes_exactly_as_the_producer_does(name):
-    got, want = decoded(PRODUCED / name), load_file(PRODUCED / f"{name}.decoded.safetensors")
+def test_dequantizes_exactly_as_the_producer_does(name):
+    got, want = dequantized(PRODUCED / name), load_file(PRODUCED / f"{name}.decoded.safetensors")
     assert got.keys() == want.keys()
     for key in want:
         assert torch.equal(got[key], want[key].float()), key
@@ -52,10 +52,10 @@ def test_decodes_exactly_as_the_producer_does(name):
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
-def test_decodes_each_dialect_with_ragged_edges(tmp_path, name):
+def test_dequantizes_each_dialect_with_ragged_edges(tmp_path, name):
     want = dialects.write(PRODUCED / "bf16", tmp_path, EXAMPLES[name])
     assert read_manifest(tmp_path).dialect.name == EXAMPLES[name].dialect
-    torch.testing.assert_close(decoded(tmp_path), want, rtol=0, atol=0)
+    torch.testing.assert_close(dequantized(tmp_path), want, rtol=0, atol=0)
 
 
 def test_swizzled_scales_of_several_tiles():
@@ -402,7 +402,7 @@ def test_enum_values_may_have_any_case():
 @pytest.mark.parametrize("name", ["modelopt", "torchao"])
 def test_mutated_headers_give_the_right_values_or_a_fault(tmp_path, capsys, name):
     rng, folder = random.Random(0), shutil.copytree(PRODUCED / name, tmp_path / name)
-    want, content = decoded(folder), (folder / "model.safetensors").read_bytes()
+    want, content = dequantized(folder), (folder / "model.safetensors").read_bytes()
     size = int.from_bytes(content[:8], "little")
     refused = 0
     for attempt in range(150):
@@ -424,7 +424,7 @@ def test_mutated_headers_give_the_right_values_or_a_fault(tmp_path, capsys, name
         if errors(folder, capsys):
             refused += 1
         else:
-            got = decoded(folder)
+            got = dequantized(folder)
             assert got.keys() == want.keys()
             for key in want:
                 # Swizzled scales fit a small weight either way round. The server knows which.

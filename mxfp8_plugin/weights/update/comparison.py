@@ -58,7 +58,7 @@ class Comparison(DryRun):
                 self._plain_different[place] = name, values
                 return
 
-    def _keeps(self, memory: int) -> bool:
+    def _is_protected(self, memory: int) -> bool:
         return memory in self._names
 
     def absent_scales(self) -> list[str]:

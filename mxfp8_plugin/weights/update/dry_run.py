@@ -124,7 +124,7 @@ def _tensors_of(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
     yield from model.named_parameters()
 
 
-class _Watched(NamedTensors):
+class _TrackedList(NamedTensors):
     """A list that remembers the item it yielded last, so that an error can name that tensor."""
 
     last: tuple[str, Tensor] | None = None
@@ -146,7 +146,7 @@ class DryRun(PackedGuard):
         self.dequantized: list[str] = []  # quantized tensors sent to a 16-bit layer
         self.largest_piece = 0  # the most bytes that the real load will upload at once
         self._failure: Exception | None = None
-        self._model, self._tensors = model, _Watched(tensors)
+        self._model, self._tensors = model, _TrackedList(tensors)
         self._sources: dict[int, NamedTensors] = defaultdict(list)
         for name, tensor in tensors:
             if memory_of(tensor):
@@ -156,7 +156,7 @@ class DryRun(PackedGuard):
         """Dry-run `load`. Raises ValueError, naming the tensor, where the real load would fail."""
         token = current_dry_run.set(self)
         try:
-            with _attributes_restored(self._model, self._rebound), _no_threads(), self:
+            with _attributes_restored(self._model, self._rebound), _pools_run_inline(), self:
                 load(self._tensors)
                 if self._failure is not None:
                     raise self._failure
@@ -205,7 +205,7 @@ class DryRun(PackedGuard):
         self._note_write(parameter)
         self._plain_write(self._note_read([values]) or "a weight", parameter, values)
 
-    def _keeps(self, memory: int) -> bool:
+    def _is_protected(self, memory: int) -> bool:
         """Whether writes to this storage must be skipped.
 
         That includes the update's own tensors, because the real load reads them again.
@@ -217,7 +217,7 @@ class DryRun(PackedGuard):
     ) -> Any:
         kwargs = kwargs or {}
         targets = _written_by(func, args, kwargs)
-        if any(self._keeps(memory_of(target)) for target in targets):
+        if any(self._is_protected(memory_of(target)) for target in targets):
             with self.errors_recorded():
                 self._check_write(func, targets[0], [*args, *kwargs.values()])
             return targets[0] if func._schema.returns else None
@@ -278,7 +278,7 @@ def _is_part(view: Tensor, whole: Tensor) -> bool:
     return 0 <= view.data_ptr() - whole.data_ptr() <= last * whole.itemsize
 
 
-def _is_record(value: object) -> bool:
+def _is_dataclass_instance(value: object) -> bool:
     """Whether this is a dataclass instance, in which SGLang may buffer a fused weight's parts."""
     return is_dataclass(value) and not isinstance(value, type) and hasattr(value, "__dict__")
 
@@ -293,7 +293,7 @@ def _attributes_restored(
     called with each parameter whose data was replaced, and with the new data.
     """
     tables = [vars(module) for module in model.modules()]
-    tables += [vars(v) for table in tables for v in table.values() if _is_record(v)]
+    tables += [vars(v) for table in tables for v in table.values() if _is_dataclass_instance(v)]
     tables += [value for table in tables for value in table.values() if type(value) is dict]
     saved = [(table, dict(table)) for table in tables]
     data = [(parameter, parameter.data) for parameter in model.parameters()]
@@ -312,7 +312,7 @@ def _attributes_restored(
 
 
 @contextmanager
-def _no_threads() -> Iterator[None]:
+def _pools_run_inline() -> Iterator[None]:
     """Run the work that this thread submits to thread pools inline.
 
     Some models load through a pool, and a dispatch mode sees only its own thread.
