@@ -119,7 +119,7 @@ class WeightStream:
         """
         for name, tensor in tensors:
             plain, which = role_of(name, tensor)
-            own, other = (self._scales, self._weights)[:: 1 if which == 1 else -1]
+            own, other = self._halves(which)
             own.pop(plain, None)
             self._parts.pop(plain, None)
             refused = self._refused.pop(plain, None)
@@ -135,7 +135,7 @@ class WeightStream:
         for name, tensor in tensors:
             with suppress(CheckpointError):
                 plain, which = role_of(name, tensor)
-                own, other = (self._scales, self._weights)[:: 1 if which == 1 else -1]
+                own, other = self._halves(which)
                 own.pop(plain, None)
                 if plain in other:
                     self._refused[plain] = moved(tensor, _HOST, copy=True)
@@ -168,6 +168,10 @@ class WeightStream:
         self.labels = {}
         if errors:
             raise CheckpointError(next(iter(errors.values())))
+
+    def _halves(self, role: int | None) -> tuple[dict[str, _Waiting], dict[str, _Waiting]]:
+        """The table in which a tensor with this role waits, and the table of its other half."""
+        return (self._scales, self._weights) if role == 1 else (self._weights, self._scales)
 
     def _paired(self, name: str, tensor: Tensor) -> Iterator[Named]:
         if is_redundant(name):
