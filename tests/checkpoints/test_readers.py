@@ -70,7 +70,7 @@ def test_swizzled_scales_of_several_tiles():
 
 
 @pytest.mark.parametrize(
-    ("operation", "stays_encoded"),
+    ("operation", "stays_quantized"),
     [
         (lambda w: w[1], True),
         (lambda w: w[1, 3], True),
@@ -87,10 +87,10 @@ def test_swizzled_scales_of_several_tiles():
         (lambda w: torch.zeros(8, 96).copy_(w[2]), False),
     ],
 )
-def test_a_models_loader_sees_the_decoded_values(operation, stays_encoded):
+def test_a_models_loader_sees_the_dequantized_values(operation, stays_quantized):
     q = quantize(weights(3, 8, 96))
     result = operation(encode(q.data, "w", q.scales, "s"))
-    assert isinstance(result, QuantizedTensor) == stays_encoded
+    assert isinstance(result, QuantizedTensor) == stays_quantized
     assert torch.equal(result.float(), operation(q.dequantize(torch.bfloat16)).float())
 
 

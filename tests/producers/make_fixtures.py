@@ -4,7 +4,7 @@
 
 `fixtures/bf16/` is the source model and `fixtures/<name>/` is one producer's export of it.
 `fixtures/<name>.decoded.safetensors` holds `<module>.weight` for every quantized layer, as the
-producer's library decodes the saved files. With no names, every fixture is rewritten.
+producer's library dequantizes the saved files. With no names, every fixture is rewritten.
 
 Runs on a CPU, in an environment of its own: torch 2.14.1, transformers 5.19.0, accelerate 1.16.0,
 llmcompressor 0.15.0 with compressed-tensors 0.20.1, nvidia-modelopt 0.49.0, torchao 0.18.0,
@@ -81,7 +81,7 @@ def scaled_modules(folder: Path) -> list[str]:
 
 
 def decompress(folder: Path) -> Weights:
-    """Decode a compressed-tensors checkpoint through transformers."""
+    """Dequantize a compressed-tensors checkpoint through transformers."""
     options = transformers.CompressedTensorsConfig(dequantize=True)
     model = load(folder, quantization_config=options)
     return {f"{name}.weight": model.get_submodule(name).weight for name in scaled_modules(folder)}
@@ -106,7 +106,7 @@ def compressed_tensors(source: Path, out: Path, scheme: str) -> Weights:
 
 
 def modelopt(source: Path, out: Path) -> Weights:
-    """`mtq.quantize` and `export_hf_checkpoint`, decoded by `MXFP8QTensor`."""
+    """`mtq.quantize` and `export_hf_checkpoint`, dequantized by `MXFP8QTensor`."""
     import modelopt.torch.quantization as mtq
     from modelopt.torch.export import export_hf_checkpoint
     from modelopt.torch.quantization.qtensor import MXFP8QTensor
@@ -114,16 +114,16 @@ def modelopt(source: Path, out: Path) -> Weights:
     model = mtq.quantize(load(source), mtq.MXFP8_DEFAULT_CFG)
     export_hf_checkpoint(model, export_dir=out)
     saved = load_file(out / "model.safetensors")
-    decoded = {}
+    dequantized = {}
     for name in scaled_modules(out):
         elements = saved[f"{name}.weight"]
         tensor = MXFP8QTensor(elements.shape, torch.float32, elements)
-        decoded[f"{name}.weight"] = tensor.dequantize(scale=saved[f"{name}.weight_scale"])
-    return decoded
+        dequantized[f"{name}.weight"] = tensor.dequantize(scale=saved[f"{name}.weight_scale"])
+    return dequantized
 
 
 def torchao(source: Path, out: Path) -> Weights:
-    """transformers' `TorchAoConfig` and `save_pretrained`, decoded by `MXTensor`."""
+    """transformers' `TorchAoConfig` and `save_pretrained`, dequantized by `MXTensor`."""
     from torchao.prototype.mx_formats import MXDynamicActivationMXWeightConfig
     from torchao.prototype.mx_formats.mx_tensor import MXTensor
 
@@ -155,7 +155,7 @@ def export_auto_round(source: Path, out: Path, export_format: str, model_free: b
 
 
 def auto_round(source: Path, out: Path) -> Weights:
-    """AutoRound's regular flow, untuned, in its own format, decoded by its inference layers."""
+    """AutoRound's untuned regular flow, in its own format, dequantized by its inference layers."""
     export_auto_round(source, out, "auto_round", model_free=False)
     model = load(out, device_map="cpu")
     return {
@@ -165,13 +165,13 @@ def auto_round(source: Path, out: Path) -> Weights:
 
 
 def auto_round_compressed_tensors(source: Path, out: Path) -> Weights:
-    """AutoRound's model-free flow in `llm_compressor` format, decoded by compressed-tensors."""
+    """AutoRound's model-free `llm_compressor` export, dequantized by compressed-tensors."""
     export_auto_round(source, out, "llm_compressor", model_free=True)
     return decompress(out)
 
 
 def mlx(source: Path, out: Path) -> Weights:
-    """mlx-lm's `convert`, decoded by its `dequantize_model`."""
+    """mlx-lm's `convert`, dequantized by its `dequantize_model`."""
     import mlx.core as mx
     from mlx.utils import tree_flatten
     from mlx_lm.convert import convert
@@ -188,9 +188,9 @@ def mlx(source: Path, out: Path) -> Weights:
 
 
 def mlx_moe(_: Path, out: Path) -> Weights:
-    """As `mlx`, from a four-expert Qwen3-MoE. Decoded experts keep MLX's stacked names.
+    """As `mlx`, from a four-expert Qwen3-MoE. Dequantized experts keep MLX's stacked names.
 
-    mlx-lm gives the router 8-bit affine quantization, not MXFP8; it is decoded too.
+    mlx-lm gives the router 8-bit affine quantization, not MXFP8; it is dequantized too.
     """
     source = out.with_name("moe")
     config = transformers.Qwen3MoeConfig(
@@ -231,8 +231,10 @@ def write_fixture(name: str) -> None:
         source, out = Path("source"), Path("out")
         save_source(transformers.LlamaConfig(**DIMENSIONS), source)
         add_tokenizer(source)
-        decoded = {key: exact_bfloat16(key, w) for key, w in PRODUCERS[name](source, out).items()}
-        assert decoded or name == "bf16", f"{name} quantized nothing"
+        dequantized = {
+            key: exact_bfloat16(key, w) for key, w in PRODUCERS[name](source, out).items()
+        }
+        assert dequantized or name == "bf16", f"{name} quantized nothing"
 
         folder = FIXTURES / name
         shutil.rmtree(folder, ignore_errors=True)
@@ -240,8 +242,8 @@ def write_fixture(name: str) -> None:
         for pattern in KEPT_FILES:
             for path in out.glob(pattern):
                 shutil.copyfile(path, folder / path.name)
-        if decoded:
-            save_file(decoded, FIXTURES / f"{name}.decoded.safetensors")
+        if dequantized:
+            save_file(dequantized, FIXTURES / f"{name}.decoded.safetensors")
 
 
 def main() -> None:

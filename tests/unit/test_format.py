@@ -60,7 +60,7 @@ def test_zero_tiny_and_non_finite_blocks(rounding):
     assert torch.equal(dequantize(q)[:, 128:], x[:, 128:])
 
 
-def test_every_element_decodes_under_every_scale():
+def test_every_element_dequantizes_under_every_scale():
     data = torch.arange(256, dtype=torch.uint8).repeat(255, 1).view(torch.float8_e4m3fn)
     q = MXTensor(data, torch.arange(255, dtype=torch.uint8)[:, None].repeat(1, 8))
     elements = gfloat.decode_ndarray(format_info_ocp_e4m3, np.arange(256))
