@@ -125,6 +125,8 @@ class WeightStream:
             refused = self._refused.pop(plain, None)
             if refused is not None and not _same_bytes(refused, tensor):
                 other.pop(plain, None)  # the waiting half belongs to another version
+            if which is None and is_stack(name, tensor) and tensor.shape[1] != tensor.shape[2]:
+                self._transposed = None  # this call shows its own layout, which may be new
         return list(self.translate(tensors))
 
     def note_refusal(self, tensors: Iterable[Named]) -> None:
