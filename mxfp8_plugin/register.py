@@ -24,10 +24,16 @@ def _refuse_mxfp8(reason: str) -> None:
     logger.warning("%s. Only launches that use mxfp8 are affected", reason)
     if _asked_for_mxfp8(sys.argv):
         raise SystemExit(reason)  # not an Exception, so SGLang lets it through
-    # Engine arguments and checkpoints name the method later, through SGLang's registry.
-    from mxfp8_plugin.integration.startup.registry import claim_with_refusal
+    # `Engine`'s arguments and a checkpoint's config can still ask for MXFP8 later.
+    try:
+        from mxfp8_plugin.integration.startup.refusal import refuse_mxfp8
 
-    claim_with_refusal(reason)
+        refuse_mxfp8(reason)
+    except Exception as error:
+        raise SystemExit(
+            f"{reason}. It cannot keep MXFP8 checkpoints from this SGLang either ({error}), so "
+            "uninstall sglang-mxfp8 or leave it out of SGLANG_PLUGINS"
+        ) from error
 
 
 def _asked_for_mxfp8(argv: list[str]) -> bool:

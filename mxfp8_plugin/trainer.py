@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from mxfp8_kernels import quantize
-from mxfp8_kernels.formats import FLOAT_DTYPES
+from mxfp8_kernels.host import FLOAT_DTYPES
 from mxfp8_plugin.checkpoint.layer_names import (
     in_tower,
     layer_number,

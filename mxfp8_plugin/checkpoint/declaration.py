@@ -5,7 +5,7 @@ from dataclasses import replace
 from enum import Enum, auto
 from pathlib import Path
 
-from mxfp8_kernels.formats import E4M3
+from mxfp8_kernels.host import E4M3
 from mxfp8_plugin.checkpoint import files, storage
 from mxfp8_plugin.checkpoint.dialects import SIDE_FILE, inline_configs, read_dialect
 from mxfp8_plugin.checkpoint.dialects.base import Dialect, Fields, OtherFormatError

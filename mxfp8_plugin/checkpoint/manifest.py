@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mxfp8_kernels.core.packed import MXFP8, WeightFormat
+from mxfp8_kernels.host import MXFP8, WeightFormat
 from mxfp8_plugin.checkpoint import files, storage
 from mxfp8_plugin.checkpoint.declaration import declared_dialect
 from mxfp8_plugin.checkpoint.dialects import SIDE_FILE

@@ -16,11 +16,17 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from mxfp8_kernels import MXTensor
-from mxfp8_kernels.core.layouts import Rows, elements_per_item
-from mxfp8_kernels.core.packed import MXFP8, WeightFormat, dequantize_rows
-from mxfp8_kernels.formats import BLOCK, E4M3
-from mxfp8_kernels.ops.packing import check_finite
-from mxfp8_kernels.ops.weight_only import check_four_bit
+from mxfp8_kernels.host import (
+    BLOCK,
+    E4M3,
+    MXFP8,
+    Rows,
+    WeightFormat,
+    check_finite,
+    check_four_bit,
+    dequantize_rows,
+    elements_per_item,
+)
 from mxfp8_plugin.checkpoint.files import CheckpointError
 from mxfp8_plugin.checkpoint.storage import (
     element_shape,

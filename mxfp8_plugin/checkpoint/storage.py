@@ -11,8 +11,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mxfp8_kernels.core.packed import MXFP4, WeightFormat
-from mxfp8_kernels.formats import BLOCK, E4M3, E8M0_NAN, FLOAT_DTYPES, decode_scales
+from mxfp8_kernels.host import (
+    BLOCK,
+    E4M3,
+    E8M0_NAN,
+    FLOAT_DTYPES,
+    MXFP4,
+    WeightFormat,
+    decode_scales,
+)
 from mxfp8_plugin.checkpoint.layer_names import experts_of, module_of
 
 MX_BLOCK = (1, BLOCK)

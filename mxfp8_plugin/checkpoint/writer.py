@@ -18,8 +18,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mxfp8_kernels import reference
-from mxfp8_kernels.formats import BLOCK, E4M3, E8M0_NAN
+from mxfp8_kernels.host import BLOCK, E4M3, E8M0_NAN, reference
 from mxfp8_plugin.checkpoint.files import DTYPES, CheckpointError, Entry
 
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}

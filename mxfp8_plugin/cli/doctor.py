@@ -9,12 +9,19 @@ from typing import Any
 
 import torch
 
-from mxfp8_kernels.backends.base import KINDS
-from mxfp8_kernels.backends.registry import Plan, default_compute, flag_values, resolve
-from mxfp8_kernels.core import device
-from mxfp8_kernels.cuda.jit import BuildError, find_headers, find_nvcc
-from mxfp8_kernels.formats import COMPUTE_MODES
-from mxfp8_kernels.host import self_check
+from mxfp8_kernels.host import (
+    COMPUTE_MODES,
+    KINDS,
+    BuildError,
+    Plan,
+    default_compute,
+    device,
+    find_headers,
+    find_nvcc,
+    flag_values,
+    resolve,
+    self_check,
+)
 from mxfp8_plugin.cli import console
 
 _PACKAGES = ("sglang-mxfp8", "sglang", "torch", "triton", "sgl-deep-gemm")
@@ -40,17 +47,18 @@ def _versions() -> dict[str, str | None]:
     return found | {"CUDA of torch": torch.version.cuda, "nvcc": find_nvcc(), "CUTLASS": headers}
 
 
-def _why_inactive() -> str | None:
-    """Asked of SGLang itself, in a process of its own, since loading plugins changes it."""
+def _ask_sglang() -> dict[str, Any]:
+    """Runs integration/status.py in a process of its own, since loading plugins patches SGLang."""
     command = [sys.executable, "-P", "-m", "mxfp8_plugin.integration.status"]
     try:
         done = subprocess.run(command, capture_output=True, text=True, timeout=_PROBE_SECONDS)
     except subprocess.TimeoutExpired:
-        return f"SGLang did not load its plugins within {_PROBE_SECONDS} s"
+        return {"inactive": f"SGLang did not load its plugins within {_PROBE_SECONDS} s"}
     if done.returncode:
-        return (done.stderr.strip().splitlines() or [f"exit status {done.returncode}"])[-1]
-    reason: str | None = json.loads(done.stdout.splitlines()[-1])
-    return reason
+        lines = done.stderr.strip().splitlines() or [f"exit status {done.returncode}"]
+        return {"inactive": lines[-1]}
+    status: dict[str, Any] = json.loads(done.stdout.splitlines()[-1])
+    return status
 
 
 def _self_test(where: torch.device, plan: Plan, dtype: torch.dtype, errors: list[str]) -> str:
@@ -99,11 +107,14 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     if choices and not any(choice["works"] for choice in choices):
         errors.append(f"no backend works on {gpu}")
     print("asking SGLang about its plugins", file=sys.stderr)
-    if inactive := _why_inactive():
+    status = _ask_sglang()
+    if inactive := status["inactive"]:
         errors.append(f"the plugin is not active: {inactive}")
     return {
         "versions": _versions(),
         "plugin_active": inactive is None,
+        "sglang_tested": status.get("tested", False),
+        "sglang_contract": status.get("contract", []),
         "device": str(gpu),
         "default_compute": default,
         "backends": choices,
@@ -111,10 +122,25 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     }
 
 
+def _render_contract(rows: list[dict[str, Any]]) -> str:
+    def cells(row: dict[str, Any]) -> tuple[str, ...]:
+        signature = "" if row["signature"] is None else f"({row['signature']})"
+        members = f" with {', '.join(row['members'])}" if row["members"] else ""
+        name = row["name"].removeprefix("sglang.srt.") + signature + members
+        use = "patched" if row["patched"] else "read"
+        return "no" if row["problem"] else "yes", row["needed_for"], use, name
+
+    table = console.table(("found", "needed for", "use", "SGLang name"), list(map(cells, rows)))
+    failed = (row for row in rows if row["problem"] and row["needed_for"] != "used if present")
+    reasons = (console.printable(f"{row['needed_for']}: {row['problem']}") for row in failed)
+    return "\n".join([table, *reasons])
+
+
 def render(result: dict[str, Any]) -> str:
     facts = [(name, version or "not found") for name, version in result["versions"].items()]
     facts += [("plugin", "active" if result["plugin_active"] else "not active")]
     facts += [
+        ("SGLang tested by the project", "yes" if result["sglang_tested"] else "no"),
         ("device", result["device"]),
         ("default compute", result["default_compute"] or "none"),
     ]
@@ -129,4 +155,6 @@ def render(result: dict[str, Any]) -> str:
     ]
     header = ("compute", "backend", "kernels", "works", "run by the project", "")
     parts = [console.table(facts[0], facts[1:]), *([console.table(header, rows)] if rows else [])]
+    if result["sglang_contract"]:
+        parts.insert(0, _render_contract(result["sglang_contract"]))
     return "\n\n".join([*parts, *map(console.printable, result["faults"])])

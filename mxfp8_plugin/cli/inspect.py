@@ -11,11 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mxfp8_kernels import quantize, reference
-from mxfp8_kernels.core.layouts import Rows
-from mxfp8_kernels.core.packed import MXFP8, dequantize_rows
-from mxfp8_kernels.formats import FLOAT_DTYPES
-from mxfp8_kernels.ops import folding
+from mxfp8_kernels import quantize
+from mxfp8_kernels.host import FLOAT_DTYPES, MXFP8, Rows, dequantize_rows, folding, reference
 from mxfp8_plugin.checkpoint import files
 from mxfp8_plugin.checkpoint.completeness import check_whole
 from mxfp8_plugin.checkpoint.declaration import UNDECLARED

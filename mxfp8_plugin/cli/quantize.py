@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from mxfp8_kernels.formats import ROUNDINGS
+from mxfp8_kernels.host import ROUNDINGS
 from mxfp8_plugin.checkpoint import files
 from mxfp8_plugin.checkpoint.completeness import check_whole
 from mxfp8_plugin.checkpoint.conversion import Conversion

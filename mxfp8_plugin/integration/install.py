@@ -1,20 +1,18 @@
 """Puts the plugin into a running SGLang."""
 
-from mxfp8_plugin.integration import compat
+from mxfp8_plugin.integration.contract import check, patches
+from mxfp8_plugin.integration.contract.table import Feature, Phase
 
 
 def install() -> None:
-    """The name is claimed last, so that it is never ours with a part of the plugin missing."""
-    compat.check_sglang()
+    """Raises if a core row of the contract fails. The name "mxfp8" is claimed last."""
+    check.require(Feature.CORE)
 
+    # These import SGLang's names directly, so the contract has to report a missing one first.
     from mxfp8_plugin.integration.layers.config import Mxfp8Config
-    from mxfp8_plugin.integration.loading import loaders
-    from mxfp8_plugin.integration.startup import checkpoints, cpu, flags, registry
-    from mxfp8_plugin.integration.updates import weight_version
+    from mxfp8_plugin.integration.startup import cpu, flags, registry
 
+    patches.apply(Phase.PLUGIN_LOAD)
     cpu.install()
     flags.install()
-    checkpoints.install()
-    loaders.install()
-    weight_version.install()
     registry.claim(Mxfp8Config)

@@ -1,11 +1,15 @@
-"""Run as a program: prints as JSON why SGLang does not hand "mxfp8" to the plugin, or null."""
+"""Run by `mxfp8 doctor`: prints as JSON whether the plugin is active, and the contract's rows."""
 
 import json
 import os
 from importlib import metadata
+from typing import Any
 
 from sglang.srt.layers.quantization import get_quantization_config
 from sglang.srt.plugins import load_plugins
+
+from mxfp8_plugin.integration.contract import check, tested
+from mxfp8_plugin.integration.contract.table import TABLE
 
 
 def why_inactive() -> str | None:
@@ -15,10 +19,24 @@ def why_inactive() -> str | None:
     config = get_quantization_config("mxfp8")
     if not config.__module__.startswith("mxfp8_plugin."):
         return f"SGLang skips it, with SGLANG_PLUGINS={os.environ.get('SGLANG_PLUGINS')!r}"
-    if config.__module__.endswith(".registry"):  # whose stand-in raises the reason
-        config()
-    return None
+    reason: str | None = getattr(config, "mxfp8_refusal", None)
+    return reason
+
+
+def status() -> dict[str, Any]:
+    rows = [
+        {
+            "name": row.name.removesuffix(":"),
+            "needed_for": str(row.feature),
+            "patched": row.patch is not None,
+            "signature": row.signature,
+            "members": row.members.split(),
+            "problem": check.problem(row),
+        }
+        for row in TABLE.values()
+    ]
+    return {"inactive": why_inactive(), "tested": not tested.untested_version(), "contract": rows}
 
 
 if __name__ == "__main__":
-    print(json.dumps(why_inactive()))
+    print(json.dumps(status()))

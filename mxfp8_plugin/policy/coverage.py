@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from itertools import takewhile
 
-from mxfp8_kernels.core.packed import MXFP8, WeightFormat
+from mxfp8_kernels.host import MXFP8, WeightFormat
 from mxfp8_plugin.checkpoint.layer_names import all_or_none, experts_of, module_of
 from mxfp8_plugin.checkpoint.manifest import Matrix
 from mxfp8_plugin.policy.rules import Decision, Layer, Policy

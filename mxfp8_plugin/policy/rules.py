@@ -7,7 +7,7 @@ from enum import StrEnum
 from functools import cached_property
 from typing import NamedTuple
 
-from mxfp8_kernels.formats import BLOCK
+from mxfp8_kernels.host import BLOCK
 from mxfp8_plugin.checkpoint.dialects.base import Dialect
 from mxfp8_plugin.checkpoint.layer_names import (
     Part,

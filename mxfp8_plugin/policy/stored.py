@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from mxfp8_kernels.formats import FLOAT_DTYPES
+from mxfp8_kernels.host import FLOAT_DTYPES
 from mxfp8_plugin.checkpoint.layer_names import stacked_projections
 from mxfp8_plugin.checkpoint.manifest import Manifest, Matrix, by_served_layer, transposed_stacks
 from mxfp8_plugin.checkpoint.patterns import Patterns

@@ -6,8 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from mxfp8_kernels.formats import COMPUTE_MODES
-from mxfp8_kernels.tiles import tables
+from mxfp8_kernels.host import COMPUTE_MODES, tables
 from mxfp8_plugin.checkpoint.patterns import Patterns, split_patterns
 
 logger = logging.getLogger(__name__)

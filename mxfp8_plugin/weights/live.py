@@ -13,18 +13,22 @@ import torch
 from torch import Tensor
 
 from mxfp8_kernels import MXTensor, PackedTensor, quantize
-from mxfp8_kernels.core.layouts import Rows
-from mxfp8_kernels.core.packed import (
+from mxfp8_kernels.host import (
+    BLOCK,
+    E4M3,
+    E4M3_MAX,
+    FLOAT_DTYPES,
     MXFP8,
+    Rows,
     WeightFormat,
+    decode_scales,
     dequantize_rows,
+    encode_rows,
+    folding,
     layout_for,
     read_rows,
     write_rows,
 )
-from mxfp8_kernels.formats import BLOCK, E4M3, E4M3_MAX, FLOAT_DTYPES, decode_scales
-from mxfp8_kernels.ops import folding
-from mxfp8_kernels.ops.packing import encode_rows
 from mxfp8_plugin.checkpoint.quantized_tensor import QuantizedTensor
 from mxfp8_plugin.checkpoint.transfer import row_chunks, upload, upload_block_starts
 

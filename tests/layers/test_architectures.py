@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from mxfp8_kernels import quantize, reference
-from mxfp8_plugin.integration.loading import finalize
+from mxfp8_plugin.integration.layers.method import quantized_layers
+from mxfp8_plugin.integration.loading.warm_up import warm_up
 from support.layers import load, loaded_model, served_weights
 from support.models import ARCHITECTURES, architecture_checkpoint, convert, gpt_oss_checkpoint
 
@@ -91,6 +92,6 @@ def test_the_gpus_warm_up_runs_every_kind_of_layer(tmp_path, monkeypatch, kind):
     ran, matmul = set(), reference.matmul
     monkeypatch.setattr(reference, "matmul", lambda x, w, *e: ran.add(w.shape) or matmul(x, w, *e))
     with loaded_model(path, quantization="mxfp8") as model:
-        finalize.warm_up(model, torch.bfloat16, "cpu")
-        methods = [method for _, _, method in finalize.quantized_layers(model)]
+        warm_up(model, torch.bfloat16, "cpu")
+        methods = [method for _, _, method in quantized_layers(model)]
         assert ran == {weight.packed().shape for method in methods for weight in method.weights}

@@ -62,4 +62,4 @@ def test_the_gpu_is_checked_before_loading(model, monkeypatch, sm, dtype, messag
         on_rank(model, moe_runner_backend="cutlass") as config,
         pytest.raises(ValueError, match=message),
     ):
-        config.check_device(dtype)
+        config.state.check_device(dtype)

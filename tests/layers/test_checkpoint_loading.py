@@ -49,7 +49,7 @@ def test_the_producers_own_checkpoints_serve_what_they_decode(name, tmp_path):
     with loaded_model(PRODUCED / name) as model:
         got, quantized = served_weights(model)
         weight_only = name in ("compressed-tensors-weight-only", "mlx")
-        assert (model.quant_config.compute == "weight-only") == weight_only
+        assert (model.mxfp8_state.compute == "weight-only") == weight_only
     assert len(quantized) == 4
     values = load_file(PRODUCED / f"{name}.decoded.safetensors")
     assert_same(got, load_unquantized(PRODUCED / "bf16", values, tmp_path / "plain"))

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from sglang.srt.lora.lora_registry import LoRARef
 from sglang.srt.model_loader.loader import ShardedStateLoader
 
-from mxfp8_plugin.integration.loading.finalize import quantized_layers
+from mxfp8_plugin.integration.layers.method import quantized_layers
 from support import zoo
 from support.additions import add_adapter
 from support.host_kernels import Unpinned

@@ -7,7 +7,7 @@ import torch
 from sglang.srt.model_loader.loader import ShardedStateLoader
 
 from mxfp8_kernels import quantize
-from mxfp8_plugin.integration.loading import finalize
+from mxfp8_plugin.integration.loading.report import summarize
 from mxfp8_plugin.integration.updates.transaction import Refused
 from mxfp8_plugin.trainer import quantize_weights
 from support import zoo
@@ -34,7 +34,7 @@ def test_it_is_served_with_its_block_scales(tmp_path, monkeypatch, kind, caplog)
 
     def distance():
         with running(path, quantization="mxfp8") as runner:
-            unfolded = finalize.summarize(runner.model).unfolded
+            unfolded = summarize(runner.model).unfolded
             return typical_distance(served_logprobs(runner), truth), unfolded
 
     served, unfolded = distance()

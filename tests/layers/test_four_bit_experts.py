@@ -117,7 +117,7 @@ def test_each_rank_keeps_its_share_even_of_a_group(
     form = str(weight_format).lower(), weight_format.scales, weight_format.group
     stacks = {shard: random_weights(*form, 4, 128, 128, seed=i) for i, shard in enumerate("132")}
     with on_rank(model, rank, tp_size=2, ep_size=ep_size) as config:
-        monkeypatch.setattr(config.coverage, "weight_format", lambda _: weight_format)
+        monkeypatch.setattr(config.state.coverage, "weight_format", lambda _: weight_format)
         layer = FusedMoE(4, 128, 128, 0, 2, quant_config=config, prefix="mlp.experts")
         for shard, (data, scales, _) in stacks.items():
             key = "w2_weight" if shard == "2" else "w13_weight"
@@ -136,12 +136,12 @@ def test_each_rank_keeps_its_share_even_of_a_group(
 def test_a_backend_that_cannot_run_them_is_refused(model, monkeypatch):
     monkeypatch.setattr(device, "describe", lambda _: device.imagine("sm90"))
     with on_rank(model) as config:
-        assert config.plan("MoE", (4, 64, 64), MXFP4) == ("weight-only", "triton-a16")
+        assert config.state.plan("MoE", (4, 64, 64), MXFP4) == ("weight-only", "triton-a16")
     with (
         on_rank(model, moe_runner_backend="cutlass") as config,
         pytest.raises(ValueError, match="backend cutlass cannot run MXFP4 experts"),
     ):
-        config.plan("MoE", (4, 64, 64), MXFP4)
+        config.state.plan("MoE", (4, 64, 64), MXFP4)
 
 
 @FORMATS

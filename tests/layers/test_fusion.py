@@ -5,11 +5,15 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.nn.functional as F
+from sglang.srt.layers.activation import SiluAndMul
 from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch, ForwardMode
+from sglang.srt.models import qwen3, qwen3_moe
 from transformers import AutoModelForCausalLM
 
 from mxfp8_kernels.backends.reference import ReferenceDense, ReferenceQuantizer
+from mxfp8_plugin.integration.contract import tested
+from mxfp8_plugin.integration.fusion import simulation
 from support.layers import loaded_model
 from support.models import architecture_checkpoint
 
@@ -110,7 +114,7 @@ def test_fused_and_unfused_are_equally_near(tmp_path, calls, monkeypatch, kind):
     ("ignore", "norms", "gates"),
     [("layers.0.self_attn", 3, 2), ("gate_up_proj", 2, 0), ("layers.1.mlp.down_proj", 4, 1)],
 )
-def test_only_quantized_neighbours_are_paired(tmp_path, calls, monkeypatch, ignore, norms, gates):
+def test_only_quantized_layers_are_paired(tmp_path, calls, monkeypatch, ignore, norms, gates):
     monkeypatch.setenv("MXFP8_IGNORE", ignore)
     path, want = checkpoint(tmp_path, "qwen3")
     assert distance(hidden_states(path), want) < 0.15
@@ -124,3 +128,76 @@ def test_a_feature_that_reads_between_the_layers_turns_fusion_off(tmp_path, call
         )
     assert calls.normalized == 0
     assert "quantizers unfused with --debug-tensor-dump-output-folder" in caplog.text
+
+
+@pytest.mark.parametrize("kind", [kind for kind in MODELS if kind != "phi3"])
+def test_unknown_code_that_passes_the_check_is_fused(tmp_path, calls, monkeypatch, kind):
+    path, _ = checkpoint(tmp_path, kind)
+    with monkeypatch.context() as patch:
+        patch.setattr(simulation, "failures", None)  # known code needs no check
+        known = hidden_states(path)
+    monkeypatch.setattr(tested, "knows_model_code", lambda: False)
+    assert torch.equal(hidden_states(path), known)
+    assert calls.normalized == 2 * 2 * MODELS[kind][1]
+
+
+def edit(monkeypatch, owner, change):
+    """Make `owner.forward` call `change(forward, self, hidden_states)`."""
+    original = owner.forward
+
+    def forward(self, *args, **kwargs):
+        if "hidden_states" in kwargs:
+            x = kwargs.pop("hidden_states")
+            return change(lambda x: original(self, *args, hidden_states=x, **kwargs), self, x)
+        return change(lambda x: original(self, x, *args[1:], **kwargs), self, args[0])
+
+    monkeypatch.setattr(owner, "forward", forward)
+
+
+def halve_before_the_experts(forward, block, x):
+    return forward(x.mul_(0.5))
+
+
+def halve_past_torch(forward, block, x):
+    """As a custom kernel would, without raising the tensor's version."""
+    x.data.mul_(0.5)
+    return forward(x)
+
+
+def halve_only_tensors(forward, mlp, x):
+    return forward(x / 2 if isinstance(x, torch.Tensor) else x)
+
+
+@pytest.mark.parametrize(
+    ("kind", "owner", "change", "unfused", "norms"),
+    [
+        ("qwen3", qwen3.Qwen3Attention, lambda f, _, x: f(x) + x, "the norm before attention", 2),
+        ("qwen3", qwen3.Qwen3MLP, halve_only_tensors, "the norm before the MLP", 2),
+        ("qwen3", SiluAndMul, lambda f, _, x: f(x).clamp(max=0.1), "the SwiGLU epilogue", 4),
+        *(
+            ("qwen3_moe", qwen3_moe.Qwen3MoeSparseMoeBlock, edit, "the norm before the experts", 2)
+            for edit in (halve_before_the_experts, halve_past_torch)
+        ),
+    ],
+)
+def test_edited_code_loses_that_fusion_alone_and_stays_right(
+    tmp_path, calls, monkeypatch, caplog, kind, owner, change, unfused, norms
+):
+    path, _ = checkpoint(tmp_path, kind)
+    edit(monkeypatch, owner, change)
+    with caplog.at_level("INFO"):
+        got = hidden_states(path)
+    assert f"quantizers fused, except {unfused}\n" in caplog.text
+    assert calls.normalized == norms
+    monkeypatch.setenv("MXFP8_COMPUTE", "weight-only")
+    want = hidden_states(path)
+    monkeypatch.setenv("MXFP8_COMPUTE", "folded")
+    monkeypatch.setenv("MXFP8_FUSE", "0")
+    assert distance(got, want) == pytest.approx(distance(hidden_states(path), want), rel=0.15)
+
+
+def test_code_that_cannot_be_checked_is_not_fused(tmp_path, calls, monkeypatch, caplog):
+    edit(monkeypatch, qwen3.Qwen3MLP, lambda f, _, x: f(x) if len(x) == len(TOKENS) else 1 / 0)
+    hidden_states(checkpoint(tmp_path, "qwen3")[0])
+    assert (calls.normalized, calls.gemm_swiglu) == (0, 0)
+    assert "the model cannot be run alone: ZeroDivisionError" in caplog.text

@@ -10,7 +10,7 @@ from sglang.srt.model_loader.loader import ShardedStateLoader
 
 from mxfp8_kernels import quantize
 from mxfp8_kernels.core.operands import Activation
-from mxfp8_plugin.integration.loading.finalize import quantized_layers
+from mxfp8_plugin.integration.layers.method import quantized_layers
 from support import zoo
 from support.layers import differences, loaded_model, update
 from support.models import convert

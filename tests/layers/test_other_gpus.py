@@ -34,7 +34,7 @@ def assert_as_fresh(weight, w):
 
 
 def qkv(config, plan, head):
-    config.plan = lambda *_: plan
+    config.state.plan = lambda *_: plan
     return QKVParallelLinear(384, head, 16, 1, bias=False, quant_config=config, prefix="qkv_proj")
 
 
@@ -60,7 +60,7 @@ def test_one_shard_reloads_in_place(model, plan):
 def test_experts_load_one_by_one(model, plan):
     stack = weights(3, 256, 256)
     with on_rank(model) as config:
-        config.plan = lambda *_: plan
+        config.state.plan = lambda *_: plan
         layer = FusedMoE(3, 256, 128, 0, 2, quant_config=config, prefix="mlp.experts")
         for expert in (2, 0, 1):
             for shard, part in zip(("w1", "w3"), stack[expert].chunk(2), strict=True):
@@ -77,7 +77,9 @@ def test_marlin_makes_every_layer_weight_only(model, monkeypatch):
     monkeypatch.setattr(device, "describe", lambda _: device.imagine("sm89"))
     with on_rank(model, moe_runner_backend="marlin") as config:
         assert (
-            config.plan("dense", None) == config.plan("MoE", None) == ("weight-only", "triton-a16")
+            config.state.plan("dense", None)
+            == config.state.plan("MoE", None)
+            == ("weight-only", "triton-a16")
         )
     monkeypatch.setenv("MXFP8_COMPUTE", "folded")
     with (
@@ -93,8 +95,8 @@ def test_kernels_that_have_never_run_serve_only_if_they_are_right(model, monkeyp
     caplog.set_level("INFO")
     with on_rank(model) as config:
         monkeypatch.setattr("mxfp8_kernels.host.self_check.has_been_run", lambda *_: False)
-        config.check_kernels(plans)
+        config.state.check_kernels(plans)
         assert f"passed its self-check for {kind} layers" in caplog.text
         monkeypatch.setattr(reference, "matmul", lambda *arguments: matmul(*arguments).roll(1, 1))
         with pytest.raises(ValueError, match=f"will not serve {kind} layers .* is off by"):
-            config.check_kernels(plans)
+            config.state.check_kernels(plans)

@@ -7,7 +7,8 @@ from safetensors.torch import save_file
 from mxfp8_kernels import quantize
 from mxfp8_kernels.core.device import Device
 from mxfp8_plugin.integration import compat
-from mxfp8_plugin.integration.loading.finalize import finalize_layers, quantized_layers
+from mxfp8_plugin.integration.layers.method import quantized_layers
+from mxfp8_plugin.integration.loading.finalize import finalize_layers
 from mxfp8_plugin.integration.updates.transaction import Refused
 from mxfp8_plugin.trainer import quantize_weights
 from support import zoo
@@ -63,7 +64,7 @@ def test_half_of_the_joined_projections_waits_for_the_other(deepseek, monkeypatc
             update(model, {name: tensors_of(path)[name] * torch.nan})
         assert not update(model, {name: 2 * tensors_of(path)[name]}).written
         with pytest.raises(ValueError, match=f"{name} came without .*_proj.*, which it is joined"):
-            model.mxfp8_config.stream.finish()
+            model.mxfp8_state.stream.finish()
     monkeypatch.setenv("MXFP8_IGNORE", part)
     with pytest.raises(ValueError, match=f"{part} is ignored but"):
         load(path, **MXFP8)
@@ -80,7 +81,7 @@ def test_a_trainers_push_reaches_the_absorbed_weights(deepseek, tmp_path, at_a_t
             update(runner.model, {**half, name: torch.full(pushed[name].shape, torch.nan)})
         for first in range(0, len(pushed), at_a_time):
             update(runner.model, list(pushed.items())[first : first + at_a_time])
-        runner.model.mxfp8_config.stream.finish()
+        runner.model.mxfp8_state.stream.finish()
         check(runner, other)
 
 
@@ -101,9 +102,9 @@ def test_on_cuda_the_model_leaves_routed_scaling_to_us(deepseek, monkeypatch):
 
 def test_where_nobody_knows_who_scales_the_experts_are_refused(deepseek):
     with loaded_model(deepseek[1], **MXFP8) as model:
-        model.mxfp8_config.device = Device("xpu", "an XPU")
+        model.mxfp8_state.device = Device("xpu", "an XPU")
         with pytest.raises(ValueError, match=r"0\.mlp\.experts: on an XPU.* routed scaling"):
-            finalize_layers(model, model.mxfp8_config)
+            finalize_layers(model, model.quant_config)
 
 
 @pytest.mark.parametrize(

@@ -90,5 +90,5 @@ def test_a_dummy_start_and_then_a_reload_or_a_push(case):
             for name, parameter in model.named_parameters():
                 parameter.data.copy_(dummy[name])
             assert [n for call in calls for n in update(model, call).dequantized] == [], way
-            model.mxfp8_config.stream.finish()
+            model.mxfp8_state.stream.finish()
             check_same(case, served_weights(model)[0])

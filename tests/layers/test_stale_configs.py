@@ -170,13 +170,13 @@ def test_the_cache_stays_16_bit_rather_than_go_without_its_scales(tmp_path):
         assert served.quant_config.kv_cache_quant_algo is None
     scales = {"model.layers.1.self_attn.kv_scale": torch.tensor(0.25)}
     with loaded_model(with_kv_scales(tmp_path / "b", "llama", scales)) as served:
-        config = served.mxfp8_config
-        config.kv_scales.settle_cache_type(served, config, "auto")
+        config, kv_scales = served.quant_config, served.mxfp8_kv_scales
+        kv_scales.settle_cache_type(served, "auto")
         assert kv_scales_of(served) == [(0.25, 0.25)] and config.kv_cache_quant_algo == "FP8"
-        config.kv_scales.unapplied.append("a.k_scale")
+        kv_scales.unapplied.append("a.k_scale")
         with pytest.raises(ValueError, match=r"a\.k_scale is a KV-cache scale"):
-            config.kv_scales.settle_cache_type(served, config, "fp8_e4m3")
-        config.kv_scales.settle_cache_type(served, config, "auto")
+            kv_scales.settle_cache_type(served, "fp8_e4m3")
+        kv_scales.settle_cache_type(served, "auto")
         update(served, scales)  # a 16-bit cache is not divided by them, so they must not apply
         assert config.kv_cache_quant_algo is None
         assert served.model.layers[1].self_attn.attn.k_scale.item() == 1

@@ -15,6 +15,7 @@ import torch
 from mxfp8_kernels import quantize
 from mxfp8_plugin.checkpoint.mapped import MappedCheckpoint
 from mxfp8_plugin.integration.layers import kv_scales
+from mxfp8_plugin.integration.updates.ranks import RankScope
 from mxfp8_plugin.integration.updates.transaction import Refused, Transaction
 from mxfp8_plugin.trainer import quantize_weights
 from mxfp8_plugin.weights.update.architecture import Architecture
@@ -99,7 +100,7 @@ def test_random_good_partial_and_bad_updates(model, tmp_path, monkeypatch, seed)
                 update(served, items[:cut], **options)
                 update(served, items[cut:])
                 live.update(values)
-            served.mxfp8_config.stream.finish()
+            served.mxfp8_state.stream.finish()
             got = {n: v for n, v in state(served).items() if not n.endswith("_scale")}
             check_same(got, expected_state(live, "layers.1"))
         assert [p.data_ptr() for p in served.parameters()] == addresses
@@ -201,7 +202,7 @@ def test_halves_of_different_versions_never_pair(model):
         update(served, [weight_2])
         update(served, [weight_1])
         update(served, [scales_2, weight_2])
-        served.mxfp8_config.stream.finish()
+        served.mxfp8_state.stream.finish()
         assert torch.equal(state(served)[O_PROJ], quantize(old.flip(1)).dequantize())
 
 
@@ -221,7 +222,7 @@ def test_a_weight_that_no_scales_could_make_right_does_not_wait_for_them(model):
     with loaded_model(model, quantization="mxfp8") as served:
         check_refused(served, {name: quantize(good[1:]).data}, "but the model needs")
         check_refused(served, {name: good[:, ::2].to(torch.uint8)}, "not loaded as 4-bit")
-        served.mxfp8_config.stream.finish()
+        served.mxfp8_state.stream.finish()
 
 
 def test_loading_code_that_threads_rebinds_and_changes_its_input(model):
@@ -303,8 +304,13 @@ def test_a_pipeline_stage_refuses_what_another_stage_will(model):
     other_stages = "model.layers.9.input_layernorm.weight"
     norm = tensors_of(model)[NORM]
     with loaded_model(model, quantization="mxfp8") as served:
-        check_refused(served, {NORM: 2 * norm, other_stages: norm / 0}, "Inf", whole_model=False)
-        update(served, {other_stages: norm}, whole_model=False)
+        check_refused(
+            served,
+            {NORM: 2 * norm, other_stages: norm / 0},
+            "Inf",
+            ranks=RankScope(whole_model=False),
+        )
+        update(served, {other_stages: norm}, ranks=RankScope(whole_model=False))
 
 
 def test_kv_cache_scales_are_checked_and_outlive_released_memory(tmp_path):

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 import transformers
 from sglang.srt.models.llama import LlamaForCausalLM, LlamaMLP
 
-from mxfp8_plugin.integration.loading.finalize import quantized_layers
+from mxfp8_plugin.integration.layers.method import quantized_layers
 from support import zoo
 from support.models import SIZES, convert
 from support.runner import error, reference_logprobs, running, served_logprobs

@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 
-from mxfp8_plugin.integration.loading import finalize
+from mxfp8_plugin.integration.loading.report import summarize
 from support import zoo
 from support.models import SIZES, convert
 from support.runner import error, reference_logprobs, running, served_logprobs
@@ -49,7 +49,7 @@ def test_tower_and_text_match(tmp_path, weight_only, case, serialized):
     if serialized:
         path, kept, split = convert(path, tmp_path / "mxfp8"), "visual", 0
     with running(path, quantization="mxfp8", dtype="float32") as runner, torch.no_grad():
-        left_out = finalize.summarize(runner.model).left_out
+        left_out = summarize(runner.model).left_out
         seen, said = runner.model.visual(PIXELS, GRID), served_logprobs(runner)
     want = zoo.rounded(model, kept)
     assert error(seen, features(want)) < TOLERANCE

@@ -14,7 +14,7 @@ from sglang.srt.models.llama import LlamaMLP
 from mxfp8_plugin.checkpoint.completeness import missing_tensors
 from mxfp8_plugin.checkpoint.manifest import read_manifest
 from mxfp8_plugin.checkpoint.mapped import MappedCheckpoint
-from mxfp8_plugin.integration.updates.transaction import Refused
+from mxfp8_plugin.integration.updates.transaction import Refused, UpdateSource
 from support import dialects, more_models, zoo
 from support.additions import add_prediction_head
 from support.layers import load, loaded_model, served_weights, update
@@ -84,7 +84,7 @@ def outcomes(mxfp8, folder, good, scratch, flags):
         with loaded_model(good, "dummy", **flags) as model:
             try:
                 with closing(MappedCheckpoint(folder)) as checkpoint:
-                    update(model, {}, checkpoint=checkpoint, self_contained=True)
+                    update(model, {}, checkpoint=checkpoint, source=UpdateSource.DISK)
             except (Refused, ValueError) as error:
                 return str(error)
             return served_weights(model)[0]

@@ -10,6 +10,7 @@ from sglang.srt.configs.load_config import LoadConfig
 from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.distributed import parallel_state
 from sglang.srt.layers.dp_attention import initialize_dp_attention
+from sglang.srt.layers.rotary_embedding import base as rotary
 from sglang.srt.model_loader import get_model
 from sglang.srt.plugins import load_plugins
 from sglang.srt.runtime_context import SpawnRanks, publish, reset_context
@@ -19,7 +20,11 @@ from mxfp8_kernels import quantize
 from mxfp8_plugin.checkpoint.mapped import MappedCheckpoint
 from mxfp8_plugin.checkpoint.quantized_tensor import encode
 from mxfp8_plugin.integration import compat
-from mxfp8_plugin.integration.updates.transaction import Transaction, compare, current_transaction
+from mxfp8_plugin.integration.layers.config import Mxfp8Config
+from mxfp8_plugin.integration.loading.warm_up import prepare_to_serve
+from mxfp8_plugin.integration.updates.compare import compare
+from mxfp8_plugin.integration.updates.transaction import Transaction, UpdateSource
+from mxfp8_plugin.runtime.state import is_mxfp8
 
 
 def resolved_arguments(model, **flags):
@@ -32,8 +37,6 @@ def resolved_arguments(model, **flags):
 @contextmanager
 def on_rank(model, rank=0, **flags):
     """Yields the quantization config to build layers with."""
-    from mxfp8_plugin.integration.layers.config import Mxfp8Config
-
     arguments = resolved_arguments(model, quantization="mxfp8", **flags)
     publish(arguments, role="scheduler", ranks=SpawnRanks(world_rank=rank, gpu_id=rank))
     torch.set_default_dtype(torch.bfloat16)
@@ -50,19 +53,22 @@ def loaded_model(path, load_format="auto", draft=False, **flags):
     arguments = resolved_arguments(path, **flags)
     publish(arguments, role="scheduler", ranks=SpawnRanks(world_rank=0, gpu_id=0))
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    compat.replace("rotary_is_cpu", True)
+    rotary._is_cpu = True
     with tempfile.TemporaryDirectory() as scratch:
         try:
             parallel_state.init_distributed_environment(1, 0, f"file://{scratch}/meet", 0, "gloo")
             parallel_state.initialize_model_parallel()
             initialize_dp_attention(server_args=arguments)
-            yield get_model(
+            model = get_model(
                 model_config=ModelConfig.from_server_args(arguments, is_draft_model=True)
                 if draft
                 else compat.get("model_config_of")(arguments),
                 load_config=LoadConfig(load_format=load_format),
                 device_config=DeviceConfig("cpu"),
             )
+            if is_mxfp8(model):
+                prepare_to_serve(model)
+            yield model
         finally:
             torch.set_default_dtype(torch.float32)
             parallel_state.destroy_model_parallel()
@@ -92,16 +98,13 @@ def update(model, tensors, **options):
     transaction = Transaction(model, **options)
     if transaction.checkpoint is not None and transaction.checkpoint.manifest.config:
         transaction.whole_folder = transaction.checkpoint.manifest.folder
-    token = current_transaction.set(transaction)
-    try:
+    with transaction.opened():
         model.load_weights(list(dict(tensors).items()))
-    finally:
-        current_transaction.reset(token)
     return transaction
 
 
 def differences(model, folder):
-    transaction = Transaction(model)
+    transaction = Transaction(model, UpdateSource.DISK)
     try:
         with closing(MappedCheckpoint(folder)) as checkpoint:
             compare(transaction, checkpoint)

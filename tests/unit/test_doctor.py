@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 
@@ -6,13 +7,13 @@ from mxfp8_kernels import reference
 from mxfp8_plugin.cli import doctor
 from mxfp8_plugin.cli.main import main
 
-ASK_SGLANG = doctor._why_inactive
+ASK_SGLANG = doctor._ask_sglang
 
 
 @pytest.fixture(autouse=True)
 def active(monkeypatch):
     """Asking SGLang takes a quarter of a minute."""
-    monkeypatch.setattr(doctor, "_why_inactive", lambda: None)
+    monkeypatch.setattr(doctor, "_ask_sglang", lambda: {"inactive": None})
 
 
 def run(capsys, *arguments, status=0):
@@ -55,14 +56,21 @@ def test_nothing_serves_turing(capsys):
 
 
 def test_the_device_that_is_here_is_tested_and_sglang_is_asked(capsys, monkeypatch):
-    monkeypatch.setattr(doctor, "_why_inactive", ASK_SGLANG)
+    monkeypatch.setattr(doctor, "_ask_sglang", ASK_SGLANG)
     report = run(capsys, "--device", "cpu")
     assert [choice["self_test"] for choice in report["backends"]] == ["passed"] * 3
     assert report["plugin_active"] and report["versions"]["sglang"]
+    rows = {row["name"]: row for row in report["sglang_contract"]}
+    row = rows["sglang.srt.model_loader.loader:_initialize_model"]
+    assert report["sglang_tested"] and row["patched"] and row["problem"] is None
+    row["problem"] = "it is gone"
+    text = doctor.render(report)
+    assert re.search(r"no +core +patched +model_loader.loader:_initialize_model\(model_c", text)
+    assert "core: it is gone" in text
 
 
 def test_a_plugin_that_sglang_skips_is_a_fault(capsys, monkeypatch):
-    monkeypatch.setattr(doctor, "_why_inactive", ASK_SGLANG)
+    monkeypatch.setattr(doctor, "_ask_sglang", ASK_SGLANG)
     monkeypatch.setenv("SGLANG_PLUGINS", "another")
     report = run(capsys, "--arch", "sm90", status=1)
     assert not report["plugin_active"] and "SGLANG_PLUGINS='another'" in report["faults"][0]

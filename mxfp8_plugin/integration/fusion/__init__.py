@@ -1,1 +1,1 @@
-"""Fuses activation quantizers into the adjacent norms and activations."""
+"""Fuses activation quantizers into the norms and GEMMs before them."""

@@ -1,22 +1,20 @@
-"""Pairs norms, projections and activations, instance by instance, in models whose code we know.
+"""Finds the fusions in a Llama-style model, and installs them on its layer instances."""
 
-In these, nothing but the projection reads a norm's output, and nothing but down_proj the gate's.
-"""
-
+from collections.abc import Collection
+from enum import StrEnum
 from functools import partial
 from typing import Any
 
-from sglang.srt.layers.activation import SiluAndMul
-from sglang.srt.layers.layernorm import RMSNorm
 from torch import nn
 
-from mxfp8_kernels.formats import LONGEST_NORMALIZED_ROW
+from mxfp8_kernels.host import LONGEST_NORMALIZED_ROW
 from mxfp8_plugin.integration import compat
 from mxfp8_plugin.integration.layers.linear import Mxfp8LinearMethod
 from mxfp8_plugin.integration.layers.moe import Mxfp8MoEMethod
 from mxfp8_plugin.runtime.fused import FusedLinear, FusedNorm, PrequantizedInput, skip_if_quantized
 
-_MODELS = {
+# The classes, inside sglang.srt.models, whose layers have the attributes that `Fuser` walks.
+MODELS = {
     "llama.LlamaForCausalLM",
     "mistral.MistralForCausalLM",
     "mixtral.MixtralForCausalLM",
@@ -25,91 +23,97 @@ _MODELS = {
     "qwen3.Qwen3ForCausalLM",
     "qwen3_moe.Qwen3MoeForCausalLM",
 }
-# With other values, some code wraps or moves the layers, or reads what passes between them.
-_PLAIN_FLAGS: dict[str, tuple[object, ...]] = {
-    **dict.fromkeys(("attn_dp_size", "attn_cp_size"), (1, None)),
-    "offload_group_size": (-1, 0, None),
-    "cpu_offload_gb": (0,),
-    **dict.fromkeys(
-        (
-            "debug_tensor_dump_output_folder",
-            "enable_attn_tp_input_scattered",
-            "enable_deterministic_inference",
-            "enable_layernorm_sp",
-            "enable_lora",
-            "enable_prefill_cp",
-            "enable_torch_compile",
-            "enable_two_batch_overlap",
-            "forward_hooks",
-            "moe_dense_tp_size",
-            "msprobe_dump_config",
-        ),
-        (False, None, []),
-    ),
-}
 
 
-def why_not(model: nn.Module) -> str | None:
-    name = f"{type(model).__module__}.{type(model).__name__}".removeprefix("sglang.srt.models.")
-    if name not in _MODELS:
-        return "in this model"
-    flags = compat.worker_flags()
-    unusual = (flag for flag, plain in _PLAIN_FLAGS.items() if getattr(flags, flag) not in plain)
-    return next((f"with --{flag.replace('_', '-')}" for flag in unusual), None)
+class Fusion(StrEnum):
+    """Each is right only if the model's code keeps to the rule beside it."""
+
+    ATTENTION_NORM = "the norm before attention"  # only qkv_proj reads the norm's output
+    SPLIT_QUERIES = "the split query output"  # qkv_proj's output is only split
+    MLP_NORM = "the norm before the MLP"  # only gate_up_proj reads the norm's output
+    SWIGLU = "the SwiGLU epilogue"  # gate_up_proj feeds only the activation, and that down_proj
+    EXPERTS_NORM = "the norm before the experts"  # nothing edits the norm's output in place
 
 
-def _fused_linear(layer: Any) -> FusedLinear | None:
-    method = getattr(layer, "quant_method", None)
-    if not isinstance(method, Mxfp8LinearMethod) or method.weights[0].is_unfolded:
-        return None
-    method.fused = FusedLinear(method.weights[0].packed)
-    return method.fused
+class Fuser:
+    """Installs the chosen fusions wherever the consuming layer has folded weights."""
+
+    def __init__(self, fusions: Collection[Fusion]) -> None:
+        self._fusions = fusions
+
+    def fuse(self, model: Any) -> None:
+        for layer in model.model.layers:
+            if "self_attn" not in layer._modules:  # a placeholder for another pipeline stage's
+                continue
+            self._attention(layer.input_layernorm, layer.self_attn)
+            block = layer._modules.get("mlp") or layer.block_sparse_moe
+            if hasattr(block, "experts"):
+                self._experts(layer.post_attention_layernorm, block)
+            elif gate_up := self._mlp(block):
+                self._norm(Fusion.MLP_NORM, layer.post_attention_layernorm, gate_up.backend)
+
+    # fusion/simulation.py overrides the next four methods.
+    def set(self, owner: Any, name: str, value: Any) -> None:
+        setattr(owner, name, value)
+
+    def new_linear(self, method: Mxfp8LinearMethod, activation: Any) -> FusedLinear:
+        return FusedLinear(method.weights[0].packed)
+
+    def new_norm(self, norm: Any, backend: str, prequantized: PrequantizedInput | None) -> Any:
+        return FusedNorm(norm, norm.variance_epsilon, backend, prequantized)
+
+    def new_prequantized(self) -> PrequantizedInput:
+        return PrequantizedInput()
+
+    def _linear(self, layer: nn.Module, activation: Any = None) -> FusedLinear | None:
+        method = getattr(layer, "quant_method", None)
+        if not isinstance(method, Mxfp8LinearMethod) or method.weights[0].is_unfolded:
+            return None
+        self.set(method, "fused", self.new_linear(method, activation))
+        return method.fused
+
+    def _norm(
+        self, fusion: Fusion, norm: Any, backend: str, prequantized: PrequantizedInput | None = None
+    ) -> bool:
+        if fusion not in self._fusions or not _is_plain_rms_norm(norm):
+            return False
+        self.set(norm, "forward", self.new_norm(norm, backend, prequantized))
+        return True
+
+    def _mlp(self, mlp: Any) -> FusedLinear | None:
+        gate_up, down = self._linear(mlp.gate_up_proj, mlp.act_fn), self._linear(mlp.down_proj)
+        is_swiglu = type(mlp.act_fn) is compat.get("silu_and_mul")
+        if gate_up and down and is_swiglu and Fusion.SWIGLU in self._fusions:
+            gate_up.gated = True
+            self.set(mlp.act_fn, "forward", partial(skip_if_quantized, mlp.act_fn.forward))
+        return gate_up
+
+    def _attention(self, norm: Any, attention: Any) -> None:
+        self._linear(attention.o_proj)
+        if qkv := self._linear(attention.qkv_proj):
+            self._norm(Fusion.ATTENTION_NORM, norm, qkv.backend)
+            if Fusion.SPLIT_QUERIES in self._fusions and not _reads_whole_qkv(attention):
+                qkv.queries = attention.q_size
+
+    def _experts(self, norm: Any, block: Any) -> None:
+        if (shared := getattr(block, "shared_expert", None)) is not None:
+            self._mlp(shared)
+        method = block.experts.quant_method
+        if isinstance(method, Mxfp8MoEMethod) and method.weights[0].packed().compute == "folded":
+            prequantized, backend = self.new_prequantized(), method.weights[0].packed().backend
+            if self._norm(Fusion.EXPERTS_NORM, norm, backend, prequantized):
+                self.set(method, "prequantized", prequantized)
 
 
-def _fuse_norm(norm: Any, backend: str, prequantized: PrequantizedInput | None = None) -> bool:
-    plain = type(norm) is RMSNorm and norm.has_weight and norm.variance_size_override is None
-    if not plain or norm.cast_x_before_out_mul or norm.fp32_residual or norm.override_orig_dtype:
+def _is_plain_rms_norm(norm: Any) -> bool:
+    if type(norm) is not compat.get("rms_norm") or not norm.has_weight:
         return False
-    if norm.hidden_size > LONGEST_NORMALIZED_ROW:
-        return False
-    norm.forward = FusedNorm(norm, norm.variance_epsilon, backend, prequantized)
-    return True
+    variant = norm.cast_x_before_out_mul or norm.fp32_residual or norm.override_orig_dtype
+    whole_row = norm.variance_size_override is None
+    return not variant and whole_row and norm.hidden_size <= LONGEST_NORMALIZED_ROW
 
 
-def _fuse_mlp(mlp: Any) -> FusedLinear | None:
-    gate_up, down = _fused_linear(mlp.gate_up_proj), _fused_linear(mlp.down_proj)
-    if gate_up and down and type(mlp.act_fn) is SiluAndMul:
-        gate_up.gated = True
-        mlp.act_fn.forward = partial(skip_if_quantized, mlp.act_fn.forward)
-    return gate_up
-
-
-def _fuse_attention(norm: Any, attention: Any) -> None:
-    _fused_linear(attention.o_proj)
-    if qkv := _fused_linear(attention.qkv_proj):
-        _fuse_norm(norm, qkv.backend)
-        if not (hasattr(attention, "q_norm") and compat.qk_norm_may_read_whole_qkv()):
-            qkv.queries = attention.q_size
-
-
-def _fuse_experts(norm: Any, block: Any) -> None:
-    if (shared := getattr(block, "shared_expert", None)) is not None:
-        _fuse_mlp(shared)
-    method = block.experts.quant_method
-    if isinstance(method, Mxfp8MoEMethod) and method.weights[0].packed().compute == "folded":
-        prequantized = PrequantizedInput()
-        if _fuse_norm(norm, method.weights[0].packed().backend, prequantized):
-            method.prequantized = prequantized
-
-
-def fuse(model: Any) -> None:
-    """Once, for a model on folded weights that `why_not` has nothing against."""
-    for layer in model.model.layers:
-        if "self_attn" not in layer._modules:  # another pipeline stage's
-            continue
-        _fuse_attention(layer.input_layernorm, layer.self_attn)
-        block = layer._modules.get("mlp") or layer.block_sparse_moe
-        if hasattr(block, "experts"):
-            _fuse_experts(layer.post_attention_layernorm, block)
-        elif gate_up := _fuse_mlp(block):
-            _fuse_norm(layer.post_attention_layernorm, gate_up.backend)
+def _reads_whole_qkv(attention: Any) -> bool:
+    """Qwen3's QK-norm kernels take qkv as one tensor. Switches on the layer turn them on."""
+    switches = (name for name in vars(attention) if name.startswith("use_") and "qk_norm" in name)
+    return any(getattr(attention, name) for name in switches)

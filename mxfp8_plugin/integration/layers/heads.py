@@ -14,7 +14,7 @@ from mxfp8_plugin.checkpoint.transfer import StagedCopies
 
 
 def _tables(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """The language model's embeddings and heads, by name. A head that is the embedding is none."""
+    """The language model's embeddings and heads, by name. A tied head counts as an embedding."""
     embeddings: dict[str, Tensor] = {}
     heads: dict[str, Tensor] = {}
     for name, parameter in model.named_parameters():
@@ -27,7 +27,10 @@ def _tables(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
 
 
 def unused(model: nn.Module, model_config: Any) -> frozenset[str]:
-    """A draft is given its target's after it has loaded, and an embedding model has no head."""
+    """The embeddings and heads that need no weights from the checkpoint.
+
+    A speculative draft borrows both from its target, and an embedding model never runs its head.
+    """
     embeddings, heads = _tables(model)
     if model_config.is_draft_model:
         return frozenset({*embeddings, *heads})
@@ -35,7 +38,7 @@ def unused(model: nn.Module, model_config: Any) -> frozenset[str]:
 
 
 def with_tied_head(model: nn.Module, load: Callable[..., Any]) -> Callable[..., Any]:
-    """Some of SGLang's classes build a head of their own though the config ties it. Fill that."""
+    """Wrap `load` to copy the embedding into a separate head that the config declares as tied."""
     embeddings, heads = _tables(model)
     head = next((p for name, p in heads.items() if name.endswith("weight")), None)
     fitting = [p for p in embeddings.values() if head is not None and p.shape == head.shape]
@@ -60,7 +63,7 @@ def with_tied_head(model: nn.Module, load: Callable[..., Any]) -> Callable[..., 
 
 @contextmanager
 def tables_staged(model: nn.Module) -> Iterator[None]:
-    """They are the only large tensors that SGLang's own loaders copy to the device."""
+    """Copy embeddings and heads through pinned buffers, as the quantized weights are copied."""
 
     def load(upstream_loader: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with StagedCopies():

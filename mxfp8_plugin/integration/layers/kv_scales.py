@@ -1,18 +1,18 @@
-"""KV-cache scales: many models' own code does not know their names, and drops them."""
+"""Loads KV-cache scales, which many of SGLang's models would drop because of their names."""
 
 import logging
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from sglang.srt.layers.radix_attention import RadixAttention
 from torch import Tensor, nn
 
 from mxfp8_plugin.checkpoint.layer_names import in_prediction_head, in_tower, layer_number
-from mxfp8_plugin.integration import compat
 
 logger = logging.getLogger(__name__)
 
-# As ModelOpt, Quark, compressed-tensors and vLLM name one.
+# The names that ModelOpt, Quark, compressed-tensors and vLLM give a KV-cache scale.
 _NAME = re.compile(
     r"(.*?)\.(?:attn\.)??(?:([kv])_proj\.(?:[kv]_|output_|output_quantizer\.)|([kv]|kv)_)scale"
 )
@@ -24,18 +24,19 @@ def is_scale(name: str) -> bool:
 
 
 class KvScales:
-    """Finds a model's parameters for the scales that come, whatever prefix they come under."""
+    """Matches incoming scales to attention layers, by module name or else by layer number."""
 
-    def __init__(self, model: nn.Module, is_draft: bool) -> None:
+    def __init__(self, model: nn.Module, config: Any, is_draft: bool) -> None:
+        self._config = config  # the quantization config, from which SGLang takes the cache's type
         self.is_used = True  # until the cache is known to have 16 bits
         self.unapplied: list[str] = []  # scales of this rank's layers that found no parameter
         self._layers: dict[object, list[Any]] = {}
         self._numbers: set[int | None] = set()
         for name, layer in model.named_modules():
-            if not isinstance(layer, compat.get("attention")) or in_tower(name):
+            if not isinstance(layer, RadixAttention) or in_tower(name):
                 continue
             parent, _, leaf = name.rpartition(".")
-            number = None if is_draft else layer_number(name)  # a draft counts its own from 0
+            number = None if is_draft else layer_number(name)  # a draft numbers its layers from 0
             self._numbers.add(number)
             if leaf in _ATTENTION and "k_scale" in layer._parameters:
                 for key in {parent, number} - {None}:
@@ -75,16 +76,16 @@ class KvScales:
                     "update from disk with recapture_cuda_graph"
                 )
 
-    def settle_cache_type(self, model: Any, config: Any, flag: str) -> None:
-        """After the first load, and before SGLang reads the config to choose the cache's type."""
+    def settle_cache_type(self, model: Any, flag: str) -> None:
+        """Decide whether the scales apply. Runs after the first load, before the cache is made."""
         if self.unapplied and flag.startswith("fp8"):
             raise ValueError(
                 f"{self.unapplied[0]} is a KV-cache scale for which this model has no place, so "
                 f"--kv-cache-dtype {flag} would run without it; drop that flag"
             )
-        if self.unapplied and config.kv_cache_quant_algo is not None:
+        if self.unapplied and self._config.kv_cache_quant_algo is not None:
             logger.warning("The KV cache stays 16-bit: %s has no place here", self.unapplied[0])
-            config.kv_cache_quant_algo = None
+            self._config.kv_cache_quant_algo = None
         declared = getattr(getattr(model, "quant_config", None), "kv_cache_quant_algo", None)
         if flag.startswith("fp8") or (flag == "auto" and declared):
             return
@@ -96,8 +97,13 @@ class KvScales:
         restore(model)
 
 
+def kv_scales_of(model: Any) -> KvScales:
+    scales: KvScales = model.mxfp8_kv_scales
+    return scales
+
+
 def _one_scale(name: str, scales: Tensor) -> float:
-    """SGLang has one for a layer. Of one for each head, the largest lets no value overflow."""
+    """SGLang keeps one scale per layer. Of per-head scales, the largest avoids any overflow."""
     smallest, largest = map(float, scales.float().aminmax()) if scales.numel() else (0.0, 0.0)
     if not 0 < smallest <= largest < float("inf"):
         bad = largest if smallest > 0 else smallest
@@ -106,7 +112,7 @@ def _one_scale(name: str, scales: Tensor) -> float:
 
 
 def restore(model: nn.Module) -> None:
-    """Released memory comes back undefined, and most checkpoints have no such scales to refill."""
+    """Rewrite the scales from their Python copies, since released memory comes back undefined."""
     for layer in model.modules():
         for name in ("k_scale", "v_scale"):
             value = vars(layer).get(f"{name}_float")

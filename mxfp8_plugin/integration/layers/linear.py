@@ -9,19 +9,19 @@ from sglang.srt.layers.quantization.unquant import UnquantizedLinearMethod
 from torch import Tensor, nn
 
 from mxfp8_kernels import linear
-from mxfp8_kernels.formats import BLOCK
-from mxfp8_kernels.host import warm_up
+from mxfp8_kernels.host import BLOCK, warm_up
 from mxfp8_plugin.checkpoint.quantized_tensor import QuantizedTensor
-from mxfp8_plugin.integration.layers.method import Mxfp8Method, Planner, mark_left_out
+from mxfp8_plugin.integration.layers.method import Mxfp8Method, mark_left_out
 from mxfp8_plugin.integration.layers.parameters import Shard
 from mxfp8_plugin.integration.layers.shapes import check_shape, linear_shape, shard_of
 from mxfp8_plugin.policy.rules import Reason
 from mxfp8_plugin.runtime.fused import FusedLinear
+from mxfp8_plugin.runtime.state import ModelState
 from mxfp8_plugin.weights.update.dry_run import current_dry_run
 
 
-def plain_method(quant_config: Planner) -> Any:
-    """DeepSeek and GLM ask a shared expert's down_proj for its config if gate_up_proj has one."""
+def plain_method(quant_config: Any) -> Any:
+    """SGLang's unquantized method, with the `quant_config` that DeepSeek and GLM read from it."""
     method = UnquantizedLinearMethod()
     method.quant_config = quant_config
     return method
@@ -31,12 +31,12 @@ def plain_method(quant_config: Planner) -> Any:
 class Mxfp8LinearMethod(Mxfp8Method, LinearMethodBase):
     kind = "dense"
 
-    def __init__(self, quant_config: Planner, name: str) -> None:
-        super().__init__(quant_config, name)
-        # Set if the checkpoint's name for the layer is not known: then what arrives shows how it
-        # is stored.
+    def __init__(self, quant_config: Any, state: ModelState, name: str) -> None:
+        super().__init__(quant_config, state, name)
+        # Set when the layer cannot be matched to a name in the checkpoint. The layer is then
+        # quantized only if the first tensor that it receives is.
         self.follows_first_tensor = False
-        self.fused: FusedLinear | None = None  # set if the layer is fused with its neighbours
+        self.fused: FusedLinear | None = None  # set by fusion/
         self._lock = threading.Lock()  # some models load from several threads
 
     def create_weights(
@@ -65,7 +65,7 @@ class Mxfp8LinearMethod(Mxfp8Method, LinearMethodBase):
             expected = linear_shape(layer, which)
             if not self.weights:
                 if current_dry_run.get():
-                    unpadded = self.quant_config.unpadded_sizes
+                    unpadded = self.state.unpadded_sizes
                     check_shape(self.name, loaded_weight.shape, expected, unpadded)
                 upstream_loader(param, loaded_weight, *args, **kwargs)
                 return
@@ -97,5 +97,5 @@ class Mxfp8LinearMethod(Mxfp8Method, LinearMethodBase):
         weight = self.weights[0].packed()
         for rows in warm_up.dense_row_counts(weight, dtype):
             x = torch.zeros((rows, weight.shape[1]), dtype=dtype, device=weight.data.device)
-            for bias in {layer.bias, None}:  # only the first rank adds a row-parallel layer's
+            for bias in {layer.bias, None}:  # only rank 0 adds a row-parallel layer's bias
                 self.apply(layer, x, bias)

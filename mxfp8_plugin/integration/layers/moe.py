@@ -10,10 +10,7 @@ from sglang.srt.layers.quantization.base_config import FusedMoEMethodBase
 from sglang.srt.layers.quantization.unquant import UnquantizedFusedMoEMethod
 from torch import Tensor, nn
 
-from mxfp8_kernels.backends.registry import BACKENDS
-from mxfp8_kernels.formats import BLOCK
-from mxfp8_kernels.host import warm_up
-from mxfp8_kernels.ops.moe import Experts, moe_forward
+from mxfp8_kernels.host import BACKENDS, BLOCK, Experts, moe_forward, warm_up
 from mxfp8_plugin.integration import compat
 from mxfp8_plugin.integration.layers.method import Mxfp8Method
 from mxfp8_plugin.integration.layers.moe_options import UnsupportedOption, read_activation
@@ -27,8 +24,8 @@ _BIASES = ("w13_weight_bias", "w2_weight_bias")
 # Not an Fp8MoEMethod: SGLang would reorder the weights and move the routed scaling factor.
 class Mxfp8MoEMethod(Mxfp8Method, FusedMoEMethodBase):
     kind = "MoE"
-    prequantized: PrequantizedInput | None = None  # set if the norm before quantizes for this layer
-    applies_routed_scaling = True  # unless the model does
+    prequantized: PrequantizedInput | None = None  # set if a fused norm quantizes the input
+    applies_routed_scaling = True  # False if the model's MoE block applies the factor itself
 
     def create_weights(
         self,
@@ -57,7 +54,7 @@ class Mxfp8MoEMethod(Mxfp8Method, FusedMoEMethodBase):
                 f"{self.name}: mxfp8 does not support experts with {option}. "
                 "MXFP8_IGNORE=experts leaves them unquantized"
             ) from None
-        self.weight_format = self.quant_config.coverage.weight_format(self.name)
+        self.weight_format = self.state.coverage.weight_format(self.name)
         load = partial(self._load, layer, upstream_loader)
         rows = (2 if self.activation.gated else 1) * intermediate
         self._create(layer, "w13_weight", (num_experts, rows, hidden), load)
@@ -90,7 +87,7 @@ class Mxfp8MoEMethod(Mxfp8Method, FusedMoEMethodBase):
             upstream_loader(target, tensor, "weight", shard_id, *expert)
 
         if param.ndim == 2:
-            unpadded = self.quant_config.unpadded_sizes
+            unpadded = self.state.unpadded_sizes
             check_shape(f"the bias of {name}", loaded_weight.shape, shape and shape[:-1], unpadded)
             load(param, loaded_weight)
         else:
@@ -102,10 +99,12 @@ class Mxfp8MoEMethod(Mxfp8Method, FusedMoEMethodBase):
 
     def apply(self, layer: nn.Module, dispatch_output: Any) -> Any:
         top_k = dispatch_output.topk_output
-        out = self._mix(layer, dispatch_output.hidden_states, top_k.topk_weights, top_k.topk_ids)
+        out = self._forward(
+            layer, dispatch_output.hidden_states, top_k.topk_weights, top_k.topk_ids
+        )
         return StandardCombineInput(hidden_states=out)
 
-    def _mix(self, layer: nn.Module, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
+    def _forward(self, layer: nn.Module, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
         config = self.moe_runner_config
         factor = config.routed_scaling_factor if self.applies_routed_scaling else None
         experts = Experts(
@@ -121,15 +120,16 @@ class Mxfp8MoEMethod(Mxfp8Method, FusedMoEMethodBase):
         return moe_forward(x, experts, weights, ids, operand)
 
     def warm_up(self, layer: Any, dtype: torch.dtype) -> None:
-        # Some models tell only their router.
-        top_k = self.moe_runner_config.top_k or self.quant_config.architecture.experts_per_token
+        # Some models pass `top_k` to their router but not to `FusedMoE`, so fall back to the value
+        # in the model's config.
+        top_k = self.moe_runner_config.top_k or self.state.architecture.experts_per_token
         if top_k is None:
             return
         weight = self.weights[0].packed()
         (experts, _, hidden), where = weight.shape, weight.data.device
         flags = compat.worker_flags()
         chunk = flags.chunked_prefill_size or 0
-        most = (chunk if chunk > 0 else flags.max_prefill_tokens) * flags.attn_dp_size
+        most = (chunk if chunk > 0 else flags.max_prefill_tokens) * (flags.attn_dp_size or 1)
         for tokens in warm_up.expert_token_counts(weight, dtype, top_k, max(most, 2048)):
             x = torch.zeros((tokens, hidden), dtype=dtype, device=where)
-            self._mix(layer, x, *warm_up.even_routes(tokens, experts, top_k, where))
+            self._forward(layer, x, *warm_up.even_routes(tokens, experts, top_k, where))

@@ -3,8 +3,7 @@
 import math
 from typing import Any
 
-from mxfp8_kernels.core.operands import Activation
-from mxfp8_kernels.formats import ACTIVATIONS
+from mxfp8_kernels.host import ACTIVATIONS, Activation
 
 _SWIGLU_FIELDS = ("gemm1_alpha", "gemm1_beta", "gemm1_clamp_limit", "swiglu_limit")
 

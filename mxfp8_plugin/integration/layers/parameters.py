@@ -9,11 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from mxfp8_kernels import PackedTensor, quantize
-from mxfp8_kernels.backends.registry import Plan, unfolded
-from mxfp8_kernels.core import device
-from mxfp8_kernels.core.layouts import layout_of
-from mxfp8_kernels.core.packed import MXFP8, WeightFormat
-from mxfp8_kernels.ops.packing import allocate
+from mxfp8_kernels.host import MXFP8, Plan, WeightFormat, allocate, device, layout_of, unfolded
 from mxfp8_plugin.checkpoint.quantized_tensor import QuantizedTensor
 from mxfp8_plugin.integration import compat
 from mxfp8_plugin.integration.layers.shapes import Shape, check_shape
@@ -29,14 +25,14 @@ class Shard(NamedTuple):
     """What one call of a `weight_loader` is about."""
 
     name: str
-    shape: Shape | None  # that the tensor should have before it is split, if known
+    shape: Shape | None  # the tensor's expected shape before it is split among ranks
     load: Callable[[nn.Parameter, Tensor], None]  # SGLang's loader with the call's arguments
 
 
 class QuantizedWeight:
-    """Registers `<name>` and `<name>_mxfp8` as the storage, which never moves.
+    """Registers the elements as `<name>` and the scales as `<name>_mxfp8`. Neither ever moves.
 
-    The scales go by no name that stock code knows, so code that would read them as its own fails.
+    The scales have a name that SGLang does not know, so code that expects SGLang's layout fails.
     `unpadded_sizes` are the sizes in the model's config that SGLang may have rounded up.
     """
 
@@ -70,7 +66,7 @@ class QuantizedWeight:
         return ours and (packed.data.dtype, packed.scales.dtype) == self._dtypes
 
     def release(self, dtype: torch.dtype) -> None:
-        """Before anything is loaded, make the parameter a plain one. The model may hold it."""
+        """Make the parameter a 16-bit one in place, since the model may hold a reference to it."""
         unguard(self._layer)
         parameter = self.packed().data
         parameter.data = torch.empty_like(parameter, dtype=dtype)
@@ -82,7 +78,7 @@ class QuantizedWeight:
         return PackedTensor(parameters[self._names[0]], parameters[self._names[1]], *self._plan)
 
     def _unfold(self, reason: str) -> None:
-        """At start-up, before any CUDA graph holds the address of the scales."""
+        """Switch to block scales. Only start-up may, before a CUDA graph holds their address."""
         if len(self._shape) == 3 and compat.worker_flags().enable_eplb:
             raise ValueError(
                 f"{reason}. --enable-eplb moves experts between ranks, so they must all be served "
@@ -134,7 +130,7 @@ def _leads_to(loader: Any, ours: Callable[..., None]) -> bool:
 
 
 def _was_mxfp8(values: Tensor) -> bool:
-    """A model that joins or copies MXFP8 weights decodes them, and they quantize without loss."""
+    """Also true of weights that a model dequantized to join them, which requantize exactly."""
     if isinstance(values, QuantizedTensor):
         return True
     return torch.equal(quantize(values[:1]).dequantize(), values[:1].float())

@@ -1,4 +1,4 @@
-"""The shapes that a layer's tensors should have. SGLang's loaders pad or crop without a word."""
+"""The shapes that a layer's tensors should have. SGLang's loaders pad or crop silently."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -16,7 +16,7 @@ from sglang.srt.layers.linear import (
 from sglang.srt.layers.moe.fused_moe_triton import FusedMoE
 from torch import Tensor, nn
 
-from mxfp8_kernels.formats import BLOCK
+from mxfp8_kernels.host import BLOCK
 from mxfp8_plugin.integration import compat
 
 Shape = tuple[int, ...]
@@ -28,7 +28,7 @@ def shard_of(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 
 def linear_shape(layer: Any, shard: object) -> Shape | None:
-    """Of a checkpoint's weight for this shard. Models' own subclasses may differ."""
+    """The shape of this shard in a checkpoint, or None for a subclass that may lay it out anew."""
     if getattr(layer, "use_presharded_weights", False):
         return None
     rows: dict[object, int] = {}
@@ -65,7 +65,7 @@ def check_shape(name: str, shape: Shape, expected: Shape | None, unpadded: set[i
 
 @contextmanager
 def plain_layers_checked(model: nn.Module, unpadded: set[int]) -> Iterator[None]:
-    """Meanwhile, biases and the weights of unquantized layers have their shapes checked too."""
+    """In this context, the loaders of biases and unquantized weights check shapes too."""
 
     def load(
         name: str,

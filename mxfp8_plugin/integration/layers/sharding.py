@@ -33,7 +33,7 @@ class _CopyRecorder(TorchFunctionMode):
         return args[0]
 
     def _record(self, target: Tensor, values: Tensor | None) -> None:
-        """No values means zeros."""
+        """`values` is None when the loader zeroes the target."""
         row, column = divmod(int(target.storage_offset()), self._width)
         if target.numel() == 0 or (values is None and column > 0):
             return  # padding to the right of a piece, which is added below

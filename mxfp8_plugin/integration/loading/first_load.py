@@ -13,8 +13,8 @@ from mxfp8_plugin.checkpoint.arrangement import Named
 from mxfp8_plugin.checkpoint.files import CheckpointError
 from mxfp8_plugin.checkpoint.manifest import Manifest, read_headers
 from mxfp8_plugin.checkpoint.weight_files import INDEX
-from mxfp8_plugin.integration import compat
-from mxfp8_plugin.integration.loading import finalize
+from mxfp8_plugin.integration.layers.method import quantized_layers
+from mxfp8_plugin.runtime.state import state_of
 from mxfp8_plugin.weights.update.writes import Gap, is_optional
 
 logger = logging.getLogger(__name__)
@@ -26,18 +26,14 @@ _ELEMENTS_AT_ONCE = 1 << 26
 _manifests: ContextVar[list[Manifest] | None] = ContextVar("manifests", default=None)
 
 
-def install() -> None:
-    compat.wrap("choose_weight_files", _choose_weight_files)
-
-
-def _choose_weight_files(
+def choose_weight_files(
     original: Callable[..., list[str]],
     found: list[str],
     folder: str,
     index: str,
     allow_patterns: list[str] | None = None,
 ) -> list[str]:
-    """SGLang asks this as the model takes its first tensor, after any download."""
+    """Give SGLang the files that belong to the checkpoint. It asks after any download."""
     manifests = _manifests.get()
     if manifests is None or index != INDEX or allow_patterns or not Path(folder).is_dir():
         return original(found, folder, index, allow_patterns)
@@ -51,7 +47,7 @@ def _choose_weight_files(
 
 def load(model: Any, weights: Iterable[Named], load: Callable[[Iterable[Named]], Any]) -> Any:
     """Run the model's own `load` for the first time. Raises CheckpointError for what it lacks."""
-    config, manifests = model.mxfp8_config, list[Manifest]()
+    state, manifests = state_of(model), list[Manifest]()
     given: dict[str, Sequence[int]] = {}
 
     def recorded(tensors: Iterable[Named]) -> Iterator[Named]:
@@ -61,20 +57,20 @@ def load(model: Any, weights: Iterable[Named], load: Callable[[Iterable[Named]],
 
     unset, token = _Unset(model), _manifests.set(manifests)
     try:
-        result = load(recorded(config.stream.translate(_once_each(weights, manifests))))
+        result = load(recorded(state.stream.translate(_once_each(weights, manifests))))
     finally:
         _manifests.reset(token)
-    config.stream.finish()
+    state.stream.finish()
     for manifest in manifests:
         manifest.check_unchanged()
     gaps, places = unset.gaps(), []
-    for name, _, method in finalize.quantized_layers(model):
+    for name, _, method in quantized_layers(model):
         for weight in method.weights:
             if place := weight.live.first_unwritten():
                 size = weight.packed().data.numel()
                 gaps.append(Gap(f"{name}.{weight.name}", size, size))
                 places.append(f"{name} got no weights, from {place}")
-    if lacking := config.needs.lacking(gaps, given, towers=True):
+    if lacking := state.needs.lacking(gaps, given, towers=True):
         where = manifests[0].folder if manifests else "the checkpoint"
         strays = [path.name for manifest in manifests for path in manifest.strays]
         first = places[0] if places else "A parameter got no weights"
@@ -87,7 +83,7 @@ def load(model: Any, weights: Iterable[Named], load: Callable[[Iterable[Named]],
 
 
 def _once_each(weights: Iterable[Named], manifests: list[Manifest]) -> Iterator[Named]:
-    """Several files may hold the same tensor, and an FP8 weight would wait for scales again."""
+    """Drop a tensor's identical copy in another file, which would wait for scales in vain."""
     seen = set()
     for name, tensor in weights:
         if name not in seen:
@@ -138,7 +134,7 @@ class _Unset:
         return list(self._gaps)
 
     def restore(self) -> None:
-        """Give the elements that needed no value those that they were built with, or zeros."""
+        """Replace the marks in optional parameters with their initial values, or with zeros."""
         parameters = self._parameters()
         for name, *_ in self._gaps:
             values = parameters[name].detach().view(-1)

@@ -14,15 +14,19 @@ from torch import Tensor, nn
 from mxfp8_plugin.checkpoint.files import CheckpointError
 from mxfp8_plugin.checkpoint.manifest import Manifest
 from mxfp8_plugin.integration import compat
+from mxfp8_plugin.integration.contract.check import require
+from mxfp8_plugin.integration.contract.table import Feature
+from mxfp8_plugin.integration.layers.method import quantized_layers
 from mxfp8_plugin.integration.layers.parameters import QuantizedWeight
 from mxfp8_plugin.integration.loading import finalize
 from mxfp8_plugin.integration.startup import checkpoints
+from mxfp8_plugin.runtime.state import is_mxfp8
 from mxfp8_plugin.weights.update.dry_run import check_fits, memory_of
 
 
 def _quantized(model: nn.Module) -> dict[int, QuantizedWeight]:
-    """By the identity of the parameter that holds its elements."""
-    weights = (w for _, _, method in finalize.quantized_layers(model) for w in method.weights)
+    """The quantized weights, keyed by the `id` of the parameter that holds their elements."""
+    weights = (w for _, _, method in quantized_layers(model) for w in method.weights)
     return {id(weight.packed().data): weight for weight in weights}
 
 
@@ -36,6 +40,10 @@ def _state(model: nn.Module) -> dict[str, Tensor]:
 
 
 def save(original: Callable[..., None], model: nn.Module, *args: Any, **kwargs: Any) -> None:
+    if not is_mxfp8(model):
+        original(model, *args, **kwargs)
+        return
+    require(Feature.SHARDED_STATE)
     quantized, state = _quantized(model), {}
     for name, tensor in _state(model).items():
         if id(tensor) in quantized:
@@ -46,14 +54,19 @@ def save(original: Callable[..., None], model: nn.Module, *args: Any, **kwargs: 
     original(SimpleNamespace(state_dict=lambda: state), *args, **kwargs)
 
 
-def load(load_config: Any, model_config: Any, device: torch.device) -> nn.Module:
+def load(
+    original: Callable[..., Any], loader: Any, *, model_config: Any, device_config: Any
+) -> Any:
+    if model_config.quantization != "mxfp8":
+        return original(loader, model_config=model_config, device_config=device_config)
+    load_config, device = loader.load_config, torch.device(device_config.device)
     config = compat.get("quant_config")(model_config, load_config)
     with compat.get("default_dtype")(model_config.dtype), torch.no_grad():
         with device:
             model: nn.Module = compat.get("build_model")(model_config, load_config, config)
         _fill(model, checkpoints.read_checkpoint(model_config, load_config))
         compat.derive_weights(model)
-        finalize.after_loading(model, config)
+        finalize.after_loading(model)
         compat.get("finish_layers")(model, device)
     return model.eval()
 

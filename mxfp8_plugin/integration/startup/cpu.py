@@ -11,27 +11,31 @@ from typing import Any
 import torch
 
 from mxfp8_plugin.integration import compat
+from mxfp8_plugin.integration.contract import patches
+from mxfp8_plugin.integration.contract.check import why_off
+from mxfp8_plugin.integration.contract.table import Feature, Phase
 from mxfp8_plugin.integration.startup import cpu_invariance
 
 # Left to itself, every rank would take most of the machine's memory for its KV cache.
 _KV_TOKENS = 8192
 
 
+ROTARY_IS_CPU = True  # otherwise SGLang's rotary embedding imports vLLM's kernel
+
+
 def install() -> None:
-    compat.get("resolution_hook")("handle_cpu_backends")(_choose_defaults)
-    if compat.is_imported("configure_worker"):  # if not, this process is no worker
-        compat.wrap("configure_worker", _configure_worker)
+    if why_off(Feature.CPU) is None:
+        compat.get("resolution_hook")("handle_cpu_backends")(_choose_defaults)
 
 
-def _flags_if_plain_cpu(server_args: Any) -> Any:
-    flags = compat.get("resolving_view")(server_args)
-    return flags if flags.device == "cpu" and not compat.get("cpu_engine_enabled")() else None
+def is_plain_cpu(flags: compat.Flags) -> bool:
+    return flags.device == "cpu" and not compat.get("cpu_engine_enabled")()
 
 
 def _choose_defaults(server_args: Any, previous: Callable[[Any], None]) -> None:
-    if (flags := _flags_if_plain_cpu(server_args)) is not None:
+    if is_plain_cpu(flags := compat.Flags(server_args)):
         defaults = {"attention_backend": "torch_native", "max_total_tokens": _KV_TOKENS}
-        # It attends to each request by itself.
+        # torch_native attends to each request separately, so it is batch-invariant.
         if "torch_native" not in (choices := compat.get("deterministic_attention")):
             choices.append("torch_native")
         unset = {name: value for name, value in defaults.items() if getattr(flags, name) is None}
@@ -39,22 +43,18 @@ def _choose_defaults(server_args: Any, previous: Callable[[Any], None]) -> None:
     previous(server_args)
 
 
-def _configure_worker(
+def configure_worker(
     original: Callable[..., Any], server_args: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    if (flags := _flags_if_plain_cpu(server_args)) is not None:
+    if is_plain_cpu(flags := compat.Flags(server_args)):
         if flags.enable_deterministic_inference:
-            compat.replace("make_batch_invariant", lambda _: cpu_invariance.enable())
-            compat.replace("sample_with_seed", cpu_invariance.sample_with_seed)
-        _patch_worker(flags.dp_size * flags.tp_size * flags.pp_size)
+            patches.apply(Phase.CPU_DETERMINISTIC)
+        _patch_worker((flags.dp_size or 1) * flags.tp_size * flags.pp_size)
     return original(server_args, *args, **kwargs)
 
 
 def _patch_worker(ranks: int) -> None:
-    compat.replace("rotary_is_cpu", True)  # else it imports vLLM's kernel
-    compat.replace("dispatcher_device", lambda *_: "cpu")  # else it wants an accelerator
-    # It pads heads and sizes, which only its own CPU engine's loaders then know how to fill.
-    compat.replace("pad_for_cpu", lambda model_config, *_: model_config)
+    patches.apply(Phase.CPU_WORKER)
     # torch_native reads keys from the cache, where latent attention keeps only the absorbed form.
     absorbed = compat.get("latent_methods").MLA
     compat.get("latent_handlers").register("torch_native", lambda *_: absorbed)
@@ -69,3 +69,20 @@ def _patch_worker(ranks: int) -> None:
         os.environ.setdefault("SGLANG_CPU_OMP_THREADS_BIND", binding)
         if "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(max(1, len(cores) // ranks))
+
+
+def dispatcher_device(original: Any, *args: Any) -> str:
+    return "cpu"  # SGLang's own answer requires an accelerator
+
+
+def skip_padding(original: Any, model_config: Any, *args: Any) -> Any:
+    """SGLang would pad heads and sizes, which only its CPU engine's loaders know how to fill."""
+    return model_config
+
+
+def make_batch_invariant(original: Any, runner: Any) -> None:
+    cpu_invariance.enable()
+
+
+def sample_with_seed(original: Any, *args: torch.Tensor) -> torch.Tensor:
+    return cpu_invariance.sample_with_seed(*args)

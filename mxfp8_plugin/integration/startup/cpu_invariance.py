@@ -7,10 +7,10 @@ from torch import Tensor
 
 
 def _mm_by_rows(a: Tensor, b: Tensor) -> Tensor:
-    """A BLAS orders its sums by the number of rows, so it is given one at a time."""
+    """BLAS picks its summation order by the number of rows, so it gets one row at a time."""
     out, weight = a.new_empty((a.shape[0], b.shape[1])), b.t().float()
     for row, target in zip(a.float(), out, strict=True):
-        target.copy_(torch.mv(weight, row.clone()))  # the clone is always aligned alike
+        target.copy_(torch.mv(weight, row.clone()))  # alignment changes the order too
     return out
 
 
@@ -21,7 +21,7 @@ def _addmm_by_rows(bias: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: f
 
 @cache
 def enable() -> torch.library.Library:
-    """The overrides last as long as the library, which the cache keeps."""
+    """Override torch's matmuls. They stay so while the library lives, and the cache keeps it."""
     library = torch.library.Library("aten", "IMPL")
     library.impl("mm", _mm_by_rows, "CPU")
     library.impl("addmm", _addmm_by_rows, "CPU")

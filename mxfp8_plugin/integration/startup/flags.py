@@ -4,8 +4,11 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-from mxfp8_kernels.backends.registry import flag_values, implied_compute
+from mxfp8_kernels.host import flag_values, implied_compute
 from mxfp8_plugin.integration import compat
+from mxfp8_plugin.integration.contract.check import require
+from mxfp8_plugin.integration.contract.table import Feature
+from mxfp8_plugin.integration.startup import cpu
 from mxfp8_plugin.runtime.settings import read_settings
 
 _BACKEND_FLAGS = {
@@ -19,7 +22,7 @@ _REFUSED_FLAGS = (
     "kt_weight_path",
     "remote_instance_weight_loader_start_seed_via_transfer_engine",
 )
-# Flags that do so with any other value than this.
+# Flags that do the same unless they have this value.
 _ONLY_VALUES = {"dwdp_size": 1, "offload_mode": "cpu", "weight_cache_mode": "off"}
 _DISPATCH_FLAGS = ("moe_a2a_backend", "speculative_moe_a2a_backend")
 _LOAD_FORMAT_FLAGS = ("load_format", "speculative_draft_load_format")
@@ -45,10 +48,14 @@ def _resolve_backends(server_args: Any, previous: Callable[[Any], None]) -> None
         previous(server_args)
         return
     compute = read_settings().compute
-    flags = compat.get("resolving_view")(server_args)
+    flags = compat.Flags(server_args)
     _refuse_unsupported(flags)
+    if cpu.is_plain_cpu(flags):
+        require(Feature.CPU)
+    if flags.enable_lora or flags.lora_paths:
+        require(Feature.LORA)
     deterministic = flags.enable_deterministic_inference or flags.rl_on_policy_target is not None
-    # The record holds what the user typed. SGLang's own defaults name kernels that are not ours.
+    # `server_args` holds what the user typed. `flags` may already name SGLang's default kernels.
     typed = {field: getattr(server_args, field) for field in _BACKEND_FLAGS}
     for field, backend in typed.items():
         choices = flag_values("MoE" if field.startswith("moe") else "dense")
@@ -66,7 +73,7 @@ def _resolve_backends(server_args: Any, previous: Callable[[Any], None]) -> None
                 f"{_BACKEND_FLAGS[field]} {backend} picks its kernels by the batch's size, so it "
                 f"cannot honour --enable-deterministic-inference; use {' or '.join(invariant)}"
             )
-    # The stock step turns "auto" into a FlashInfer backend and refuses "cutlass" with expert
+    # SGLang's step turns "auto" into a FlashInfer backend and refuses "cutlass" with expert
     # parallelism, both for the sake of its own kernels. It leaves "triton" alone.
     declare = compat.get("declare_resolution")
     declare(server_args, "mxfp8 plugin", moe_runner_backend="triton")
@@ -74,12 +81,12 @@ def _resolve_backends(server_args: Any, previous: Callable[[Any], None]) -> None
     declare(server_args, "mxfp8 plugin", **typed)
 
 
-def _refuse_unsupported(flags: Any) -> None:
+def _refuse_unsupported(flags: compat.Flags) -> None:
     for field in _REFUSED_FLAGS:
         if getattr(flags, field):
             raise ValueError(f"--{field.replace('_', '-')} is not supported with mxfp8; drop it")
     for field, only in _ONLY_VALUES.items():
-        if (value := getattr(flags, field)) != only:
+        if (value := getattr(flags, field)) not in (only, None):
             raise ValueError(
                 f"--{field.replace('_', '-')} {value} is not supported with mxfp8; use {only}"
             )

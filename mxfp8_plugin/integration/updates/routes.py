@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, nullcontext
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 import torch
@@ -14,24 +14,30 @@ from mxfp8_plugin.checkpoint.completeness import some
 from mxfp8_plugin.checkpoint.mapped import MappedCheckpoint
 from mxfp8_plugin.checkpoint.stream import WeightStream
 from mxfp8_plugin.integration import compat
+from mxfp8_plugin.integration.contract.check import why_off
+from mxfp8_plugin.integration.contract.table import Feature
 from mxfp8_plugin.integration.layers import kv_scales
 from mxfp8_plugin.integration.updates import sessions
+from mxfp8_plugin.integration.updates.compare import compare
+from mxfp8_plugin.integration.updates.ranks import RankScope
 from mxfp8_plugin.integration.updates.transaction import (
     PartialUpdateError,
     Refused,
     Transaction,
-    compare,
-    current_transaction,
+    UpdateSource,
     describe,
 )
+from mxfp8_plugin.runtime.state import ModelState, is_mxfp8, state_of
 from mxfp8_plugin.weights.update.dry_run import PackedGuard
 
 logger = logging.getLogger(__name__)
 
-Handler = Callable[[Any, Any], Any]
+Handler = Callable[..., Any]  # SGLang's, which takes the manager and a request
+Route = Callable[..., Any]  # ours, which takes that handler first
 
 _COMPARE = "compare:"
-# Ways to read a folder's safetensors. A request that names none has the server's, maybe "dummy".
+# Load formats that mean safetensors files. A request without one inherits the server's, which is
+# "dummy" in many RL set-ups.
 _SAFETENSORS_FORMATS = (
     *(None, "auto", "dummy", "safetensors"),
     *("fastsafetensors", "instanttensor", "runai_streamer"),
@@ -39,41 +45,34 @@ _SAFETENSORS_FORMATS = (
 _OTHER_DISK_FORMATS = ("mistral", "pt", "npcache")
 
 
-def install() -> None:
-    """Before the scheduler binds its handlers, which it does once the model is loaded."""
-    routes = {
-        "from_disk": _from_disk,
-        "from_tensor": _from_tensor,
-        "from_distributed": _from_distributed,
-        "from_ipc": _from_ipc,
-        "begin_update": _begin_update,
-        "end_update": _end_update,
-        "resume_memory": _resume_memory,
-        "check_weights": _check_weights,
-    }
-    for name, route in routes.items():
-        compat.wrap(name, partial(_if_ours, route))
-    compat.wrap("receive_weights", _receive_weights)
-
-
 def _model(manager: Any) -> Any:
     return manager.tp_worker.model_runner.model
 
 
-def _if_ours(route: Callable[..., Any], original: Handler, manager: Any, request: Any) -> Any:
-    if not hasattr(_model(manager), "mxfp8_config"):
-        return original(manager, request)
-    return route(original, manager, request)
+def _only_for_mxfp8(route: Route) -> Route:
+    @wraps(route)
+    def wrapper(original: Handler, manager: Any, *args: Any, **kwargs: Any) -> Any:
+        handle = partial(route, original) if is_mxfp8(_model(manager)) else original
+        return handle(manager, *args, **kwargs)
+
+    return wrapper
 
 
-def _begin(manager: Any) -> Transaction:
+@_only_for_mxfp8
+def refuse(original: Handler, manager: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
+    """Replaces each handler when this SGLang's update code is not what the contract expects."""
+    reply_type = getattr(io_struct, type(request).__name__.replace("ReqInput", "ReqOutput"))
+    return reply_type(success=False, message=why_off(Feature.UPDATES))
+
+
+def _begin(manager: Any, source: UpdateSource = UpdateSource.TENSORS) -> Transaction:
     parallel, runner = compat.get("get_parallel")(), manager.tp_worker.model_runner
     in_step = not parallel.enable_dp_attention_local_control_broadcast
     return Transaction(
         runner.model,
-        manager.tp_cpu_group if in_step else None,
-        whole_model=in_step and parallel.pp_size == 1,
-        # FlashAttention reads the scales from memory. The others pass them as numbers.
+        source,
+        RankScope(manager.tp_cpu_group if in_step else None, in_step and parallel.pp_size == 1),
+        # FlashAttention 3 reads the scales from memory. Other backends take them as Python floats.
         kv_scales_are_fixed=runner.kv_cache_dtype.itemsize == 1
         and runner.device == "cuda"
         and compat.get("get_exec")().kernel.attention_backend != "fa3",
@@ -88,12 +87,13 @@ def _check_resident(manager: Any) -> None:
 def _transact(
     manager: Any, transaction: Transaction, reply_type: Any, handle: Callable[[], Any]
 ) -> Any:
-    """`handle()`'s reply, or a refusal. Every rank votes until one vote fails, or all are done."""
-    token, reply = current_transaction.set(transaction), None
+    """Run SGLang's handler inside the transaction, and return its reply or a refusal."""
+    reply = None
     try:
         _check_resident(manager)
-        reply = handle()
-        # SGLang also fails a request after its load, as when it cannot flush its cache.
+        with transaction.opened():
+            reply = handle()
+        # SGLang can fail a request after a good load, for example if it cannot flush its cache.
         loaded = reply.success or (transaction.is_complete and not transaction.streamed)
         failure = transaction.close(None if loaded else reply.message)
     except Refused as refusal:
@@ -104,10 +104,8 @@ def _transact(
         if transaction.written and not transaction.streamed:
             raise
         failure = transaction.close(describe(error))
-    finally:
-        current_transaction.reset(token)
     sessions.record(transaction, failure)
-    ledger = transaction.target.mxfp8_config.ledger
+    ledger = transaction.state.ledger
     if failure is None and (ledger.in_session or ledger.mixture is None):
         assert reply is not None
         reply.message = reply.message.removesuffix(".") + "." + _remarks(transaction)
@@ -126,7 +124,7 @@ def _transact(
 
 
 def _remarks(transaction: Transaction) -> str:
-    """What the sender of an update that was accepted may not have meant."""
+    """Sentences for the reply to an accepted update, on what its sender may not have intended."""
     strays = transaction.checkpoint.manifest.strays if transaction.checkpoint else []
     lists = {
         "Not part of the model": transaction.ignored,
@@ -138,12 +136,12 @@ def _remarks(transaction: Transaction) -> str:
 
 
 def _open(transaction: Transaction, request: Any) -> MappedCheckpoint | None:
-    """None leaves the reading to SGLang."""
+    """Map the request's safetensors files. Returns None for formats that SGLang has to read."""
     if request.load_format not in (*_SAFETENSORS_FORMATS, *_OTHER_DISK_FORMATS):
         raise ValueError(f"mxfp8 cannot update with load_format {request.load_format!r}; use auto")
     folder = files.locate(request.model_path)
     if (config_file := folder / "config.json").exists():
-        architecture = transaction.target.mxfp8_config.architecture
+        architecture = transaction.state.architecture
         architecture.check_config(files.read_json(config_file), config_file)
         transaction.whole_folder = folder
     if request.load_format in _OTHER_DISK_FORMATS:
@@ -154,24 +152,25 @@ def _open(transaction: Transaction, request: Any) -> MappedCheckpoint | None:
 
 
 @contextmanager
-def _pushed_halves_set_aside(model: Any) -> Iterator[None]:
-    """A checkpoint pairs its own weights and scales. What waits from a push goes on waiting."""
-    config = model.mxfp8_config
-    pushed, config.stream = config.stream, WeightStream(config.stream.arrangement)
+def _own_stream(state: ModelState) -> Iterator[None]:
+    """Keep a checkpoint's tensors from pairing with pushed ones that still wait for a partner."""
+    pushed, state.stream = state.stream, WeightStream(state.stream.arrangement)
     try:
         yield
     finally:
-        config.stream = pushed
+        state.stream = pushed
 
 
-def _from_disk(original: Handler, manager: Any, request: Any) -> Any:
-    transaction, model_config = _begin(manager), manager.tp_worker.model_runner.model_config
+@_only_for_mxfp8
+def from_disk(original: Handler, manager: Any, request: Any) -> Any:
+    transaction = _begin(manager, UpdateSource.DISK)
+    model_config = manager.tp_worker.model_runner.model_config
     transaction.kv_scales_are_fixed &= not request.recapture_cuda_graph
-    transaction.self_contained, served_path = True, model_config.model_path
+    served_path = model_config.model_path
 
     def handle() -> Any:
         transaction.checkpoint = _open(transaction, request)
-        with _pushed_halves_set_aside(transaction.target):
+        with _own_stream(transaction.state):
             return original(manager, request)
 
     try:
@@ -183,31 +182,36 @@ def _from_disk(original: Handler, manager: Any, request: Any) -> Any:
             model_config.model_path = served_path
 
 
-def _from_tensor(original: Handler, manager: Any, request: Any) -> Any:
-    transaction = _begin(manager)
-    transaction.sharded = transaction.self_contained = request.load_format == "direct"
+@_only_for_mxfp8
+def from_tensor(original: Handler, manager: Any, request: Any) -> Any:
     if request.load_format in manager.tp_worker.model_runner.weight_updater.custom_weight_loaders:
-        transaction.streamed, transaction.guard = True, PackedGuard(transaction.target)
+        transaction = _begin(manager, UpdateSource.STREAMED)
+        transaction.guard = PackedGuard(transaction.target)
+    else:
+        is_direct = request.load_format == "direct"
+        transaction = _begin(manager, UpdateSource.DIRECT if is_direct else UpdateSource.TENSORS)
 
     def handle() -> Any:
         try:
             with transaction.guard or nullcontext():
                 return original(manager, request)
         except Exception:
-            if transaction.streamed and transaction.ranks > 1:
-                torch.distributed.barrier(transaction.group)  # where SGLang's other ranks wait
+            if transaction.streamed and transaction.ranks.size > 1:
+                # The other ranks wait in a barrier at the end of SGLang's handler.
+                torch.distributed.barrier(transaction.ranks.group)
             raise
 
     return _transact(manager, transaction, io_struct.UpdateWeightsFromTensorReqOutput, handle)
 
 
-def _from_distributed(original: Handler, manager: Any, request: Any) -> Any:
+@_only_for_mxfp8
+def from_distributed(original: Handler, manager: Any, request: Any) -> Any:
     reply_type = io_struct.UpdateWeightsFromDistributedReqOutput
     return _transact(manager, _begin(manager), reply_type, partial(original, manager, request))
 
 
-def _receive_weights(original: Callable[..., Any], updater: Any, dtypes: Any, **rest: Any) -> Any:
-    """Gloo knows no 8-bit floats, so there the sender broadcasts their bytes."""
+def receive_weights(original: Callable[..., Any], updater: Any, dtypes: Any, **rest: Any) -> Any:
+    """Gloo has no 8-bit floats, so over Gloo the sender broadcasts them as uint8."""
     group = compat.update_group(updater, rest["group_name"])
     if group is None or torch.distributed.get_backend(group) != "gloo":
         return original(updater, dtypes=dtypes, **rest)
@@ -217,32 +221,34 @@ def _receive_weights(original: Callable[..., Any], updater: Any, dtypes: Any, **
     return [(name, t.view(dtype)) for (name, t), dtype in zip(received, wanted, strict=True)]
 
 
-def _from_ipc(original: Handler, manager: Any, request: Any) -> Any:
-    transaction = _begin(manager)
-    transaction.streamed = True
+@_only_for_mxfp8
+def from_ipc(original: Handler, manager: Any, request: Any) -> Any:
+    transaction = _begin(manager, UpdateSource.STREAMED)
 
     def handle() -> Any:
-        with _pushed_halves_set_aside(transaction.target):
+        with _own_stream(transaction.state):
             reply = original(manager, request)
             if reply.success:
-                transaction.target.mxfp8_config.stream.finish()
+                transaction.state.stream.finish()
         return reply
 
     return _transact(manager, transaction, io_struct.UpdateWeightsFromIPCReqOutput, handle)
 
 
-def _begin_update(original: Handler, manager: Any, request: Any) -> Any:
+@_only_for_mxfp8
+def begin_update(original: Handler, manager: Any, request: Any) -> Any:
     reply = original(manager, request)
     if reply.success:
-        ledger = _model(manager).mxfp8_config.ledger
+        ledger = state_of(_model(manager)).ledger
         ledger.begin()
         ledger.in_session = True
     return reply
 
 
-def _end_update(original: Handler, manager: Any, request: Any) -> Any:
-    """The session ends even if it fails. SGLang would let an error stop the server."""
-    if not _model(manager).mxfp8_config.ledger.in_session:
+@_only_for_mxfp8
+def end_update(original: Handler, manager: Any, request: Any) -> Any:
+    """End the session even if it failed. An exception here would stop the server."""
+    if not state_of(_model(manager)).ledger.in_session:
         return original(manager, request)
     try:
         _check_resident(manager)
@@ -250,9 +256,9 @@ def _end_update(original: Handler, manager: Any, request: Any) -> Any:
         return io_struct.EndWeightUpdateReqOutput(success=False, message=str(error))
     unfinished: dict[str, str] = {}
     for _, runner in compat.get("updated_runners")(manager):
-        if hasattr(runner.model, "mxfp8_config"):
-            unfinished |= runner.model.mxfp8_config.stream.unfinished()
-            runner.model.mxfp8_config.stream.discard_waiting()
+        if is_mxfp8(runner.model):
+            unfinished |= state_of(runner.model).stream.unfinished()
+            state_of(runner.model).stream.discard_waiting()
     reply, transaction = original(manager, request), _begin(manager)
     if failure := sessions.end(transaction, unfinished):
         logger.error("Update session failed: %s", failure)
@@ -261,7 +267,8 @@ def _end_update(original: Handler, manager: Any, request: Any) -> Any:
     return reply
 
 
-def _resume_memory(original: Handler, manager: Any, request: Any) -> Any:
+@_only_for_mxfp8
+def resume_memory(original: Handler, manager: Any, request: Any) -> Any:
     reply = original(manager, request)
     if "weights" not in manager.offload_tags:
         kv_scales.restore(_model(manager))
@@ -270,7 +277,7 @@ def _resume_memory(original: Handler, manager: Any, request: Any) -> Any:
 
 def _differences(manager: Any, path: str) -> str | None:
     """How the live weights differ from a checkpoint's, on any rank."""
-    transaction = _begin(manager)
+    transaction = _begin(manager, UpdateSource.DISK)
     try:
         _check_resident(manager)
         with closing(MappedCheckpoint(files.locate(path))) as checkpoint:
@@ -281,7 +288,8 @@ def _differences(manager: Any, path: str) -> str | None:
     return transaction.close(failure)
 
 
-def _check_weights(original: Handler, manager: Any, request: Any) -> Any:
+@_only_for_mxfp8
+def check_weights(original: Handler, manager: Any, request: Any) -> Any:
     if not request.action.startswith(_COMPARE):
         return original(manager, request)
     path = request.action.removeprefix(_COMPARE)

@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,8 +18,10 @@ from mxfp8_plugin.checkpoint.mapped import MappedCheckpoint
 from mxfp8_plugin.checkpoint.stream import WeightStream, held, plain_names
 from mxfp8_plugin.checkpoint.transfer import WORK_SPACE_BYTES, host_threads
 from mxfp8_plugin.integration.layers.heads import tables_staged
+from mxfp8_plugin.integration.layers.kv_scales import kv_scales_of
 from mxfp8_plugin.integration.layers.shapes import plain_layers_checked
-from mxfp8_plugin.weights.update.comparison import Comparison
+from mxfp8_plugin.integration.updates.ranks import RankScope, Vote
+from mxfp8_plugin.runtime.state import ModelState, state_of
 from mxfp8_plugin.weights.update.dry_run import (
     DryRun,
     NamedTensors,
@@ -29,85 +32,84 @@ from mxfp8_plugin.weights.update.dry_run import (
 from mxfp8_plugin.weights.update.writes import Writes
 
 Load = Callable[[NamedTensors], Any]
-T = TypeVar("T")
 R = TypeVar("R", bound=DryRun)
 
 
-# Neither is an Exception, because SGLang would answer one by reloading, or by serving on.
+# Neither is an Exception, because SGLang catches those and then reloads the model or serves on.
 class Refused(BaseException):
-    """Every rank has agreed that the load failed: in its rehearsal, or else as it was written."""
+    """All ranks have agreed that a load failed, in its dry run or while it was written."""
 
 
 class PartialUpdateError(BaseException):
-    """This rank's weights may not be those of the other ranks, which cannot be told."""
+    """A load failed on this rank, and ranks that cannot vote may have written it."""
 
 
-class Vote(NamedTuple):
-    failure: str | None
-    unread: frozenset[str] = frozenset()
-    written: bool = False
-    files: tuple[str, object] | None = None  # a host, and which files a rank there has opened
+class UpdateSource(Enum):
+    DISK = auto()  # a checkpoint, which holds each weight together with its scales
+    TENSORS = auto()  # pushed or broadcast tensors, whose scales may follow in a later request
+    DIRECT = auto()  # this rank's own parameters, under the served model's names
+    # IPC or a custom loader. Such code decides how often each rank loads, so ranks cannot wait for
+    # each other to vote before a write.
+    STREAMED = auto()
 
 
 @dataclass
 class Transaction:
-    """What one request to the server has to say about the loads that it causes."""
+    """One update request. SGLang's handler runs inside it, and its loads arrive at `load`."""
 
-    target: Any  # the model that answers; any other is a draft
-    group: Any = None  # the ranks that run the request in step with this one
-    whole_model: bool = True  # whether those ranks hold all of the model between them
-    # Somebody else's code decides how often to load, so ranks cannot wait for each other.
-    streamed: bool = False
-    self_contained: bool = False  # no weight may be left waiting for its scales
-    sharded: bool = False  # the tensors are this rank's parameters, not a checkpoint's
-    kv_scales_are_fixed: bool = False
-    checkpoint: MappedCheckpoint | None = None  # read in place of what SGLang would
-    whole_folder: Path | None = None  # set if the tensors come from beside a config.json
-    guard: PackedGuard | None = None
-    # The rest is about the target, and is filled in as the request runs.
+    target: Any  # the served model; any other model that the request loads is a draft
+    source: UpdateSource = UpdateSource.TENSORS
+    ranks: RankScope = field(default_factory=RankScope)
+    kv_scales_are_fixed: bool = False  # whether CUDA graphs hold the KV-cache scales as constants
+    checkpoint: MappedCheckpoint | None = None  # read in place of the tensors that SGLang supplies
+    whole_folder: Path | None = None  # set if a config.json claims that the checkpoint is whole
+    guard: PackedGuard | None = None  # watches a custom loader's own writes
+    # The remaining fields describe the target, and are filled in as the request runs.
     written: bool = False  # on any rank, once they have voted
-    sent: list[str] | None = None  # the plain names of the tensors, if they were seen
+    sent: list[str] | None = None  # the tensors' names without their scales, if they were seen
     loaded: dict[str, Sequence[int]] = field(default_factory=dict)  # their shapes, once written
     writes: Writes = field(default_factory=Writes)
-    is_complete: bool = False  # whether its last load was written to the end
+    is_complete: bool = False  # whether the last load was written to the end
     ignored: list[str] = field(default_factory=list)
     dequantized: list[str] = field(default_factory=list)
     _given: set[str] = field(default_factory=set)
     _unread: set[str] = field(default_factory=set)
+    _states: list[ModelState] = field(default_factory=list)
 
     @property
-    def ranks(self) -> int:
-        return 1 if self.group is None else torch.distributed.get_world_size(self.group)
+    def state(self) -> ModelState:
+        return state_of(self.target)
 
-    def gather(self, own: T) -> list[T]:
-        everyones = [own] * self.ranks
-        if self.ranks > 1:
-            torch.distributed.all_gather_object(everyones, own, group=self.group)
-        return everyones
+    @property
+    def streamed(self) -> bool:
+        return self.source is UpdateSource.STREAMED
 
-    def vote(self, own: Vote) -> Vote:
-        """The first fault of any rank, the names that no rank read, and whether any has written."""
-        votes = self.gather(own)
-        written = any(vote.written for vote in votes)
-        errors = [(rank, vote.failure) for rank, vote in enumerate(votes) if vote.failure]
-        if errors:
-            rank, failure = errors[0]
-            return Vote(
-                failure if len(errors) == len(votes) else f"rank {rank}: {failure}", written=written
-            )
-        opened = {vote.files for vote in votes if vote.files}
-        if len(opened) > len({host for host, _ in opened}):
-            return Vote("the checkpoint's files were replaced while the ranks opened them")
-        return Vote(None, frozenset.intersection(*(vote.unread for vote in votes)), written)
+    @contextmanager
+    def opened(self) -> Iterator[None]:
+        """Send every `load_weights` call in this context to `load`."""
+        token = current_transaction.set(self)
+        self._join(self.state)
+        try:
+            yield
+        finally:
+            current_transaction.reset(token)
+            for state in self._states:
+                state.in_transaction = False
+
+    def _join(self, state: ModelState) -> None:
+        if not state.in_transaction:
+            state.in_transaction = True
+            self._states.append(state)
 
     def close(self, failure: str | None) -> str | None:
-        """The last vote. Returns the fault, if any rank has one."""
+        """Hold the last vote, and return the error if any rank has one."""
         return self._decide(failure, self.target)
 
     def load(self, model: Any, weights: Iterable[tuple[str, Tensor]], load: Load) -> Any:
-        """`load` is the model's own code. It is given the tensors of the unquantized model."""
-        config, given = model.mxfp8_config, NamedTensors()
-        stream, failure = config.stream.fork(), None
+        """Dry-run, vote and write. `load` is the model's own `load_weights`."""
+        state, given = state_of(model), NamedTensors()
+        self._join(state)
+        stream, failure = state.stream.fork(), None
         with self.loading(model):
             try:
                 given = held(weights) if self.checkpoint is None else self.checkpoint.tensors()
@@ -118,17 +120,17 @@ class Transaction:
                 )
             except Exception as error:
                 if self.streamed:
-                    config.stream.note_refusal(given)
+                    state.stream.note_refusal(given)
                     raise
                 failure = describe(error)
             if not self.streamed and (failure := self._decide(failure, model)):
-                config.stream.note_refusal(given)
+                state.stream.note_refusal(given)
                 raise Refused(failure)
-            # Ranks that cannot vote must still agree, so they count another rank's tensors too.
-            writes = dry_run.writes.runs if self.whole_model else tensors
+            # Ranks that cannot vote must agree on `written`, so they count tensors that they skip.
+            writes = dry_run.writes.runs if self.ranks.whole_model else tensors
             self.written |= model is self.target and bool(writes)
             result = self._write(model, tensors, load)
-        config.stream = stream
+        state.stream = stream
         if model is self.target:
             self.loaded.update((name, tensor.shape) for name, tensor in tensors)
             self.writes.update(dry_run.writes)
@@ -137,20 +139,22 @@ class Transaction:
         return result
 
     def plain_tensors(self, model: Any, stream: WeightStream, given: NamedTensors) -> NamedTensors:
-        architecture = model.mxfp8_config.architecture
+        """Pair weights with their scales, name them as a bf16 checkpoint would, and check them."""
+        architecture = state_of(model).architecture
         if self.checkpoint is not None:
             stream.labels = self.checkpoint.manifest.labels()
-        if self.sharded:  # these are the served parameters, under their own names
+        if self.source is UpdateSource.DIRECT:  # nothing is renamed, split or joined
             stream = WeightStream()
         else:
             architecture.check_stacks(given)
         tensors = stream.translate_all(given)
-        if self.self_contained:
+        if self.source in (UpdateSource.DISK, UpdateSource.DIRECT):
             stream.finish()
-        if not self.sharded:
+        if self.source is not UpdateSource.DIRECT:
             architecture.check_shapes([*tensors, *stream.waiting_parts()])
             architecture.check_waiting(stream.waiting_weights())
-            for name, tensor in stream.waiting_parts():  # or its partner's call would be blamed
+            # A tensor that waits for a partner is checked now, so that the right request fails.
+            for name, tensor in stream.waiting_parts():
                 check_fits(name, tensor, torch.float64)
         return tensors
 
@@ -160,44 +164,45 @@ class Transaction:
 
     @contextmanager
     def loading(self, model: Any) -> Iterator[None]:
-        on_gpu = model.mxfp8_config.device.kind == "cuda"
+        on_gpu = state_of(model).device.kind == "cuda"
         with (
-            host_threads(self.ranks) if on_gpu else nullcontext(),
+            host_threads(self.ranks.size) if on_gpu else nullcontext(),
             self.guard.pause() if self.guard else nullcontext(),
             torch.no_grad(),
         ):
             yield
 
     def _check(self, model: Any, tensors: NamedTensors, load: Load) -> tuple[NamedTensors, DryRun]:
-        config, claims = model.mxfp8_config, self.whole_folder is not None and model is self.target
+        state, claims = state_of(model), self.whole_folder is not None and model is self.target
         if self.kv_scales_are_fixed:
-            config.kv_scales.check_unchanged(tensors)
-        if self.streamed or not self.whole_model:  # a fault in another rank's share counts too
+            kv_scales_of(model).check_unchanged(tensors)
+        # Without a vote, each rank has to find the errors in the other ranks' shares by itself.
+        if self.streamed or not self.ranks.whole_model:
             for name, tensor in tensors:
                 check_fits(name, tensor, torch.float64)
             if claims:
-                missing = missing_tensors(config.needs.config, _shapes(tensors))
+                missing = missing_tensors(state.needs.config, shapes_of(tensors))
                 self._refuse_if_lacking(some(missing.language_model))
         try:
             tensors, dry_run = run_dry(DryRun, model, tensors, load)
-            # Run out of memory now, if at all: the allocator keeps this for the real load.
-            if config.device.kind == "cuda" and dry_run.largest_piece:
+            # Run out of memory now, if at all. Torch's allocator caches this block for the write.
+            if state.device.kind == "cuda" and dry_run.largest_piece:
                 needed = dry_run.largest_piece + WORK_SPACE_BYTES
                 torch.empty(needed, dtype=torch.uint8, device="cuda")
             if claims:
                 gaps = dry_run.writes.gaps(model)
-                self._refuse_if_lacking(config.needs.lacking(gaps, _shapes(tensors), towers=False))
+                self._refuse_if_lacking(state.needs.lacking(gaps, shapes_of(tensors), towers=False))
         except Exception as error:
-            if not self.whole_model:
+            if not self.ranks.whole_model:
                 raise PartialUpdateError(f"{error}, and the other ranks cannot be told") from error
             if self.checkpoint is not None:
-                self.checkpoint.check_unchanged()  # which would be the cause
+                self.checkpoint.check_unchanged()  # an overwritten file is the better explanation
             raise
         if self.checkpoint is not None:
             self.checkpoint.check_unchanged()
         if model is self.target:
             self.note_reading(tensors, dry_run)
-        # The sender may share this memory.
+        # The model's loader edits some tensors in place, and the sender may share their memory.
         return [(n, t.clone() if n in dry_run.changed else t) for n, t in tensors], dry_run
 
     def _refuse_if_lacking(self, lacking: str | None) -> None:
@@ -208,15 +213,15 @@ class Transaction:
             )
 
     def _decide(self, failure: str | None, model: Any) -> str | None:
-        """Only the target's ranks, all together, know that nobody read a tensor."""
+        """Vote. A tensor is foreign to the model only if none of the target's ranks read it."""
         written = self.written or bool(self.guard and self.guard.writes.runs)
         files = (socket.gethostname(), self.checkpoint.versions) if self.checkpoint else None
-        failure, unread, self.written, _ = self.vote(
+        failure, unread, self.written, _ = self.ranks.vote(
             Vote(failure, frozenset(self._unread), written, files)
         )
-        if failure is None and self.whole_model and model is self.target:
+        if failure is None and self.ranks.whole_model and model is self.target:
             try:
-                self.ignored = model.mxfp8_config.architecture.check_unread(
+                self.ignored = state_of(model).architecture.check_unread(
                     unread, self._given != unread, {name for name, _ in model.named_parameters()}
                 )
             except ValueError as error:
@@ -224,7 +229,7 @@ class Transaction:
         return failure
 
     def _write(self, model: Any, tensors: NamedTensors, load: Load) -> Any:
-        on_gpu, token = model.mxfp8_config.device.kind == "cuda", passed_dry_run.set(True)
+        on_gpu, token = state_of(model).device.kind == "cuda", passed_dry_run.set(True)
         result, failure = None, None
         try:
             if on_gpu:
@@ -236,7 +241,7 @@ class Transaction:
             if self.checkpoint is not None:
                 self.checkpoint.check_unchanged()
         except Exception as error:
-            if not self.whole_model:
+            if not self.ranks.whole_model:
                 raise PartialUpdateError(describe(error)) from error
             if self.streamed:
                 raise
@@ -244,13 +249,13 @@ class Transaction:
         finally:
             passed_dry_run.reset(token)
         if not self.streamed:
-            failure, _, self.written, _ = self.vote(Vote(failure, written=self.written))
+            failure, _, self.written, _ = self.ranks.vote(Vote(failure, written=self.written))
             if failure:
                 raise Refused(failure)
         return result
 
 
-def _shapes(tensors: NamedTensors) -> dict[str, Sequence[int]]:
+def shapes_of(tensors: NamedTensors) -> dict[str, Sequence[int]]:
     return {name: tensor.shape for name, tensor in tensors}
 
 
@@ -263,8 +268,8 @@ def describe(error: BaseException) -> str:
 
 
 def run_dry(kind: type[R], model: Any, tensors: NamedTensors, load: Load) -> tuple[NamedTensors, R]:
-    """Also returns the tensors, in the form in which the model takes them."""
-    with plain_layers_checked(model, model.mxfp8_config.unpadded_sizes):
+    """Run `load` without writing. Also returns the tensors in the form that the model takes."""
+    with plain_layers_checked(model, state_of(model).unpadded_sizes):
         dry_run = kind(model, tensors)
         dry_run.run(load)
         # transformers holds experts in stacks, which most of SGLang's models skip.
@@ -277,24 +282,3 @@ def run_dry(kind: type[R], model: Any, tensors: NamedTensors, load: Load) -> tup
             tensors, dry_run = split, kind(model, split)
             dry_run.run(load)
     return tensors, dry_run
-
-
-def compare(transaction: Transaction, checkpoint: MappedCheckpoint) -> None:
-    """Raise ValueError unless this rank holds what loading the whole checkpoint would give it."""
-    model, folder = transaction.target, checkpoint.manifest.folder
-    if not transaction.whole_model:
-        raise ValueError("weights cannot be compared across pipeline stages or local DP shards")
-    model.mxfp8_config.architecture.check_config(checkpoint.manifest.config, folder / "config.json")
-    transaction.checkpoint, transaction.self_contained = checkpoint, True
-    stream = WeightStream(model.mxfp8_config.stream.arrangement)
-    with transaction.loading(model):
-        tensors = transaction.plain_tensors(model, stream, checkpoint.tensors())
-        tensors, comparison = run_dry(Comparison, model, tensors, model.mxfp8_load_plain)
-    checkpoint.check_unchanged()
-    transaction.note_reading(tensors, comparison)
-    if different := list(dict.fromkeys(comparison.different)):
-        raise ValueError(f"the live weights differ from {folder} in {some(different)}")
-    gaps = comparison.writes.gaps(model)
-    lacking = model.mxfp8_config.needs.lacking(gaps, _shapes(tensors), towers=True)
-    if lacking := lacking or some(comparison.absent_scales()):
-        raise ValueError(f"the live weights agree with {folder}, but it lacks {lacking}")

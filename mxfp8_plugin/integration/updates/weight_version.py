@@ -1,6 +1,7 @@
 """Reports a session's weight version only once the session has ended well.
 
-SGLang would report it with the first call that names it. These hooks run beside the tokenizer.
+SGLang would report it after the first request that names it. These wrappers run in the tokenizer
+manager's process.
 """
 
 from collections.abc import Awaitable, Callable
@@ -8,8 +9,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from sglang.srt.managers import io_struct
-
-from mxfp8_plugin.integration import compat
 
 Method = Callable[..., Awaitable[Any]]
 
@@ -20,20 +19,13 @@ class _Session:
     version: str | None = None
 
 
-def install() -> None:
-    compat.wrap("session_call", _session_call)
-    compat.wrap("set_weight_version", _set_version)
-    for route in ("send_disk_update", "send_tensors", "send_broadcast", "send_ipc_update"):
-        compat.wrap(route, _send_update)
-
-
 def _session(manager: Any) -> _Session | None:
     session: _Session | None = vars(manager).get("mxfp8_session")
     return session if session is not None and session.is_open else None
 
 
-async def _session_call(original: Method, manager: Any, communicator: Method, request: Any) -> Any:
-    # SGLang calls this while it holds requests back, so none is labelled with the old version.
+async def session_call(original: Method, manager: Any, communicator: Method, request: Any) -> Any:
+    # SGLang holds new requests back while it awaits `call`, so none gets a stale version.
     async def call(request: Any) -> Any:
         replies = await communicator(request)
         succeeded = all(reply.success for reply in replies)
@@ -53,14 +45,14 @@ async def _session_call(original: Method, manager: Any, communicator: Method, re
     return await original(manager, call if is_ours else communicator, request)
 
 
-async def _set_version(original: Method, manager: Any, request: Any) -> None:
+async def set_version(original: Method, manager: Any, request: Any) -> None:
     if (session := _session(manager)) is None:
         await original(manager, request)
     else:
         session.version = request.new_version
 
 
-async def _send_update(original: Method, manager: Any, request: Any, *args: Any, **kw: Any) -> Any:
+async def send_update(original: Method, manager: Any, request: Any, *args: Any, **kw: Any) -> Any:
     session, version = _session(manager), request.weight_version
     if session is None or version is None:
         return await original(manager, request, *args, **kw)

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from mxfp8_kernels.formats import E4M3
+from mxfp8_kernels.host import E4M3
 from mxfp8_plugin.checkpoint.quantized_tensor import QuantizedTensor, Transposed, stored
 from mxfp8_plugin.checkpoint.transfer import row_chunks
 from mxfp8_plugin.weights.guard import GuardedWeight, written_directly

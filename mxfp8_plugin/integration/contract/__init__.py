@@ -1,0 +1,1 @@
+"""What the plugin needs of SGLang, and whether the installed version provides it."""

@@ -1,0 +1,92 @@
+"""Decides which fusions a model gets: its code is known, or they pass a simulation."""
+
+import inspect
+import logging
+from pathlib import Path
+
+from torch import nn
+
+from mxfp8_plugin.integration import compat
+from mxfp8_plugin.integration.contract import tested
+from mxfp8_plugin.integration.contract.check import why_off
+from mxfp8_plugin.integration.contract.table import Feature
+from mxfp8_plugin.integration.fusion import simulation
+from mxfp8_plugin.integration.fusion.models import MODELS, Fuser, Fusion
+from mxfp8_plugin.runtime.state import state_of
+
+logger = logging.getLogger(__name__)
+
+# With any other value, SGLang wraps or moves the layers, or reads what passes between them.
+PLAIN_FLAGS: dict[str, tuple[object, ...]] = {
+    **dict.fromkeys(("attn_dp_size", "attn_cp_size"), (1, None)),
+    "offload_group_size": (-1, 0, None),
+    **dict.fromkeys(
+        (
+            "cpu_offload_gb",
+            "debug_tensor_dump_output_folder",
+            "enable_attn_tp_input_scattered",
+            "enable_deterministic_inference",
+            "enable_layernorm_sp",
+            "enable_lora",
+            "enable_prefill_cp",
+            "enable_torch_compile",
+            "enable_two_batch_overlap",
+            "forward_hooks",
+            "moe_dense_tp_size",
+            "msprobe_dump_config",
+        ),
+        (False, None, []),
+    ),
+}
+
+
+def fuse(model: nn.Module) -> str:
+    """Install the fusions that are right for this model. Returns the log line's words for them."""
+    if reason := _why_unfused(model):
+        return f"unfused {reason}"
+    failures = {} if _is_known(model) else simulation.failures(model)
+    for why in dict.fromkeys(failures.values()):
+        names = ", ".join(fusion for fusion in failures if failures[fusion] == why)
+        logger.warning("mxfp8 leaves %s unfused in this model's code: %s", names, why)
+    if not (passed := [fusion for fusion in Fusion if fusion not in failures]):
+        return "unfused in this model's code"
+    Fuser(passed).fuse(model)
+    return f"fused, except {' and '.join(failures)}" if failures else "fused"
+
+
+def _why_unfused(model: nn.Module) -> str | None:
+    state, cls = state_of(model), type(model)
+    if not state.settings.fuse:
+        return "by MXFP8_FUSE"
+    if state.plan("dense", None).compute != "folded":
+        return "in this mode"
+    if f"{cls.__module__}.{cls.__name__}".removeprefix("sglang.srt.models.") not in MODELS:
+        return "in this model"
+    if why_off(Feature.FUSION):
+        return "on this SGLang"
+    flags = compat.worker_flags()
+    unusual = (flag for flag, plain in PLAIN_FLAGS.items() if getattr(flags, flag) not in plain)
+    return next((f"with --{flag.replace('_', '-')}" for flag in unusual), None)
+
+
+def _is_known(model: nn.Module) -> bool:
+    """Whether the model runs a tested release's code, with no new flag, patch or hook on it."""
+    if not tested.knows_model_code() or tested.unknown_flags(compat.get("server_args")()):
+        return False
+    modules, files = list(model.get_submodule("model").modules()), set(tested.model_code())
+    if any(m._forward_hooks or m._forward_pre_hooks or "forward" in vars(m) for m in modules):
+        return False
+    return not any(_is_patched(cls, files) for cls in set(map(type, modules)))
+
+
+def _is_patched(cls: type, files: set[Path]) -> bool:
+    """Whether a method of one of the known classes now comes from outside SGLang and torch."""
+    if not cls.__module__.startswith(("sglang.", "torch.")):
+        return True
+    for base in cls.__mro__[:-1]:
+        if Path(inspect.getfile(base)) in files:
+            methods = filter(inspect.isfunction, vars(base).values())
+            modules = (method.__globals__.get("__name__", "") for method in methods)
+            if not all(name.startswith(("sglang.", "torch.")) for name in modules):
+                return True
+    return False
