@@ -1,4 +1,4 @@
-"""CUTLASS's stock grouped GEMMs without a GPU: their machine code, and their set-up on the host."""
+"""The CUTLASS collective GEMMs without a GPU: their SASS, and their set-up code run on the host."""
 
 import ctypes
 import re
@@ -62,7 +62,7 @@ def library_of(path, prefix):
 
 
 def measure(library, width, n=256, k=256, address=0):
-    """What went wrong, and the sizes."""
+    """Returns the library's error message or None, and the sizes that it reports."""
     sizes = collective.Sizes()
     pointers = address, *[0] * 7, ctypes.addressof(sizes), 0
     return library.measure(collective._pack(*pointers, 3, 2, n, k, width, 0, 148)), sizes
@@ -79,14 +79,14 @@ def check_machine_code(part, sm, dtype, path, widths):
     kernels = re.findall(r"Function : \S*device_kernel(.*?)\.{10}", sass, re.DOTALL)
     assert len(kernels) == len(widths) == len(re.findall(r"Function : \S*set_up_kernel", sass))
     for code in kernels:
-        products = list(re.finditer(INSTRUCTIONS[part, family], code))
-        assert products and "UTMASTG" in code
+        mmas = list(re.finditer(INSTRUCTIONS[part, family], code))
+        assert mmas and "UTMASTG" in code
         # Loads in flight are waited for before their descriptors are replaced.
         assert re.search("CMDFLUSH (CCTL )+LDG", " ".join(re.findall(r"UTMA([A-Z]+)", code)))
         assert ("F2FP.BF16.F32" if dtype == BF16 else "F2FP.F16.F32") in code
-        if family == 90:  # the compiler may serialize them, and then each one ends a group
-            assert len(re.findall(r"QGMMA.*gsb0", code)) * 4 == len(products)
-        assert not re.search(r"\b(LDL|STL)\b", code[products[0].start() : products[-1].end()])
+        if family == 90:  # if the compiler serialized the WGMMAs, each would end a commit group
+            assert len(re.findall(r"QGMMA.*gsb0", code)) * 4 == len(mmas)
+        assert not re.search(r"\b(LDL|STL)\b", code[mmas[0].start() : mmas[-1].end()])
     usage = re.findall(r"STACK:(\d+) SHARED:(\d+)", dump("-res-usage", path))
     assert len(usage) == 2 * len(widths) and all(int(stack) <= 128 for stack, _ in usage)
     # CUDA reserves 1 KiB for itself, outside the limit.
@@ -131,7 +131,7 @@ def host_file():
         files |= part.RECIPE.sources(sm, widths[sm])
         kernels = ", ".join(f"mxfp8::{template}<{sm}, {width}>" for width in widths[sm])
         exports += f"ON_HOST({name}_{sm}, {kernels})\n"
-    files["library.cu"] = Path(__file__).with_name("stock_on_host.cu").read_text()
+    files["library.cu"] = Path(__file__).with_name("collective_on_host.cu").read_text()
     return build_quickly("host", files | {"libraries.h": exports}, 90, 1)
 
 

@@ -61,9 +61,9 @@ def test_the_grouped_gemm_has_an_instruction_for_every_width(built):
     assert {tuple(map(int, kernel[:3])) for kernel in kernels} == set(hopper_grouped.KERNELS)
     for _, slabs, widest, code in kernels:
         assert "UTMALDG" in code and "LDGSTS" in code and "ACQBULK" in code
-        products = re.findall(r"QGMMA\.64x(\d+)x32\.F32\.E4M3\.E4M3", code)
-        assert set(map(int, products)) == set(range(16, int(widest) + 1, 16))
-        assert len(re.findall(r"QGMMA.*gsb0", code)) * 4 * int(slabs) == len(products)
+        mmas = re.findall(r"QGMMA\.64x(\d+)x32\.F32\.E4M3\.E4M3", code)
+        assert set(map(int, mmas)) == set(range(16, int(widest) + 1, 16))
+        assert len(re.findall(r"QGMMA.*gsb0", code)) * 4 * int(slabs) == len(mmas)
         assert not re.search(r"\b(LDL|STL)\b", code[code.index("QGMMA") : code.rindex("QGMMA")])
 
 
@@ -79,23 +79,23 @@ def test_headers_are_part_of_the_key_and_missing_ones_are_named(tmp_path, monkey
     assert f"{tmp_path}/include does not hold CUTLASS's headers" in capsys.readouterr().err
 
 
-def test_every_gemm_multiplies_fp8_from_asynchronous_copies(built):
+def test_every_dense_gemm_runs_fp8_wgmma_with_tma_and_pdl(built):
     sass = machine_code(built[0])
     kernels = re.findall(r"dense_gemm_kernelILi(\d)ELi(\d+)ELb(\d)E(.*?)\.{10}", sass, re.DOTALL)
     assert {tuple(map(int, kernel[:3])) for kernel in kernels} == set(KERNELS)
     for _, width, _, code in kernels:
         assert "UTMALDG" in code and "UTMASTG" in code and "ACQBULK" in code
-        products = re.findall(r"QGMMA\.64x(\d+)x32\.F32\.E4M3\.E4M3.*?;", code)
-        assert set(products) == {width}
-        # The compiler may serialize them, and then each one ends a group.
-        assert len(re.findall(r"QGMMA.*gsb0", code)) * 4 == len(products)
+        mmas = re.findall(r"QGMMA\.64x(\d+)x32\.F32\.E4M3\.E4M3.*?;", code)
+        assert set(mmas) == {width}
+        # If the compiler serialized the WGMMAs, each would end a commit group (gsb0).
+        assert len(re.findall(r"QGMMA.*gsb0", code)) * 4 == len(mmas)
         first, last = code.index("QGMMA"), code.rindex("QGMMA")
         assert not re.search(r"\b(LDL|STL)\b", code[first:last])
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "suffix"), [("bfloat16", r"\.BF16 "), ("float16", " ")])
-def test_the_weight_only_gemms_multiply_from_registers_in_pairs(capsys, dtype, suffix):
+def test_the_weight_only_gemms_batch_wgmmas_with_weights_in_registers(capsys, dtype, suffix):
     assert main(["build", "--weight-only", "--dtype", dtype, "--json"]) == 0
     dense, grouped = map(machine_code, json.loads(capsys.readouterr().out)["files"])
     kernels = re.findall(
@@ -104,8 +104,8 @@ def test_the_weight_only_gemms_multiply_from_registers_in_pairs(capsys, dtype, s
     built = {tuple(map(int, kernel[:3])) for kernel in kernels}
     assert built == {*kernels_for(w8a16=True), *hopper_grouped.W8A16_KERNELS}
     for *_, code in kernels:
-        products = re.findall(rf"HGMMA\.64x\d+x16\.F32{suffix}R\d+, R\d+, gdesc", code)
-        assert len(products) == code.count("HGMMA") >= 2 * len(re.findall("HGMMA.*gsb0", code))
+        mmas = re.findall(rf"HGMMA\.64x\d+x16\.F32{suffix}R\d+, R\d+, gdesc", code)
+        assert len(mmas) == code.count("HGMMA") >= 2 * len(re.findall("HGMMA.*gsb0", code))
         assert not re.search(r"\b(LDL|STL)\b", code[code.index("HGMMA") : code.rindex("HGMMA")])
 
 

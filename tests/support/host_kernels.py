@@ -1,4 +1,4 @@
-"""Plain torch in place of kernels that SGLang has for a GPU only. None reads a weight of ours."""
+"""Plain-torch stand-ins for SGLang's GPU-only kernels. None of them reads an MXFP8 weight."""
 
 import os
 from contextlib import ExitStack, contextmanager
@@ -55,7 +55,7 @@ class _AttentionWithSinks(TorchNativeAttnBackend):
 
 
 class Unpinned(TorchFunctionMode):
-    """SGLang's LoRA pins host memory, which takes a GPU's driver."""
+    """Ignores SGLang's LoRA's requests to pin host memory, because pinning needs a GPU driver."""
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         if func is torch.Tensor.pin_memory:

@@ -1,1 +1,1 @@
-"""Our CUDA kernels for Hopper, which nvcc builds on first use."""
+"""CUDA kernels, which nvcc builds on first use and ctypes calls through a C ABI."""

@@ -1,4 +1,4 @@
-"""Compiles CUDA sources into a shared library once, and finds it again by what went into it."""
+"""Compiles CUDA sources into a shared library once, and caches it by a hash of its inputs."""
 
 import fcntl
 import hashlib
@@ -40,7 +40,8 @@ def cache_folder() -> Path:
 
 
 def _target_flags(sm: int) -> tuple[str, ...]:
-    # Without the "a" the matrix instructions only trap, and without NDEBUG they are serialized.
+    # Without the "a" suffix, CUTLASS compiles its MMA instructions to traps. Without NDEBUG, its
+    # assertions make the compiler serialize them.
     return "-std=c++17", "-O3", "-DNDEBUG", "-gencode", f"arch=compute_{sm}a,code=sm_{sm}a"
 
 
@@ -93,10 +94,13 @@ def build(
     headers: Path | None = None,
     sm: int = 90,
 ) -> Path:
-    """The library of these files, given by name and text, for that GPU alone. Raises BuildError.
+    """Returns the shared library for `files` (name to text), compiling it unless it is cached.
 
-    Only nvcc ever compiles, so it finds its own headers, which CUDA 13 moved to include/cccl.
-    The compiler's version is not in the key, so a library built ahead serves where there is none.
+    Every .cu file is a translation unit, and the library runs only on architecture `sm`. The cache
+    key covers the files, the contents of the `headers` folder and the flags. It leaves out the
+    compiler's version, so that a library built ahead of time is found on a machine without nvcc.
+    Host code is compiled by nvcc too, since nvcc finds its own headers, which CUDA 13 moved to
+    include/cccl. Raises BuildError.
     """
     sources = sorted(files.items()), headers and _digest_of_folder(headers)
     key = repr((sources, _target_flags(sm), _HOST_FLAGS, tuple(flags), os.uname().machine))
@@ -114,7 +118,7 @@ def build(
                 began = time.monotonic()
                 _compile(target, files, [*flags, f"-I{headers}"] if headers else flags, sm)
                 logger.warning("Built them in %.0f s", time.monotonic() - began)
-    except (OSError, RuntimeError) as error:  # the latter if there is no home folder
+    except (OSError, RuntimeError) as error:  # Path.home() raises RuntimeError
         raise BuildError(f"there is no folder to build in (set XDG_CACHE_HOME): {error}") from None
     return target
 
@@ -124,7 +128,7 @@ def type_flags(dtype: torch.dtype, w8a16: bool = False) -> list[str]:
 
 
 def find_headers() -> Path:
-    """Raises BuildError."""
+    """Returns CUTLASS's include folder, from CUTLASS_PATH or FlashInfer. Raises BuildError."""
     if home := os.environ.get("CUTLASS_PATH"):
         folder = Path(home, "include")
     elif (spec := importlib.util.find_spec("flashinfer")) and spec.origin:  # SGLang installs it
@@ -141,4 +145,5 @@ def find_headers() -> Path:
 
 
 def build_with_headers(name: str, files: Mapping[str, str], flags: list[str], sm: int) -> Path:
+    """`build` with CUTLASS's headers on the include path."""
     return build(name, files, ["--expt-relaxed-constexpr", *flags], find_headers(), sm)

@@ -1,4 +1,4 @@
-"""Loads a built library with ctypes, and gives its functions to Python."""
+"""Loads a built library with ctypes, and exposes its exported functions."""
 
 import ctypes
 from collections.abc import Callable, Sequence
@@ -8,12 +8,12 @@ import torch
 
 from mxfp8_kernels.cuda.jit import BuildError
 
-# Takes its packed arguments, and returns None or what went wrong.
+# An exported function takes a packed launch struct, and returns None or an error message.
 Function = Callable[[bytes], bytes | None]
 
 
 def functions_in(path: Path, names: Sequence[str]) -> list[Function]:
-    """Raises BuildError if the driver cannot run that library."""
+    """Returns `mxfp8_<name>` for each name. Raises BuildError if the library cannot run here."""
     try:
         library = ctypes.PyDLL(str(path))  # the calls are too short to be worth releasing the GIL
     except OSError as error:
@@ -27,5 +27,5 @@ def functions_in(path: Path, names: Sequence[str]) -> list[Function]:
 
 
 def current_stream(device_index: int) -> int:
-    """`torch.cuda.current_stream` costs as much as a launch."""
+    """The raw stream handle. `torch.cuda.current_stream` takes as long as a kernel launch."""
     return torch._C._cuda_getCurrentRawStream(device_index)

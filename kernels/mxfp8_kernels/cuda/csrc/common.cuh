@@ -1,4 +1,5 @@
-// What every kernel here shares: the 16-bit type, dependent launch, and how a launch is made.
+// Shared by all the CUDA kernels: the 16-bit activation type, programmatic dependent launch (PDL),
+// integer helpers and the launch configuration.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -11,7 +12,8 @@
 
 namespace mxfp8 {
 
-// A library is built for one type of activations.
+// Each library is compiled for one activation type. `pack` rounds two floats to that type and puts
+// them in one register, and `unpack` widens them again.
 #ifdef MXFP8_FLOAT16
 using Half = __half;
 __device__ inline uint32_t pack(float low, float high) {
@@ -32,7 +34,8 @@ __device__ inline float2 unpack(uint32_t pair) {
 }
 #endif
 
-// Through tanh, which takes one slow instruction where the sigmoid takes two.
+// silu(gate) * up. It uses tanh, which is one special-function instruction, where the sigmoid needs
+// two (an exponential and a reciprocal).
 __device__ inline float swiglu(float gate, float up) {
   const float half = 0.5f * gate;
   float t;
@@ -40,9 +43,12 @@ __device__ inline float swiglu(float gate, float up) {
   return fmaf(half, t, half) * up;
 }
 
-// Until this returns the kernels before may still run, so only weights may be read.
-__device__ inline void await_inputs() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
-__device__ inline void let_next_kernel_start() {
+// With PDL a kernel may start while earlier kernels of its stream still run. `pdl_wait` blocks
+// until they have finished. Before it, a kernel may read only what they do not write, such as
+// weights.
+__device__ inline void pdl_wait() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+// Allows the next kernel of the stream to start, if that kernel was launched with PDL.
+__device__ inline void pdl_launch_dependents() {
   asm volatile("griddepcontrol.launch_dependents;");
 }
 
@@ -51,9 +57,10 @@ __host__ __device__ constexpr T ceil_div(T a, T b) {
   return (a + b - 1) / b;
 }
 
-// A division takes the GPU a few hundred cycles, which a short kernel would notice.
+// Division by a run-time constant, as a multiplication by its reciprocal. A real integer division
+// costs the GPU a few hundred cycles, which is measurable in a short kernel.
 struct Divisor {
-  static constexpr int kMostDividend = 1 << 21;
+  static constexpr int kMaxDividend = 1 << 21;
   uint64_t reciprocal;
   int value;
 
@@ -63,10 +70,11 @@ struct Divisor {
   __device__ int remainder(int x) const { return x - quotient(x) * value; }
 };
 
-// Calls store(i, count(0) + ... + count(i)) for each i below `size` rounded up to 32. The block's
-// warps share the work, and none waits for another.
+// Inclusive prefix sum: calls store(i, count(0) + ... + count(i)) for each i below `size` rounded
+// up to 32. Each warp of the CTA takes 32 entries at a time and adds up all earlier counts itself,
+// so the warps need no barrier.
 template <typename Count, typename Store>
-__device__ void running_sums(int size, Count count, Store store) {
+__device__ void prefix_sums(int size, Count count, Store store) {
   const int lane = threadIdx.x % 32;
   for (int first = threadIdx.x - lane; first < size; first += blockDim.x) {
     int sum = first + lane < size ? count(first + lane) : 0, before = 0;
@@ -83,14 +91,14 @@ __device__ void running_sums(int size, Count count, Store store) {
 
 // Makes a device current for a scope. A new thread has no CUDA context until it sets a device, and
 // the driver's own functions, such as the one that encodes TMA descriptors, fail without one.
-class OnDevice {
+class DeviceGuard {
  public:
-  explicit OnDevice(int device) : device_(device) {
+  explicit DeviceGuard(int device) : device_(device) {
     static thread_local bool has_context = false;
     cudaGetDevice(&before_);
     if (before_ != device_ || !has_context) has_context = cudaSetDevice(device_) == cudaSuccess;
   }
-  ~OnDevice() {
+  ~DeviceGuard() {
     if (before_ != device_) cudaSetDevice(before_);
   }
 
@@ -98,18 +106,18 @@ class OnDevice {
   int device_, before_ = 0;
 };
 
-// A launch that may begin before the kernel ahead of it has ended.
+// The configuration of a launch with PDL enabled, and in clusters if `cluster` > 1.
 struct Launch {
   cudaLaunchAttribute attributes[2] = {};
   cudaLaunchConfig_t config = {};
 
-  Launch(int blocks, int threads, int shared_bytes, int cluster, cudaStream_t stream) {
+  Launch(int ctas, int threads, int shared_bytes, int cluster, cudaStream_t stream) {
     attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[0].val.programmaticStreamSerializationAllowed = 1;
     attributes[1].id = cudaLaunchAttributeClusterDimension;
     attributes[1].val.clusterDim = {unsigned(cluster), 1, 1};
-    config = {dim3(blocks), dim3(threads), size_t(shared_bytes),
-              stream,       attributes,    1u + (cluster > 1)};
+    config = {dim3(ctas), dim3(threads), size_t(shared_bytes),
+              stream,     attributes,    1u + (cluster > 1)};
   }
   Launch(const Launch&) = delete;
 };

@@ -18,7 +18,7 @@ RECIPE = collective.Recipe("block_scaled", "BlockScaled", {100: (64, 128), 120: 
 
 
 def why_not(gpu: Device, shape: tuple[int, ...] | None) -> str | None:
-    """`shape` is the weight's, [N, K] or [E, N, K], or None for any."""
+    """Why this GPU or weight shape ([N, K] or [E, N, K], if given) is unsupported, or None."""
     if reason := RECIPE.why_not(gpu):
         return reason
     if shape and shape[-2] % 8:
@@ -29,7 +29,7 @@ def why_not(gpu: Device, shape: tuple[int, ...] | None) -> str | None:
 
 
 def library_file(sm: int, dtype: torch.dtype) -> Path:
-    """For results of this type. Needs no GPU. Raises BuildError."""
+    """Builds the library for results of type `dtype`. Needs no GPU. Raises BuildError."""
     return RECIPE.library_file(sm, dtype)
 
 
@@ -62,8 +62,8 @@ def grouped_gemm(
     a multiple of 8. Experts may have any number of rows, or none, and M may be 0. Rows past
     ends[-1] are left unwritten, and their part of `gather` is not read.
 
-    Sums are float32, rounded once to `dtype`, and repeats are bit-identical. Nothing waits for the
-    device, so this is safe under CUDA graph capture once `load` has run.
+    Accumulation is in float32, rounded once to `dtype`, and repeats are bit-identical. The host
+    never waits for the device, so this is safe under CUDA graph capture once `load` has run.
     """
     (values, scales), (experts, n, k) = x, weight.shape
     assert scales is not None

@@ -10,15 +10,15 @@ from mxfp8_kernels.core import device
 from mxfp8_kernels.core.device import Device
 from mxfp8_kernels.cuda.cutlass import collective
 
-SPAN = 128  # of a scale
+SPAN = 128  # elements along K, and weight rows, that share one scale
 RECIPE = collective.Recipe("blockwise", "Blockwise", {90: (128,), 100: (128,), 120: (128,)})
 
 
 def why_not(gpu: Device, shape: tuple[int, ...] | None) -> str | None:
-    """`shape` is the weight's, [N, K] or [E, N, K], or None for any."""
+    """Why this GPU or weight shape ([N, K] or [E, N, K], if given) is unsupported, or None."""
     if reason := RECIPE.why_not(gpu):
         return reason
-    step = SPAN if collective.FAMILIES[gpu.sm] == 120 else 8  # CUTLASS wants whole blocks there
+    step = SPAN if collective.FAMILIES[gpu.sm] == 120 else 8  # SM120 needs whole scale blocks
     if shape and shape[-2] % step:
         return f"it needs a multiple of {step} weight rows, not {shape[-2]}"
     if shape and shape[-1] % SPAN:
@@ -27,7 +27,7 @@ def why_not(gpu: Device, shape: tuple[int, ...] | None) -> str | None:
 
 
 def library_file(sm: int, dtype: torch.dtype) -> Path:
-    """For results of this type. Needs no GPU. Raises BuildError."""
+    """Builds the library for results of type `dtype`. Needs no GPU. Raises BuildError."""
     return RECIPE.library_file(sm, dtype)
 
 
@@ -47,8 +47,9 @@ def grouped_gemm(
     M. Everything is contiguous, and values start at multiples of 16 bytes. Experts may have any
     number of rows, or none, and M may be 0. Rows past ends[-1] are left unwritten.
 
-    Each 128 columns' sum is scaled and added in float32, and repeats are bit-identical. Nothing
-    waits for the device, so this is safe under CUDA graph capture once `load` has run.
+    The partial result of each 128 elements along K is scaled and accumulated in float32, and
+    repeats are bit-identical. The host never waits for the device, so this is safe under CUDA graph
+    capture once `load` has run.
     """
     sm = device.describe(ends.device).sm
     library = load(sm, dtype)

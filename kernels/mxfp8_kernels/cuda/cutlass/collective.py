@@ -1,4 +1,4 @@
-"""Builds and calls CUTLASS's stock grouped GEMMs: csrc/stock.cuh."""
+"""Builds and launches grouped GEMMs made of CUTLASS collectives, through csrc/collective.cuh."""
 
 import ctypes
 import struct
@@ -16,7 +16,7 @@ from mxfp8_kernels.cuda.loading import Function, current_stream, functions_in
 
 SOURCES = Path(__file__).parent / "csrc"
 
-# Members of a family share their source, but each needs its own machine code.
+# SM version to family. A family shares its source, but each member needs its own machine code.
 FAMILIES = {90: 90, 100: 100, 103: 100, 120: 120, 121: 120}
 DTYPES = (torch.bfloat16, torch.float16)
 
@@ -33,7 +33,7 @@ class Sizes(ctypes.Structure):
 
 
 class Recipe(NamedTuple):
-    """A kind of scales: its header in csrc/, its template there, and its tiles' widths."""
+    """One scaling scheme: its header csrc/<name>.cuh, the class template in it, and tile widths."""
 
     name: str
     template: str
@@ -46,10 +46,11 @@ class Recipe(NamedTuple):
         return f"it needs {', '.join(others)} or {last}"
 
     def sources(self, sm: int, widths: Sequence[int]) -> dict[str, str]:
-        """One unit holds every width, since reading CUTLASS takes longer than a kernel does."""
-        paths = SHARED_SOURCES / "common.cuh", SOURCES / "stock.cuh", SOURCES / f"{self.name}.cuh"
+        """All widths share one translation unit: parsing CUTLASS takes longer than one kernel."""
+        own = SOURCES / "collective.cuh", SOURCES / f"{self.name}.cuh"
+        paths = SHARED_SOURCES / "common.cuh", *own
         kernels = ", ".join(f"mxfp8::{self.template}<{FAMILIES[sm]}, {width}>" for width in widths)
-        unit = f'#include "{self.name}.cuh"\nusing Library = mxfp8::StockLibrary<{kernels}>;\n'
+        unit = f'#include "{self.name}.cuh"\nusing Library = mxfp8::CollectiveLibrary<{kernels}>;\n'
         for name in (*Library._fields, "probe"):
             unit += f"MXFP8_EXPORT const char* mxfp8_{name}(const void* call) "
             unit += f"{{ return Library::{name}(call); }}\n"
@@ -64,7 +65,7 @@ class Recipe(NamedTuple):
         return build_with_headers(f"{self.name}-sm{sm}", files, type_flags(dtype), sm)
 
     def width(self, sm: int, rows: int, experts: int) -> int:
-        """The narrowest tile that holds the mean expert's rows."""
+        """The narrowest tile that holds the mean number of rows per expert, or else the widest."""
         widths = self.widths[FAMILIES[sm]]
         return next((width for width in widths if rows <= width * experts), widths[-1])
 
@@ -82,7 +83,10 @@ def multiply(
     gather: Tensor | None,
     dtype: torch.dtype,
 ) -> Tensor:
-    """x and weight are contiguous values and scales, in the layouts of the library's recipe."""
+    """Allocates the result and the workspace, and runs the grouped GEMM.
+
+    x and weight are each (values, scales), contiguous and in the layouts of the library's recipe.
+    """
     where, (experts, n, k) = ends.device, weight[0].shape
     rows = len(x[0] if gather is None else gather)
     out = torch.empty((rows, n), dtype=dtype, device=where)

@@ -1,1 +1,1 @@
-"""Our own CUDA kernels for Hopper."""
+"""Kernels for Hopper (SM90): dense and grouped GEMMs, row quantization and MoE routing."""

@@ -1,4 +1,4 @@
-"""The dense GEMM on Hopper: csrc/dense.cuh."""
+"""Launches the dense GEMM on Hopper, whose kernel is csrc/dense.cuh."""
 
 import struct
 
@@ -52,12 +52,16 @@ def dense_gemm(
 ) -> Tensor:
     """x [M, K] @ weight [N, K].T + bias [N], rounded once to `dtype`.
 
-    Both are folded, or x has that type and the weight is interleaved MXFP8 with K in whole blocks.
-    If `gated`, the result is [M, N / 2]: silu of its first half times its second. Everything is
-    contiguous, M > 0, and N is a multiple of 16. The order of the sum is fixed, so repeats are
-    bit-identical. Safe under CUDA graph capture.
+    In W8A8 both operands are folded: E4M3 with one float32 scale per row, and K a multiple of 16.
+    In W8A16, x has type `dtype` and no scales, the weight is MXFP8 in `layouts.Interleaved`, and K
+    is a multiple of 64. The bias has type `dtype`. If `gated`, the result is [M, N / 2]: silu of
+    the first half of the columns times the second half.
 
-    The weight is read while earlier kernels still run, so whatever wrote it must have finished.
+    All tensors are contiguous, M > 0, and N is a multiple of 16. A tile fixes the order of
+    accumulation, so repeats are bit-identical. Safe under CUDA graph capture.
+
+    The kernel uses PDL and reads the weight while earlier kernels still run, so whatever wrote the
+    weight must have finished before this call.
     """
     m, n = x.values.shape[0], weight.data.shape[0]
     out = torch.empty((m, n // 2 if gated else n), dtype=dtype, device=x.values.device)
@@ -73,7 +77,10 @@ def dense_gemm_in_two(
     tile: HopperTile,
     cut: int,
 ) -> tuple[Tensor, Tensor]:
-    """The first `cut` columns of `dense_gemm` and the rest, each contiguous."""
+    """`dense_gemm` with two contiguous results: the first `cut` columns, and the rest.
+
+    `cut` is a multiple of CUT_MULTIPLE, above 0 and below N.
+    """
     m, n, where = x.values.shape[0], weight.data.shape[0], x.values.device
     first = torch.empty((m, cut), dtype=dtype, device=where)
     rest = torch.empty((m, n - cut), dtype=dtype, device=where)

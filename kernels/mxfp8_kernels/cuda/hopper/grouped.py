@@ -1,4 +1,4 @@
-"""The grouped GEMM on Hopper: csrc/grouped.cuh."""
+"""Launches the grouped (MoE) GEMM on Hopper, whose kernel is csrc/grouped.cuh."""
 
 import struct
 
@@ -18,14 +18,19 @@ _pack = struct.Struct("9P17i4x").pack
 def grouped_gemm(
     x: Operand, projection: Projection, routing: Routing, dtype: torch.dtype, tile: GroupedTile
 ) -> Tensor:
-    """Each row times its expert's weight [N, K], plus its bias, rounded to `dtype`.
+    """Each routed row of x @ its expert's weight [N, K].T + its bias, rounded once to `dtype`.
 
-    Both are folded, or x has that type and the weight is interleaved MXFP8 with K in whole blocks.
-    Everything is contiguous, N is a multiple of 16, and there are from 1 to 2^25 rows; those that
-    meet no expert are left unwritten. The order of the sum does not depend on the tile, and repeats
-    are bit-identical. Safe under CUDA graph capture: each block works out its tiles on the device.
+    In W8A8 both operands are folded: E4M3 with one float32 scale per row, and K a multiple of 16.
+    In W8A16, x has type `dtype` and no scales, the weight is MXFP8 in `layouts.Interleaved`, and K
+    is a multiple of 64.
 
-    The weight is read while earlier kernels still run, so whatever wrote it must have finished.
+    All tensors are contiguous, N is a multiple of 16, and the result has from 1 to 2^25 rows. Rows
+    that are routed to no expert are left unwritten. The order of accumulation does not depend on
+    the tile, and repeats are bit-identical. Safe under CUDA graph capture, because each CTA derives
+    its tiles from the routing on the device.
+
+    The kernel uses PDL and reads the weight while earlier kernels still run, so whatever wrote the
+    weight must have finished before this call.
     """
     (values, scales), (weight, bias, place, swiglu), ids = x, projection, routing.ids
     routes, gather = (routing.ends, routing.tokens) if ids is None else (ids, None)

@@ -1,4 +1,4 @@
-"""Where CUTLASS's headers are, and what is built from them."""
+"""Builds and loads Hopper's grouped GEMM, a library of its own because it needs CUTLASS."""
 
 from functools import cache
 from pathlib import Path
@@ -12,6 +12,7 @@ from mxfp8_kernels.tiles.hopper_grouped import KERNELS, W8A16_KERNELS
 
 
 def _instantiation(groups: int, slabs: int, widest: int) -> str:
+    """A translation unit that instantiates one kernel and registers it with the launcher."""
     return f"""#include "grouped.cuh"
 namespace mxfp8 {{
 static const bool registered =
@@ -21,9 +22,10 @@ static const bool registered =
 
 
 def library_file(dtype: torch.dtype, w8a16: bool = False) -> Path:
+    """Builds the W8A8 library, or with `w8a16` the W8A16 one. Needs no GPU. Raises BuildError."""
     kernels = W8A16_KERNELS if w8a16 else KERNELS
     files = {"grouped_{}_{}_{}.cu".format(*k): _instantiation(*k) for k in kernels}
-    shared = SHARED_SOURCES / "common.cuh", SOURCES / "decoding.cuh", SOURCES / "gemm.cuh"
+    shared = SHARED_SOURCES / "common.cuh", SOURCES / "dequant.cuh", SOURCES / "gemm.cuh"
     files |= {path.name: path.read_text() for path in (*SOURCES.glob("grouped*"), *shared)}
     name = "cutlass-a16" if w8a16 else "cutlass"
     return build_with_headers(name, files, type_flags(dtype, w8a16), 90)
@@ -31,5 +33,5 @@ def library_file(dtype: torch.dtype, w8a16: bool = False) -> Path:
 
 @cache
 def load(dtype: torch.dtype, w8a16: bool) -> Function:
-    """For results of this type. Raises BuildError."""
+    """Returns the launcher for results of type `dtype`. Raises BuildError."""
     return functions_in(library_file(dtype, w8a16), ["grouped"])[0]

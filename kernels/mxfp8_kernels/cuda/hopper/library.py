@@ -1,4 +1,4 @@
-"""What goes into the library of Hopper kernels, and how its functions are called."""
+"""Builds and loads the Hopper kernels that need no CUTLASS: dense GEMM, quantizer and routing."""
 
 from functools import cache
 from pathlib import Path
@@ -20,10 +20,13 @@ class Library(NamedTuple):
 
 
 def _instantiation(width: int, dequantizes_to: torch.dtype | None) -> str:
-    """The product of one width, which has to name each of its registers, and the kernels on it."""
+    """A translation unit with the WGMMA wrapper of one width, and the dense kernels that use it.
+
+    The wrapper is generated because its PTX has to list every accumulator register.
+    """
     count = width // 2
     registers = ", ".join(f"%{i}" for i in range(count))
-    outputs = ", ".join(f'"+f"(sum[{i}])' for i in range(count))
+    outputs = ", ".join(f'"+f"(acc[{i}])' for i in range(count))
     if dequantizes_to is None:
         types, a, inputs = "k32.f32.e4m3.e4m3", "uint64_t a", '"l"(a)'
         operands = f"%{count + 1}, %{count}, 1, 1, 1"
@@ -40,7 +43,7 @@ def _instantiation(width: int, dequantizes_to: torch.dtype | None) -> str:
 namespace mxfp8 {{
 template <>
 __device__ __forceinline__
-void multiply<{width}>(float (&sum)[{count}], {a}, uint64_t b) {{
+void wgmma<{width}>(float (&acc)[{count}], {a}, uint64_t b) {{
   asm volatile("wgmma.mma_async.sync.aligned.m64n{width}{types} {{{registers}}}, {operands};"
                : {outputs} : "l"(b), {inputs});
 }}
@@ -50,7 +53,7 @@ static const bool registered = ({kernels}true);
 
 
 def library_file(dtype: torch.dtype, w8a16: bool = False) -> Path:
-    """With `decodes` its GEMM takes 16-bit activations and MXFP8 weights, and else folded ones."""
+    """Builds the W8A8 library, or with `w8a16` the W8A16 one. Needs no GPU. Raises BuildError."""
     own = (path for path in SOURCES.iterdir() if not path.name.startswith("grouped"))
     files = {path.name: path.read_text() for path in (*own, *SHARED_SOURCES.iterdir())}
     for width in sorted({width for _, width, _ in kernels_for(w8a16)}, reverse=True):
@@ -60,5 +63,5 @@ def library_file(dtype: torch.dtype, w8a16: bool = False) -> Path:
 
 @cache
 def load(dtype: torch.dtype, w8a16: bool) -> Library:
-    """For activations of this type. Raises BuildError."""
+    """Returns the launchers for activations of type `dtype`. Raises BuildError."""
     return Library(*functions_in(library_file(dtype, w8a16), Library._fields))

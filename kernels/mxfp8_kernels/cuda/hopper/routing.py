@@ -1,4 +1,4 @@
-"""Sorts slots by expert on Hopper: csrc/route.cu."""
+"""Sorts token-expert pairs by expert on Hopper, with the kernel in csrc/route.cu."""
 
 import struct
 
@@ -15,19 +15,21 @@ _pack = struct.Struct("5P5i4x").pack
 
 
 def route(topk_ids: Tensor, experts: int, dtype: torch.dtype, w8a16: bool = False) -> Routing:
-    """topk_ids is int32 or int64 [T, top_k], contiguous, T > 0. Safe under CUDA graph capture.
+    """Sorts the pairs stably by expert. Pairs whose id is outside [0, experts) come last.
 
-    `dtype` and `decodes` only say which of the libraries to use.
+    topk_ids is contiguous int32 or int64 [T, top_k], with T > 0. Safe under CUDA graph capture.
+    Every build of the library has the same routing kernel, so `dtype` and `w8a16` only select the
+    build that the caller has loaded anyway.
     """
-    slots, where = topk_ids.numel(), topk_ids.device
+    pairs, where = topk_ids.numel(), topk_ids.device
     ends = torch.empty(experts, dtype=torch.int32, device=where)
-    tokens = torch.empty(slots, dtype=torch.int32, device=where)
+    tokens = torch.empty(pairs, dtype=torch.int32, device=where)
     rows = torch.empty(topk_ids.shape, dtype=torch.int32, device=where)
     call = _pack(
         topk_ids.data_ptr(), ends.data_ptr(), tokens.data_ptr(), rows.data_ptr(),
         current_stream(where.index),
-        slots, topk_ids.shape[1], experts, topk_ids.element_size(), where.index,
+        pairs, topk_ids.shape[1], experts, topk_ids.element_size(), where.index,
     )  # fmt: skip
     if error := load(dtype, w8a16).route(call):
-        raise RuntimeError(f"sorting {slots} slots among {experts} experts: {error.decode()}")
+        raise RuntimeError(f"sorting {pairs} pairs among {experts} experts: {error.decode()}")
     return Routing(experts, ends, tokens, rows)

@@ -1,4 +1,4 @@
-"""Activations to a folded operand on Hopper: csrc/rows.cu."""
+"""Quantizes activations to E4M3 with one scale per row on Hopper, with csrc/rows.cu."""
 
 import struct
 
@@ -16,7 +16,7 @@ _pack = struct.Struct("7Pq3if").pack
 
 
 def can_read(x: Tensor, norm: Norm | None = None) -> bool:
-    """The kernel moves 16 bytes at a time, and keeps a row in registers."""
+    """Whether the tensors are aligned for 16-byte accesses, and a row fits a CTA's registers."""
     addresses = x.data_ptr() | 2 * x.stride(0)
     if norm is not None:
         addresses |= norm.weight.data_ptr()
@@ -26,11 +26,11 @@ def can_read(x: Tensor, norm: Norm | None = None) -> bool:
 
 
 def quantize_rows(x: Tensor, norm: Norm | None = None) -> Operand:
-    """E4M3 under one power of two per row, for x [M, K] or, with `norm`, for its RMSNorm.
+    """Quantizes x [M, K], or with `norm` its RMSNorm, to E4M3 with a power-of-two scale per row.
 
     x is 16-bit and passes `can_read`, with unit stride along K, and M > 0. The norm's tensors are
-    contiguous and of x's type. Its result is rounded to that type first, as an unfused norm's would
-    be. Safe under CUDA graph capture.
+    contiguous and of x's type. The norm's output is rounded to that type before it is quantized,
+    as an unfused norm's would be. The scales are float32 [M]. Safe under CUDA graph capture.
     """
     (rows, k), where = x.shape, x.device
     values = torch.empty((rows, k), dtype=E4M3, device=where)

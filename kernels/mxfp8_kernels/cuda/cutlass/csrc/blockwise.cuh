@@ -1,12 +1,14 @@
-// FP8 with a float32 scale per 1x128 of the activations and per 128x128 of the weights.
+// The recipe (see collective.cuh) for blockwise FP8: one float32 scale per 1x128 block of the
+// activations and per 128x128 block of the weights. Both kinds of scales are row-major.
 #pragma once
 
-#include "stock.cuh"
+#include "collective.cuh"
 
 namespace mxfp8 {
 
-// Alone among these mainloops, CUTLASS 4.5's for SM120 describes the next expert to the copy engine
-// without waiting for the loads that still go by the old description.
+// CUTLASS 4.5's blockwise mainloop for SM120 replaces its TMA descriptors with the next expert's
+// without waiting for loads that still use the old ones. This wrapper adds that wait, which the
+// other mainloops used here already have.
 template <class Mainloop>
 struct Draining : Mainloop {
   template <class Maps>
@@ -21,7 +23,8 @@ struct Draining : Mainloop {
 // FAMILY is 90, 100 or 120, and WIDTH the tokens in a tile.
 template <int FAMILY, int WIDTH>
 struct Blockwise {
-  // A thread's sums span few rows and many columns, so the scales per token go with the rows.
+  // The tokens are operand A. A thread's accumulators span few rows and many columns, so it then
+  // needs few of the per-token scales.
   static constexpr bool kWeightsFirst = false;
   static constexpr int kWidth = WIDTH, kScaleAlignment = sizeof(float);
 
@@ -32,7 +35,8 @@ struct Blockwise {
   using Operation = cutlass::arch::OpClassTensorOp;
   using Element = cutlass::float_e4m3_t;
   using Scale = float;
-  // Row-major. SM100 reads column-major scales in fours, so an expert's rows would have to be too.
+  // The scales are row-major. SM100 loads column-major scales four rows at a time, which would
+  // require each expert's row count to be a multiple of four.
   using Scales = cutlass::detail::Sm1xxBlockwiseScaleConfig<1, 128, 128, cute::UMMA::Major::K,
                                                             cute::UMMA::Major::K>;
   using LayoutA = cute::tuple<cutlass::layout::RowMajor*, typename Scales::LayoutSFA*>;
@@ -49,16 +53,16 @@ struct Blockwise {
   template <class Built>
   using Mainloop = Pick<Built, Built, Draining<Built>>;
 
-  // The operands are read where they lie.
-  void reserve(const StockCall&, Arena&) {}
-  int64_t blocks(const StockCall&) const { return 0; }
-  __host__ __device__ void rearrange(const StockCall&, int, int) const {}
+  // CUTLASS reads these operands in place, so the set-up kernel has nothing to rearrange.
+  void reserve(const CollectiveCall&, Arena&) {}
+  int64_t ctas(const CollectiveCall&) const { return 0; }
+  __host__ __device__ void rearrange(const CollectiveCall&, int, int) const {}
 
-  __host__ __device__ Side tokens(const StockCall& c, int, int start) const {
+  __host__ __device__ OperandPointers tokens(const CollectiveCall& c, int, int start) const {
     return {c.x + int64_t(start) * c.k, c.x_scales + int64_t(start) * (c.k / 128) * sizeof(float)};
   }
 
-  __host__ __device__ const void* weight_scales(const StockCall& c, int expert) const {
+  __host__ __device__ const void* weight_scales(const CollectiveCall& c, int expert) const {
     return c.w_scales + int64_t(expert) * ceil_div(c.n, 128) * (c.k / 128) * sizeof(float);
   }
 };

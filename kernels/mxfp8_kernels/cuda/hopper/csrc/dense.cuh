@@ -1,99 +1,119 @@
-// out[M, N] = (x[M, K] @ w[N, K].T) * x_scales[M] * w_scales[N] + bias[N], with E4M3 operands.
-// With kDecodes, x has 16 bits and no scales, and w is MXFP8.
+// The dense GEMM on Hopper: a persistent, warp-specialized kernel.
 //
-// The weights take the tensor core's 64-row side, so a tile can be any multiple of 8 tokens wide.
-// A FLIPPED tile has the tokens there, which divides some shapes better among the multiprocessors.
-// Two threads feed a ring of stages through the copy engine, and GROUPS warpgroups multiply.
-// A cluster of blocks either shares its loads (multicast) or splits K and adds up in rank order.
+//   W8A8:   out[M, N] = (x[M, K] @ w[N, K].T) * x_scales[M] * w_scales[N] + bias[N]
+//   W8A16:  out[M, N] = x[M, K] @ dequantize(w[N, K], w_scales[N, K / 32]).T + bias[N]
+//   gated:  out[M, N / 2] = silu(columns below N / 2) * (the other columns)
 //
-// Weights are read as pairs of 8 rows, which puts both rows of a pair in one thread. When gated, a
-// pair is 8 rows of the gate and the same 8 of the up projection, and out is silu(gate) * up.
+// Layouts. All matrices are row-major, and bias and out have the 16-bit type. In W8A8, x and w are
+// E4M3 and the scales float32. In W8A16, x is 16-bit and w is MXFP8 as dequant.cuh describes. A row
+// of x is called a token. Weight rows are loaded in pairs (see `first_row_of` in gemm.cuh).
+//
+// Tiles. The weights are WGMMA's A operand, 64 rows per warpgroup, and the tokens its B operand, so
+// a tile's WIDTH can be any multiple of 8 tokens. SWAP_AB exchanges the two: a tile then has 64
+// tokens per warpgroup and WIDTH weight rows, which divides some shapes better among the SMs.
+//
+// Warp roles. Two producer threads, in separate warps, issue TMA loads into a multi-stage
+// shared-memory pipeline: one loads weights and the other tokens. GROUPS consumer warpgroups run
+// WGMMA on the stages, apply the scales and bias, and write the result with TMA stores.
+//
+// Clusters. The CTAs of a cluster either share their loads by TMA multicast, or split K. Split-K
+// partial results are added through distributed shared memory in rank order, so the result is
+// deterministic, and are written with ordinary stores.
 #pragma once
 
 #include "common.cuh"
-#include "decoding.cuh"
+#include "dequant.cuh"
 #include "gemm.cuh"
 #include "hopper.cuh"
 
 namespace mxfp8 {
 
-constexpr int kMostStages = 32;
-constexpr int kMostSplits = 8;
+constexpr int kMaxStages = 32;
+constexpr int kMaxClusterSize = 8;
 
+// The kernel's parameters, which dense.cu derives from a DenseCall.
 struct DenseArguments {
   CUtensorMap w, x;
-  CUtensorMap out[2];  // the result's columns before `cut`, and the rest, are separate matrices
+  CUtensorMap out[2];  // the columns before `cut` and those from `cut` on are separate matrices
   const float *x_scales, *w_scales;
   const Half* bias;
   Half* out_data[2];
   int widths[2], cut;
   int m, n, k_blocks;
-  int span;   // blocks of K that the tensor core may sum before the sum is carried
-  int spare;  // how many more it could
+  int promote_every;  // K blocks between two promotions of the accumulators
+  int promote_slack;  // K blocks by which an interval may exceed `promote_every`
   int gated;
   int stages;
-  int lookahead;  // how many blocks of K ahead of the ring the weights are fetched into L2
-  int passes;     // 2 halves the output's staging buffer
-  int staging_bytes, large_bytes;        // of one group, and of the ring and all staging
-  Divisor splits, cluster_n, cluster;    // the last counts all of a cluster's blocks
-  int cluster_m, own_pairs, own_tokens;  // and what each block loads for the others
-  int tiles, tiles_m, clusters;          // a tile here is a whole cluster's
-  // So that blocks share L2, a band of tiles along M is walked before moving along N.
+  int lookahead;  // K blocks by which the weights' L2 prefetch runs ahead of their TMA loads
+  int passes;     // 2 stores a tile in two halves, through a staging buffer of half the size
+  // Shared memory for one warpgroup's output staging, and for the pipeline plus all staging.
+  int staging_bytes, large_bytes;
+  Divisor split_k, cluster_n, cluster;   // `cluster` is the number of CTAs in a cluster
+  int cluster_m, own_pairs, own_tokens;  // own_*: this CTA's share of a multicast load
+  int tiles, tiles_m, clusters;          // a tile here is a whole cluster's output
+  // Tile order. Within a band of tiles along M, M varies fastest and then N, so that CTAs which run
+  // at the same time find each other's operands in L2.
   Divisor band, last_band, per_band;
 };
 
-template <int GROUPS, int WIDTH, bool FLIPPED>
+template <int GROUPS, int WIDTH, bool SWAP_AB>
 struct DenseTile {
-  static constexpr int kRows = FLIPPED ? WIDTH : 64 * GROUPS;
-  static constexpr int kTokens = FLIPPED ? 64 * GROUPS : WIDTH;
-  static constexpr int kSums = WIDTH / 2;
+  static constexpr int kRows = SWAP_AB ? WIDTH : 64 * GROUPS;
+  static constexpr int kTokens = SWAP_AB ? 64 * GROUPS : WIDTH;
+  static constexpr int kAccumulators = WIDTH / 2;
   static constexpr int kConsumers = 128 * GROUPS;
-  // Wide tiles need the producers' registers, which only a whole warpgroup can give away.
+  // Wide tiles need the producers' registers. `setmaxnreg` moves registers only between whole
+  // warpgroups, so those tiles launch a full producer warpgroup, with two idle warps.
   static constexpr bool kWide = GROUPS > 1 && WIDTH > 64;
   static constexpr int kThreads = kConsumers + (kWide ? 128 : 64);
   static constexpr int kConsumerRegisters = GROUPS == 2 ? 232 : WIDTH <= 128 ? 152 : 160;
   static constexpr int kProducerRegisters = GROUPS == 2 ? 40 : 512 - 3 * kConsumerRegisters;
-  static constexpr int kBlocksPerSm = WIDTH > 64                   ? 1
-                                      : GROUPS == 1                ? 4
-                                      : GROUPS == 2 || WIDTH <= 32 ? 2
-                                                                   : 1;
-  static constexpr bool kCarries = !kDecodes && (GROUPS < 3 || WIDTH <= 160);
+  static constexpr int kCtasPerSm = WIDTH > 64                   ? 1
+                                    : GROUPS == 1                ? 4
+                                    : GROUPS == 2 || WIDTH <= 32 ? 2
+                                                                 : 1;
+  // The largest tiles have no registers left for promotion, so dense.cu limits their K.
+  static constexpr bool kPromotes = !kW8A16 && (GROUPS < 3 || WIDTH <= 160);
   static constexpr int kWeightBytes = kRows * kBlockK;
   static constexpr int kStageBytes = kWeightBytes + kTokens * kTokenBytes;
-  static constexpr int kPartialPitch = kRows + 4;  // floats; the 4 avoid bank conflicts
-  // A group's scale for each column of its sums and, if those are weight rows, their bias.
-  static constexpr int kColumnFloats = FLIPPED ? 2 * WIDTH : WIDTH;
-  static constexpr int kSmallBytes = GROUPS * kColumnFloats * 4 + 2 * kMostStages * 8;
+  // Floats per token in a split-K partial tile. The extra 4 avoid bank conflicts.
+  static constexpr int kPartialPitch = kRows + 4;
+  // Each warpgroup keeps a scale per accumulator column in shared memory. With SWAP_AB the columns
+  // are weight rows, so it keeps their bias too.
+  static constexpr int kColumnFloats = SWAP_AB ? 2 * WIDTH : WIDTH;
+  static constexpr int kSmallBytes = GROUPS * kColumnFloats * 4 + 2 * kMaxStages * 8;
 
   const DenseArguments& a;
   char* const memory;
-  const uint32_t ring, full, empty;
-  const int rank, sharers, first_k, last_k;
+  // Shared-memory addresses of the stages and of their mbarriers. The producers complete a stage's
+  // `full` barrier, and the consumer warps of every CTA in the multicast its `empty` barrier.
+  const uint32_t pipeline, full, empty;
+  const int rank, multicast_ctas, first_k, last_k;
 
   __device__ DenseTile(const DenseArguments& arguments, char* shared)
       : a(arguments),
         memory(shared),
-        ring(uint32_t(__cvta_generic_to_shared(shared))),
-        full(ring + a.large_bytes + GROUPS * kColumnFloats * 4),
-        empty(full + kMostStages * 8),
-        rank(rank_in_cluster()),
-        sharers(a.cluster_n.value * a.cluster_m),
-        first_k(splits() ? a.splits.quotient(rank * a.k_blocks) : 0),
-        last_k(splits() ? a.splits.quotient((rank + 1) * a.k_blocks) : a.k_blocks) {}
+        pipeline(uint32_t(__cvta_generic_to_shared(shared))),
+        full(pipeline + a.large_bytes + GROUPS * kColumnFloats * 4),
+        empty(full + kMaxStages * 8),
+        rank(cluster_cta_rank()),
+        multicast_ctas(a.cluster_n.value * a.cluster_m),
+        first_k(is_split_k() ? a.split_k.quotient(rank * a.k_blocks) : 0),
+        last_k(is_split_k() ? a.split_k.quotient((rank + 1) * a.k_blocks) : a.k_blocks) {}
 
-  __device__ bool splits() const { return a.splits.value > 1; }
-  __device__ int place_n() const { return a.cluster_n.remainder(rank); }
-  __device__ int place_m() const { return splits() ? 0 : a.cluster_n.quotient(rank); }
+  __device__ bool is_split_k() const { return a.split_k.value > 1; }
+  __device__ int rank_n() const { return a.cluster_n.remainder(rank); }
+  __device__ int rank_m() const { return is_split_k() ? 0 : a.cluster_n.quotient(rank); }
 
-  struct Corner {
-    int pair, token;  // the first pair of weight rows, and the first token
+  struct Origin {
+    int pair, token;  // a tile's first pair of weight rows, and its first token
   };
 
-  __device__ Corner corner_of(int tile) const {
+  __device__ Origin origin_of(int tile) const {
     const int top = a.per_band.quotient(tile) * a.band.value, within = a.per_band.remainder(tile);
     const Divisor height = top + a.band.value > a.tiles_m ? a.last_band : a.band;
-    return {(height.quotient(within) * a.cluster_n.value + place_n()) * (kRows / 16),
-            ((top + height.remainder(within)) * a.cluster_m + place_m()) * kTokens};
+    return {(height.quotient(within) * a.cluster_n.value + rank_n()) * (kRows / 16),
+            ((top + height.remainder(within)) * a.cluster_m + rank_m()) * kTokens};
   }
 
   template <typename Visit>
@@ -103,252 +123,264 @@ struct DenseTile {
   }
 
   __device__ void set_up() const {
-    if (threadIdx.x == kConsumers) fetch_map(a.w), fetch_map(a.x), fetch_map(a.out[0]);
+    if (threadIdx.x == kConsumers)
+      prefetch_tensor_map(a.w), prefetch_tensor_map(a.x), prefetch_tensor_map(a.out[0]);
     if (threadIdx.x < a.stages) {
-      init_barrier(full + 8 * threadIdx.x, 2);
-      init_barrier(empty + 8 * threadIdx.x, 4 * GROUPS * sharers);
-      publish_barriers();
+      mbarrier_init(full + 8 * threadIdx.x, 2);
+      mbarrier_init(empty + 8 * threadIdx.x, 4 * GROUPS * multicast_ctas);
+      fence_mbarrier_init();
     }
     __syncthreads();
-    if (sharers > 1) meet_cluster();
+    if (multicast_ctas > 1) cluster_sync_relaxed();
   }
 
-  // Calls load(stage's address, its barrier, k) for each block of K, as its stage comes free.
+  // A producer's loop over one tile. For each K block it waits for a free stage, and then calls
+  // load(the stage's address, its `full` barrier, k).
   template <typename Load>
   __device__ void fill(int& stage, int& parity, int bytes, Load load) const {
 #pragma unroll 1
     for (int k = first_k; k < last_k; ++k) {
-      wait_barrier(empty + 8 * stage, parity);
-      expect_bytes(full + 8 * stage, bytes);
-      load(ring + stage * kStageBytes, full + 8 * stage, k);
+      mbarrier_wait(empty + 8 * stage, parity);
+      mbarrier_arrive_expect_tx(full + 8 * stage, bytes);
+      load(pipeline + stage * kStageBytes, full + 8 * stage, k);
       if (++stage == a.stages) stage = 0, parity ^= 1;
     }
   }
 
-  // Does not wait for the kernel before, on which the weights do not depend. Each block of a
-  // cluster loads its share of a tile for all the blocks that need that tile.
+  // The weight producer. It skips `pdl_wait`, because earlier kernels do not write weights. With
+  // multicast, each CTA loads its share of a weight tile for all the CTAs that use that tile.
   __device__ void load_weights() const {
-    const int offset = place_m() * a.own_pairs;
-    uint16_t blocks = 0;
+    const int offset = rank_m() * a.own_pairs;
+    uint16_t cta_mask = 0;
 #pragma unroll 1
     for (int i = 0; a.cluster_m > 1 && i < a.cluster_m; ++i)
-      blocks |= 1 << (i * a.cluster_n.value + place_n());
+      cta_mask |= 1 << (i * a.cluster_n.value + rank_n());
     const uint64_t policy = a.tiles_m == 1 ? kEvictFirst : kEvictNormal;
     int stage = 0, parity = 1;
     for_each_tile([&](int tile) {
-      const int pair = corner_of(tile).pair + offset;
-      // Past what the ring's first filling covers.
+      const int pair = origin_of(tile).pair + offset;
+      // The L2 prefetch leaves out the K blocks that the pipeline's first fill loads anyway.
       const int ahead_from = a.lookahead ? first_k + max(0, a.stages - a.lookahead) : last_k;
       fill(stage, parity, kWeightBytes, [&](uint32_t to, uint32_t barrier, int k) {
-        load_4d(to + offset * 16 * kBlockK, a.w, k * kBlockK, pair, barrier, blocks, policy);
+        tma_load_4d(to + offset * 16 * kBlockK, a.w, k * kBlockK, pair, barrier, cta_mask, policy);
         if (k >= ahead_from && k + a.lookahead < last_k) {
-          prefetch_4d(a.w, (k + a.lookahead) * kBlockK, pair);
+          tma_prefetch_4d(a.w, (k + a.lookahead) * kBlockK, pair);
         }
       });
     });
   }
 
   __device__ void load_tokens() const {
-    const int offset = place_n() * a.own_tokens;
+    const int offset = rank_n() * a.own_tokens;
     const int count = a.cluster_n.value;
-    const uint16_t blocks = count > 1 ? ((1 << count) - 1) << place_m() * count : 0;
+    const uint16_t cta_mask = count > 1 ? ((1 << count) - 1) << rank_m() * count : 0;
     int stage = 0, parity = 1;
     for_each_tile([&](int tile) {
-      const int token = corner_of(tile).token + offset;
-      await_inputs();
-      // Only now, so that the next kernel may count on everything before this one having ended.
-      let_next_kernel_start();
+      const int token = origin_of(tile).token + offset;
+      pdl_wait();
+      // The signal follows the wait, so the next kernel can overlap this GEMM but no earlier one.
+      pdl_launch_dependents();
       fill(stage, parity, kTokens * kTokenBytes, [&](uint32_t to, uint32_t barrier, int k) {
-        load_2d(to + kWeightBytes + offset * kTokenBytes, a.x, k * kBlockK, token, barrier, blocks);
+        tma_load_2d(to + kWeightBytes + offset * kTokenBytes, a.x, k * kBlockK, token, barrier,
+                    cta_mask);
       });
     });
   }
 
-  // What a thread needs to finish its sums: scale and bias of its two rows and of some columns.
+  // A thread's epilogue inputs: the scale and bias of its two accumulator rows, and of the columns
+  // that it loads on behalf of its warpgroup.
   struct Factors {
     static constexpr int kColumns = ceil_div(WIDTH, 128);
-    Corner corner;
+    Origin origin;
     float row_scale[2], column_scale[kColumns];
     Half row_bias[2], column_bias[kColumns];
   };
 
-  __device__ void start(Decoder<1>& decoder, int tile) const {
-    const int pair = corner_of(tile).pair + threadIdx.x / 32;
-    decoder.start(first_k, false, [&](int, int half) {
+  __device__ void start_dequantizer(Dequantizer<1>& dequantizer, int tile) const {
+    const int pair = origin_of(tile).pair + threadIdx.x / 32;
+    dequantizer.start(first_k, false, [&](int, int half) {
       return 16 * pair < a.n ? first_row_of(a, pair, half) + threadIdx.x % 32 / 4 : 0;
     });
   }
 
-  __device__ void fetch(Factors& f, int tile) const {
-    f.corner = corner_of(tile);
+  __device__ void load_factors(Factors& f, int tile) const {
+    f.origin = origin_of(tile);
     const auto of_weight = [&](int index, float& scale, Half& bias) {
-      const int pair = f.corner.pair + index / 16;
+      const int pair = f.origin.pair + index / 16;
       const int row = first_row_of(a, pair, index / 8 % 2) + index % 8;
-      if (!kDecodes && 16 * pair < a.n) scale = a.w_scales[row];
+      if (!kW8A16 && 16 * pair < a.n) scale = a.w_scales[row];
       if (16 * pair < a.n && a.bias && first_k == 0) bias = a.bias[row];
     };
     const auto of_token = [&](int index, float& scale) {
-      if (f.corner.token + index < a.m) scale = __ldcg(a.x_scales + f.corner.token + index);
+      if (f.origin.token + index < a.m) scale = __ldcg(a.x_scales + f.origin.token + index);
     };
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int row = threadIdx.x / 32 * 16 + 8 * i + threadIdx.x % 32 / 4;
-      FLIPPED ? of_token(row, f.row_scale[i]) : of_weight(row, f.row_scale[i], f.row_bias[i]);
+      SWAP_AB ? of_token(row, f.row_scale[i]) : of_weight(row, f.row_scale[i], f.row_bias[i]);
     }
 #pragma unroll
-    for (int i = 0; !kDecodes && i < Factors::kColumns; ++i) {
+    for (int i = 0; !kW8A16 && i < Factors::kColumns; ++i) {
       const int column = 128 * i + threadIdx.x % 128;
-      FLIPPED ? of_weight(column, f.column_scale[i], f.column_bias[i])
+      SWAP_AB ? of_weight(column, f.column_scale[i], f.column_bias[i])
               : of_token(column, f.column_scale[i]);
     }
   }
 
-  // Also waits until the staging buffer, or for a split the whole ring, may be overwritten.
-  __device__ void apply(const Factors& f, float (&sum)[kSums], int group) const {
+  // Scales the accumulators and adds the bias. Its barrier also ensures that the staging buffer, or
+  // with split-K the whole pipeline, may be overwritten.
+  __device__ void apply_factors(const Factors& f, float (&acc)[kAccumulators], int group) const {
     const int thread = threadIdx.x % 128;
     float* const columns = reinterpret_cast<float*>(memory + a.large_bytes) + group * kColumnFloats;
 #pragma unroll
     for (int i = 0; i < Factors::kColumns; ++i) {
-      if (kDecodes || 128 * i + thread >= WIDTH) continue;
+      if (kW8A16 || 128 * i + thread >= WIDTH) continue;
       columns[128 * i + thread] = f.column_scale[i];
-      if (FLIPPED) columns[WIDTH + 128 * i + thread] = float(f.column_bias[i]);
+      if (SWAP_AB) columns[WIDTH + 128 * i + thread] = float(f.column_bias[i]);
     }
-    if (thread == 0) wait_until_stores_have_read();
-    splits() ? sync_threads<1, kConsumers>() : sync_warpgroup(group);
+    if (thread == 0) tma_store_wait_read();
+    is_split_k() ? named_barrier_sync<1, kConsumers>() : sync_warpgroup(group);
 #pragma unroll
     for (int j = 0; j < WIDTH / 8; ++j) {
       const float2* const own = reinterpret_cast<const float2*>(columns) + 4 * j + thread % 4;
-      const float2 scales = own[0], biases = own[FLIPPED ? WIDTH / 2 : 0];
+      const float2 scales = own[0], biases = own[SWAP_AB ? WIDTH / 2 : 0];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const float bias = FLIPPED ? (i % 2 ? biases.y : biases.x) : float(f.row_bias[i / 2]);
-        float& value = sum[4 * j + i];
-        value = kDecodes ? value + bias
-                         : fmaf(value * (i % 2 ? scales.y : scales.x), f.row_scale[i / 2], bias);
+        const float bias = SWAP_AB ? (i % 2 ? biases.y : biases.x) : float(f.row_bias[i / 2]);
+        float& value = acc[4 * j + i];
+        value = kW8A16 ? value + bias
+                       : fmaf(value * (i % 2 ? scales.y : scales.x), f.row_scale[i / 2], bias);
       }
     }
   }
 
-  // Where the consumers are in the ring.
-  struct Cursor {
-    uint32_t release;  // the first barrier that this lane arrives at, if it is one of the sharers
+  // A consumer's position in the pipeline.
+  struct PipelineState {
+    uint32_t release;  // stage 0's `empty` barrier in the CTA that this lane signals
     int stage, parity;
   };
 
-  __device__ void add_folded(float (&sum)[kSums], Cursor& at, Factors& factors, int group,
-                             int tile) const {
+  __device__ void mainloop_w8a8(float (&acc)[kAccumulators], PipelineState& state, Factors& factors,
+                                int group, int tile) const {
     const int lane = threadIdx.x % 32;
-    uint32_t carried[kCarries ? kSums / 2 : 1] = {};
-    // The groups carry at different times, so that the tensor core has another to work for.
-    for (int k = first_k, lead = min(2 * group, a.spare);; lead = 0) {
-      const int end = min(last_k, k + a.span + lead);
+    uint32_t promoted[kPromotes ? kAccumulators / 2 : 1] = {};
+    // `lead` staggers the warpgroups' promotions, so that one's WGMMAs keep the tensor cores busy
+    // while another promotes.
+    for (int k = first_k, lead = min(2 * group, a.promote_slack);; lead = 0) {
+      const int end = min(last_k, k + a.promote_every + lead);
       int previous = -1;
-      pin(sum);
+      fence_registers(acc);
 #pragma unroll 1
       for (; k < end; ++k) {
-        const uint32_t w = ring + at.stage * kStageBytes, x = w + kWeightBytes;
-        const uint64_t rows = matrix_descriptor((FLIPPED ? x : w) + group * 64 * kBlockK);
-        const uint64_t columns = matrix_descriptor(FLIPPED ? w : x);
-        wait_barrier(full + 8 * at.stage, at.parity);
-        begin_products();
+        const uint32_t w = pipeline + state.stage * kStageBytes, x = w + kWeightBytes;
+        const uint64_t rows = wgmma_descriptor((SWAP_AB ? x : w) + group * 64 * kBlockK);
+        const uint64_t columns = wgmma_descriptor(SWAP_AB ? w : x);
+        mbarrier_wait(full + 8 * state.stage, state.parity);
+        wgmma_fence();
 #pragma unroll
-        for (int i = 0; i < kBlockK / 32; ++i) multiply<WIDTH>(sum, rows + 2 * i, columns + 2 * i);
-        commit_products();
-        if (kWide && k == first_k) fetch(factors, tile);  // the tensor core need not wait for it
-        wait_for_products<1>();
-        if (previous >= 0 && lane < sharers) arrive(at.release + 8 * previous);
-        previous = at.stage;
-        if (++at.stage == a.stages) at.stage = 0, at.parity ^= 1;
+        for (int i = 0; i < kBlockK / 32; ++i) wgmma<WIDTH>(acc, rows + 2 * i, columns + 2 * i);
+        wgmma_commit();
+        // Wide tiles load their epilogue factors here, so that the first WGMMAs do not wait for
+        // that.
+        if (kWide && k == first_k) load_factors(factors, tile);
+        wgmma_wait<1>();
+        if (previous >= 0 && lane < multicast_ctas) mbarrier_arrive(state.release + 8 * previous);
+        previous = state.stage;
+        if (++state.stage == a.stages) state.stage = 0, state.parity ^= 1;
       }
-      wait_for_products<0>();
-      pin(sum);
-      if (lane < sharers) arrive(at.release + 8 * previous);
-      if (!kCarries || k == last_k) break;
-      if constexpr (kCarries) carry(sum, carried);
+      wgmma_wait<0>();
+      fence_registers(acc);
+      if (lane < multicast_ctas) mbarrier_arrive(state.release + 8 * previous);
+      if (!kPromotes || k == last_k) break;
+      if constexpr (kPromotes) promote(acc, promoted);
     }
-    if constexpr (kCarries) {
-      if (last_k - first_k > a.span) {
+    if constexpr (kPromotes) {
+      if (last_k - first_k > a.promote_every) {
 #pragma unroll
-        for (int i = 0; i < kSums; ++i) sum[i] += carried_part(carried, i);
+        for (int i = 0; i < kAccumulators; ++i) acc[i] += promoted_part(promoted, i);
       }
     }
   }
 
-  __device__ void add_decoded(float (&sum)[kSums], Cursor& at, Decoder<1>& decoder,
-                              int group) const {
+  __device__ void mainloop_w8a16(float (&acc)[kAccumulators], PipelineState& state,
+                                 Dequantizer<1>& dequantizer, int group) const {
     const auto acquire = [&] {
-      const int stage = at.stage;
-      wait_barrier(full + 8 * stage, at.parity);
-      if (++at.stage == a.stages) at.stage = 0, at.parity ^= 1;
+      const int stage = state.stage;
+      mbarrier_wait(full + 8 * stage, state.parity);
+      if (++state.stage == a.stages) state.stage = 0, state.parity ^= 1;
       return stage;
     };
-    const uint64_t tokens = matrix_descriptor(ring + kWeightBytes);
-    const auto step = [&](int stage, int, const uint32_t(&decoded)[4], int i) {
-      multiply<WIDTH>(sum, decoded, tokens + stage * (kStageBytes / 16) + 2 * i);
+    const uint64_t tokens = wgmma_descriptor(pipeline + kWeightBytes);
+    const auto step = [&](int stage, int, const uint32_t (&fragment)[4], int i) {
+      wgmma<WIDTH>(acc, fragment, tokens + stage * (kStageBytes / 16) + 2 * i);
     };
     const auto release = [&](int stage) {
-      if (threadIdx.x % 32 < sharers) arrive(at.release + 8 * stage);
+      if (threadIdx.x % 32 < multicast_ctas) mbarrier_arrive(state.release + 8 * stage);
     };
-    pin(sum);
-    decoder.add(last_k - first_k, ring + group * 64 * kBlockK, kStageBytes, acquire, step, release);
-    pin(sum);
+    fence_registers(acc);
+    dequantizer.mainloop(last_k - first_k, pipeline + group * 64 * kBlockK, kStageBytes, acquire,
+                         step, release);
+    fence_registers(acc);
   }
 
   __device__ void consume() const {
     const int group = __shfl_sync(~0u, threadIdx.x / 128, 0), lane = threadIdx.x % 32;
-    Cursor at = {in_block(empty, sharers > 1 ? min(lane, sharers - 1) : rank), 0, 0};
-    Decoder<1> decoder(a.w_scales, a.k_blocks);
-    if constexpr (kDecodes) start(decoder, a.cluster.quotient(blockIdx.x));
-    await_inputs();
+    PipelineState state = {
+        map_to_cta(empty, multicast_ctas > 1 ? min(lane, multicast_ctas - 1) : rank), 0, 0};
+    Dequantizer<1> dequantizer(a.w_scales, a.k_blocks);
+    if constexpr (kW8A16) start_dequantizer(dequantizer, a.cluster.quotient(blockIdx.x));
+    pdl_wait();
 
     for_each_tile([&](int tile) {
-      // Asked for early and used at the end, so that the products hide their latency.
+      // The epilogue's factors are loaded before the mainloop, which hides their latency.
       Factors factors = {};
-      if (!kWide || kDecodes) fetch(factors, tile);
-      float sum[kSums] = {};
-      if constexpr (kDecodes) {
-        add_decoded(sum, at, decoder, group);
-        start(decoder, min(tile + a.clusters, a.tiles - 1));
+      if (!kWide || kW8A16) load_factors(factors, tile);
+      float acc[kAccumulators] = {};
+      if constexpr (kW8A16) {
+        mainloop_w8a16(acc, state, dequantizer, group);
+        start_dequantizer(dequantizer, min(tile + a.clusters, a.tiles - 1));
       } else {
-        add_folded(sum, at, factors, group, tile);
+        mainloop_w8a8(acc, state, factors, group, tile);
       }
-      apply(factors, sum, group);
-      const Corner corner = factors.corner;
-      if constexpr (FLIPPED) {
-        store_flipped(sum, group, corner.pair, corner.token);
-      } else if (splits()) {
-        add_splits(sum, corner.pair, corner.token);
+      apply_factors(factors, acc, group);
+      const Origin origin = factors.origin;
+      if constexpr (SWAP_AB) {
+        store_swap_ab(acc, group, origin.pair, origin.token);
+      } else if (is_split_k()) {
+        reduce_split_k(acc, origin.pair, origin.token);
       } else if (a.gated) {
-        store<true>(sum, group, corner.pair, corner.token);
+        store<true>(acc, group, origin.pair, origin.token);
       } else {
-        store<false>(sum, group, corner.pair, corner.token);
+        store<false>(acc, group, origin.pair, origin.token);
       }
     });
-    if (threadIdx.x % 128 == 0) wait_until_stores_have_read();
+    if (threadIdx.x % 128 == 0) tma_store_wait_read();
   }
 
   __device__ uint32_t staging_of(int group) const {
-    return ring + a.stages * kStageBytes + group * a.staging_bytes;
+    return pipeline + a.stages * kStageBytes + group * a.staging_bytes;
   }
 
   __device__ void store_box(int column, int token, uint32_t from) const {
     const bool second = column >= a.cut;
-    store_2d(a.out[second], column - (second ? a.cut : 0), token, from);
+    tma_store_2d(a.out[second], column - (second ? a.cut : 0), token, from);
   }
 
-  // Lays a group's 64 tokens out in boxes of 32 columns, which the copy engine stores.
-  __device__ void store_flipped(const float (&sum)[kSums], int group, int pair, int token) const {
+  // The SWAP_AB epilogue. A warpgroup writes its 64 tokens to shared memory in boxes of 32 columns,
+  // and TMA stores each box.
+  __device__ void store_swap_ab(const float (&acc)[kAccumulators], int group, int pair,
+                                int token) const {
     constexpr int kBoxBytes = 64 * 64;
     const uint32_t staging = staging_of(group);
     const int thread = threadIdx.x % 128, row = thread / 32 * 16 + thread % 16;
 #pragma unroll
     for (int j = 0; j < WIDTH / 8; ++j) {
       const int unit = j % 4 ^ row / 2 % 4;  // the swizzle
-      const float* s = sum + 4 * j;
+      const float* s = acc + 4 * j;
       const uint32_t to = staging + j / 4 * kBoxBytes + 64 * row + 16 * unit;
-      store_matrices(to, pack(s[0], s[1]), pack(s[2], s[3]));
+      stmatrix(to, pack(s[0], s[1]), pack(s[2], s[3]));
     }
-    publish_to_copy_engine();
+    fence_proxy_async();
     sync_warpgroup(group);
 #pragma unroll 1
     for (int box = 0; thread == 0 && box < WIDTH / 32; ++box) {
@@ -356,9 +388,11 @@ struct DenseTile {
     }
   }
 
-  // Transposes a group's 64 rows into shared memory, from where the copy engine stores them.
+  // The usual epilogue. A warpgroup transposes its 64 weight rows into shared memory, so that each
+  // token's results are contiguous, and TMA stores them.
   template <bool GATED>
-  __device__ void store(const float (&sum)[kSums], int group, int first_pair, int token) const {
+  __device__ void store(const float (&acc)[kAccumulators], int group, int first_pair,
+                        int token) const {
     constexpr int kPitch = GATED ? 64 : 128, kHalf = kTokens / 16;
     const int thread = threadIdx.x % 128, warp = thread / 32, row = thread % 8;
     const int column = (first_pair + 4 * group) * (GATED ? 8 : 16);
@@ -366,7 +400,7 @@ struct DenseTile {
     const int unit = GATED ? warp ^ (row / 2) : (2 * warp + thread / 8 % 2) ^ row;  // the swizzle
     uint32_t to = staging + row * kPitch + 16 * unit;
     auto flush = [&] {
-      publish_to_copy_engine();
+      fence_proxy_async();
       sync_warpgroup(group);
       if (thread == 0) store_box(column, token, staging);
     };
@@ -374,43 +408,46 @@ struct DenseTile {
     for (int j = 0; j < kTokens / 8; ++j) {
       if (j > 0 && j == kHalf && a.passes == 2) {
         flush();
-        if (thread == 0) wait_until_stores_have_read();
+        if (thread == 0) tma_store_wait_read();
         sync_warpgroup(group);
         token += 8 * kHalf, to -= 8 * kHalf * kPitch;
       }
-      const float* s = sum + 4 * j;
+      const float* s = acc + 4 * j;
       if constexpr (GATED) {
-        store_transposed(to + 8 * j * kPitch, pack(swiglu(s[0], s[2]), swiglu(s[1], s[3])));
+        stmatrix_trans(to + 8 * j * kPitch, pack(swiglu(s[0], s[2]), swiglu(s[1], s[3])));
       } else {
-        store_transposed(to + 8 * j * kPitch, pack(s[0], s[1]), pack(s[2], s[3]));
+        stmatrix_trans(to + 8 * j * kPitch, pack(s[0], s[1]), pack(s[2], s[3]));
       }
     }
     flush();
   }
 
-  // Each block lays out its partial tile, and then sums and stores a share of everybody's.
-  __device__ void add_splits(const float (&sum)[kSums], int first_pair, int token) const {
+  // The split-K epilogue. Each CTA writes its float32 partial tile to its own shared memory. It
+  // then adds up a share of the tile across all the cluster's CTAs, in rank order, and stores that
+  // share.
+  __device__ void reduce_split_k(const float (&acc)[kAccumulators], int first_pair,
+                                 int token) const {
     const int lane = threadIdx.x % 32;
     float* const own = reinterpret_cast<float*>(memory) + 2 * (lane % 4) * kPartialPitch +
                        16 * (threadIdx.x / 32) + lane / 4;
 #pragma unroll
-    for (int i = 0; i < kSums; ++i)
-      own[(i / 4 * 8 + i % 2) * kPartialPitch + i / 2 % 2 * 8] = sum[i];
-    sync_cluster();
+    for (int i = 0; i < kAccumulators; ++i)
+      own[(i / 4 * 8 + i % 2) * kPartialPitch + i / 2 % 2 * 8] = acc[i];
+    cluster_sync();
 
     constexpr int kPerToken = kRows / 8;  // an item is 4 rows from each half of a pair
     const int items = min(kTokens, a.m - token) * kPerToken;
 #pragma unroll 1
     for (int item = rank * kConsumers + threadIdx.x; item < items;
-         item += a.splits.value * kConsumers) {
+         item += a.split_k.value * kConsumers) {
       const int t = item / kPerToken, pair = item % kPerToken / 2, quad = item % 2 * 4;
-      const uint32_t at = ring + 4 * (t * kPartialPitch + 16 * pair + quad);
+      const uint32_t at = pipeline + 4 * (t * kPartialPitch + 16 * pair + quad);
       float4 parts[2] = {};
 #pragma unroll 4
-      for (int split = 0; split < a.splits.value; ++split) {
+      for (int split = 0; split < a.split_k.value; ++split) {
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
-          const float4 v = load_from_cluster(in_block(at + 32 * i, split));
+          const float4 v = ld_shared_cluster(map_to_cta(at + 32 * i, split));
           parts[i] = {parts[i].x + v.x, parts[i].y + v.y, parts[i].z + v.z, parts[i].w + v.w};
         }
       }
@@ -432,53 +469,54 @@ struct DenseTile {
   }
 };
 
-template <int GROUPS, int WIDTH, bool FLIPPED>
-__global__ void __launch_bounds__(DenseTile<GROUPS, WIDTH, FLIPPED>::kThreads,
-                                  DenseTile<GROUPS, WIDTH, FLIPPED>::kBlocksPerSm)
+template <int GROUPS, int WIDTH, bool SWAP_AB>
+__global__ void __launch_bounds__(DenseTile<GROUPS, WIDTH, SWAP_AB>::kThreads,
+                                  DenseTile<GROUPS, WIDTH, SWAP_AB>::kCtasPerSm)
     dense_gemm_kernel(const __grid_constant__ DenseArguments a) {
-  using Tile = DenseTile<GROUPS, WIDTH, FLIPPED>;
+  using Tile = DenseTile<GROUPS, WIDTH, SWAP_AB>;
   extern __shared__ __align__(1024) char shared[];
   const Tile tile(a, shared);
   tile.set_up();
-  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);  // which tells that it is uniform
+  // The shuffle tells the compiler that the warp index is uniform across the warp.
+  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   if (warp >= 4 * GROUPS) {
     if constexpr (Tile::kWide) {
       asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Tile::kProducerRegisters));
     }
-    if (warp == 4 * GROUPS && elected()) tile.load_weights();
-    if (warp == 4 * GROUPS + 1 && elected()) tile.load_tokens();
+    if (warp == 4 * GROUPS && elect_one()) tile.load_weights();
+    if (warp == 4 * GROUPS + 1 && elect_one()) tile.load_tokens();
     __syncwarp();
-    if (tile.splits()) sync_cluster();
-    if (a.cluster.value > 1) meet_cluster();
+    if (tile.is_split_k()) cluster_sync();
+    if (a.cluster.value > 1) cluster_sync_relaxed();
   } else {
     if constexpr (Tile::kWide) {
       asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Tile::kConsumerRegisters));
     }
     tile.consume();
-    // No block may leave while another can still reach into its shared memory.
-    if (a.cluster.value > 1) meet_cluster();
+    // A CTA must not exit while another CTA of its cluster may still access its shared memory.
+    if (a.cluster.value > 1) cluster_sync_relaxed();
   }
 }
 
-// What the launcher needs to know of one instantiation.
+// What the launcher in dense.cu needs to know about one instantiation of the kernel.
 struct DenseKernel {
   void (*function)(DenseArguments);
-  int groups, width, flipped, threads, stage_bytes, partial_bytes, small_bytes;
-  bool carries;
+  int groups, width, swap_ab, threads, stage_bytes, partial_bytes, small_bytes;
+  bool promotes;
 };
 
-template <int GROUPS, int WIDTH, bool FLIPPED>
+template <int GROUPS, int WIDTH, bool SWAP_AB>
 DenseKernel describe_dense_kernel() {
-  using Tile = DenseTile<GROUPS, WIDTH, FLIPPED>;
-  return {dense_gemm_kernel<GROUPS, WIDTH, FLIPPED>,
+  using Tile = DenseTile<GROUPS, WIDTH, SWAP_AB>;
+  return {dense_gemm_kernel<GROUPS, WIDTH, SWAP_AB>,
           GROUPS,
           WIDTH,
-          FLIPPED,
+          SWAP_AB,
           Tile::kThreads,
           Tile::kStageBytes,
           Tile::kTokens * Tile::kPartialPitch * 4,
           Tile::kSmallBytes,
-          Tile::kCarries};
+          Tile::kPromotes};
 }
 
 void register_dense_kernel(const DenseKernel& kernel);

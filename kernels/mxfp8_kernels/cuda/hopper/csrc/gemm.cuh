@@ -1,4 +1,5 @@
-// What the dense and the grouped GEMM share.
+// Shared by the dense and the grouped GEMM: the K block, the order of weight rows, WGMMA
+// synchronization, accumulator promotion and TMA descriptors.
 #pragma once
 
 #include <cuda.h>
@@ -9,62 +10,71 @@
 
 namespace mxfp8 {
 
-// A library is built for folded operands, or for 16-bit tokens and weights that it decodes.
+// A library is compiled for one of two modes. W8A8 ("folded") takes E4M3 operands with one float32
+// scale per row. W8A16 takes 16-bit activations, and MXFP8 weights that it dequantizes.
 #ifdef MXFP8_WEIGHT_ONLY
-constexpr bool kDecodes = true;
+constexpr bool kW8A16 = true;
 #else
-constexpr bool kDecodes = false;
+constexpr bool kW8A16 = false;
 #endif
 
-constexpr int kTokenElementBytes = kDecodes ? 2 : 1;
-constexpr int kTokenBytes = 128;  // in one block of K
+// A K block is the slice of K that one pipeline stage holds: 128 bytes of each token (a row of x),
+// which is 128 elements in W8A8 and 64 in W8A16.
+constexpr int kTokenElementBytes = kW8A16 ? 2 : 1;
+constexpr int kTokenBytes = 128;
 constexpr int kBlockK = kTokenBytes / kTokenElementBytes;
-constexpr int kKMultiple = kDecodes ? kBlockK : 16;
-constexpr int kMostSharedBytes = 227 * 1024;
+constexpr int kKMultiple = kW8A16 ? kBlockK : 16;
+constexpr int kMaxSharedBytes = 227 * 1024;
 
-// The first of the 8 weight rows in that half of a pair.
+// Both GEMMs load weight rows in "pairs": two halves of 8 rows, which make up one warp's 16 rows of
+// a WGMMA. A thread's accumulators hold row i of both halves. In a gated GEMM the halves are the
+// same 8 rows of the gate and of the up projection, so SwiGLU needs no exchange between threads.
+// Otherwise a pair is 16 consecutive rows. Returns the first weight row of that half.
 template <typename Arguments>
 __device__ int first_row_of(const Arguments& a, int pair, int half) {
   return a.gated ? 8 * pair + half * (a.n / 2) : 16 * pair + 8 * half;
 }
 
-__device__ inline void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+__device__ inline void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
-__device__ inline void commit_products() {
+__device__ inline void wgmma_commit() {
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
 template <int PENDING>
-__device__ inline void wait_for_products() {
+__device__ inline void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
 }
 
-__device__ inline float carried_part(const uint32_t* carried, int i) {
-  return __uint_as_float(i % 2 ? carried[i / 2] & 0xFFFF0000 : carried[i / 2] << 16);
+// The part of accumulator i that `promote` has set aside.
+__device__ inline float promoted_part(const uint32_t* promoted, int i) {
+  return __uint_as_float(i % 2 ? promoted[i / 2] & 0xFFFF0000 : promoted[i / 2] << 16);
 }
 
-// The tensor core drops the low bits of what it adds to a large sum. So the sum's top 16 bits
-// move aside, at half a register each, and it goes on from the small rest. Nothing is lost.
-template <int SUMS>
-__device__ void carry(float (&sum)[SUMS], uint32_t* carried) {
+// Hopper's FP8 WGMMA accumulates in fewer bits than float32, so it drops the low bits of what it
+// adds to a large accumulator. Promotion moves the top 16 bits of each running total to `promoted`,
+// two per register, and leaves the small remainder in the accumulator. That split is exact.
+template <int COUNT>
+__device__ void promote(float (&acc)[COUNT], uint32_t* promoted) {
 #pragma unroll
-  for (int i = 0; i < SUMS; i += 2) {
-    const float low = sum[i] + carried_part(carried, i);
-    const float high = sum[i + 1] + carried_part(carried, i + 1);
-    carried[i / 2] = __byte_perm(__float_as_uint(low), __float_as_uint(high), 0x7632);
-    sum[i] = low - carried_part(carried, i);
-    sum[i + 1] = high - carried_part(carried, i + 1);
+  for (int i = 0; i < COUNT; i += 2) {
+    const float low = acc[i] + promoted_part(promoted, i);
+    const float high = acc[i + 1] + promoted_part(promoted, i + 1);
+    promoted[i / 2] = __byte_perm(__float_as_uint(low), __float_as_uint(high), 0x7632);
+    acc[i] = low - promoted_part(promoted, i);
+    acc[i + 1] = high - promoted_part(promoted, i + 1);
   }
 }
 
 struct Extent {
-  cuuint64_t size, stride;  // in elements, and in bytes
+  cuuint64_t size, stride;  // size in elements, stride in bytes
   cuuint32_t box;
 };
 
-// Describes a tensor to the copy engine, innermost dimension first.
-inline bool describe(CUtensorMap& map, void* data, int element_bytes,
-                     std::initializer_list<Extent> dims) {
+// Encodes a TMA descriptor, with dimensions given innermost first. A row of the box has 128 or 64
+// bytes, and gets the swizzle of that size. Returns false if the driver refuses.
+inline bool encode_tensor_map(CUtensorMap& map, void* data, int element_bytes,
+                              std::initializer_list<Extent> dims) {
   static const auto encode = [] {
     void* function = nullptr;
     cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);

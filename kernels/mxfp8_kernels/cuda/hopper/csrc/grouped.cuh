@@ -1,20 +1,31 @@
-// out[r] = (x[source(r)] @ w[e].T) * x_scales[source(r)] * w_scales[e] + bias[e], where row r
-// belongs to expert e, with E4M3 operands. With kDecodes, x has 16 bits and no scales, and w is
-// MXFP8.
+// The grouped (MoE) GEMM on Hopper: a persistent, warp-specialized kernel. For each row r of out,
+// with e its expert and s the row of x (the token) that it reads:
 //
-// Built from CUTLASS's parts, since its stock grouped kernels can neither gather nor vary a tile.
-// The weights take the tensor core's 64-row side, and each tile runs the narrowest instruction that
-// holds its tokens. One warp feeds the weights through the copy engine, three gather the tokens,
-// and GROUPS warpgroups multiply SLABS times 64 rows each.
+//   W8A8:   out[r] = (x[s] @ w[e].T) * x_scales[s] * w_scales[e] + bias[e]
+//   W8A16:  out[r] = x[s] @ dequantize(w[e], w_scales[e]).T + bias[e]
+//   gated:  out[r] = silu(columns below N / 2) * (the other columns)
 //
-// Weights are read as pairs of 8 rows, which puts both rows of a pair in one thread. When gated, a
-// pair is 8 rows of the gate and the same 8 of the up projection, and out is silu(gate) * up.
+// Layouts. x [tokens, K], w [E, N, K], the float32 bias [E, N] and the 16-bit out are row-major. In
+// W8A8, x and w are E4M3 with one float32 scale per row. In W8A16, x is 16-bit and w is MXFP8 as
+// dequant.cuh describes. Weight rows are loaded in pairs (see `first_row_of` in gemm.cuh).
+// GroupedArguments in grouped_launch.cuh says how e and s are found.
+//
+// Tiles. The weights are WGMMA's A operand, in slabs of 64 rows, and the tokens its B operand. Each
+// tile runs the narrowest WGMMA that holds its tokens, up to WIDEST. Each CTA derives its tiles
+// from the routing, so the host never reads the routing.
+//
+// Warp roles. One producer warp loads weights by TMA into a multi-stage shared-memory pipeline, and
+// three more gather tokens into it with cp.async. GROUPS consumer warpgroups run WGMMA on SLABS
+// slabs each, apply the scales and bias, and store the result.
+//
+// The kernel is built from CuTe's atoms and CUTLASS's barriers, because CUTLASS's own grouped GEMMs
+// can neither gather rows nor vary the tile width.
 #pragma once
 
 #define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED
 
 #include <cute/tensor.hpp>
-// The rest depends on that one.
+// CUTLASS's other headers need cute/tensor.hpp to come first.
 #include <cutlass/arch/barrier.h>
 #include <cutlass/arch/reg_reconfig.h>
 
@@ -23,34 +34,38 @@
 #include <cute/arch/copy_sm90.hpp>
 #include <cute/atom/mma_atom.hpp>
 
-#include "decoding.cuh"
+#include "dequant.cuh"
 #include "grouped_launch.cuh"
 
 namespace mxfp8 {
 
-// One tile: some of an expert's weight rows, and some of its tokens.
+// One output tile: a range of one expert's weight rows, and a range of that expert's tokens.
 struct Work {
-  int expert, pair;  // the first pair of weight rows
-  int row, count;    // of out
+  int expert, pair;  // `pair` is the tile's first pair of weight rows
+  int row, count;    // the tile's first row of out, and its number of rows
   int source;        // the first row of x, unless the rows are gathered
-  bool alone;        // whether no other tile reads these weights
+  bool exclusive;    // whether no other tile reads these weights
 };
 
-// Walks this block's tiles. All lanes of a warp take part, and get the same answers.
+// Iterates over this CTA's tiles, each of PAIRS pairs of weight rows. All lanes of a warp must call
+// it together, and all get the same tile.
 template <int PAIRS>
-class Schedule {
+class TileScheduler {
  public:
-  // For each group, the token tiles up to its end, and its last row's end or its expert.
+  // Builds the table in shared memory, with one entry per group of rows. Its x is the number of
+  // token tiles up to and including that group. Its y is the row past the group's last if the rows
+  // are sorted, and otherwise the group's expert.
   __device__ static void fill(const GroupedArguments& a, int2* table) {
     const int* const routes = static_cast<const int*>(a.routes);
     const int own = threadIdx.x;
     if (a.id_bytes == 0) {
-      const int end = own < a.groups ? __ldcg(routes + own) : 0;  // along with the other loads
+      // This load is issued early, so that its latency overlaps that of the loads in `tiles_of`.
+      const int end = own < a.groups ? __ldcg(routes + own) : 0;
       const auto tiles_of = [&](int group) {
         const int rows = __ldcg(routes + group) - (group ? __ldcg(routes + group - 1) : 0);
         return a.capacity.quotient(rows + a.capacity.value - 1);
       };
-      running_sums(a.groups, tiles_of, [&](int group, int tiles) {
+      prefix_sums(a.groups, tiles_of, [&](int group, int tiles) {
         table[group] = {tiles, group == own ? end : __ldcg(routes + min(group, a.groups - 1))};
       });
     } else if (own < 32) {
@@ -61,20 +76,21 @@ class Schedule {
     }
   }
 
-  __device__ Schedule(const GroupedArguments& arguments, const int2* table)
+  __device__ TileScheduler(const GroupedArguments& arguments, const int2* table)
       : a(arguments), table_(table), total_(uniform(table[a.groups - 1].x * a.tiles_n)) {}
 
-  // Gives a count of 0 after the last. An expert's token tiles run side by side, to share L2.
+  // Returns the next tile, or one with a count of 0 after the last. The token tiles that read the
+  // same weights are numbered consecutively, so they run at the same time and share them in L2.
   __device__ Work next() {
     if (tile_ >= total_) return {};
     uint32_t past;
     while (!(past = __ballot_sync(~0u, table_[first_ + threadIdx.x % 32].x * a.tiles_n > tile_)))
       first_ += 32;
     const int group = first_ + __ffs(past) - 1;
-    const int2 end = table_[group], start = group ? table_[group - 1] : int2{};
-    const uint32_t tiles = end.x - start.x, within = tile_ - start.x * a.tiles_n;
+    const int2 end = table_[group], begin = group ? table_[group - 1] : int2{};
+    const uint32_t tiles = end.x - begin.x, within = tile_ - begin.x * a.tiles_n;
     tile_ += gridDim.x;
-    Work work = {group, int(within) * PAIRS, start.y, end.y - start.y, start.y, true};
+    Work work = {group, int(within) * PAIRS, begin.y, end.y - begin.y, begin.y, true};
     if (a.id_bytes) {
       work = {end.y, work.pair, group, 1, a.repeat.quotient(group), true};
     } else if (tiles > 1) {
@@ -86,7 +102,7 @@ class Schedule {
     return work;
   }
 
-  // The row of x for every STEP-th of a tile's tokens from `first`, or -1 past the last.
+  // Sets sources[i] to the row of x for the tile's token first + STEP * i, or to -1 past the last.
   template <int STEP, int COUNT>
   __device__ void find_sources(int (&sources)[COUNT], const Work& work, int first) const {
     const int* const gather = a.gather + work.row + first;
@@ -110,25 +126,26 @@ class Schedule {
 template <int GROUPS, int SLABS, int WIDEST>
 struct GroupedTile {
   using Wide = std::conditional_t<std::is_same_v<Half, __half>, cute::half_t, cute::bfloat16_t>;
-  using Element = std::conditional_t<kDecodes, Wide, cutlass::float_e4m3_t>;
+  using Element = std::conditional_t<kW8A16, Wide, cutlass::float_e4m3_t>;
   using Full = cutlass::arch::ClusterTransactionBarrier;
   using Empty = cutlass::arch::ClusterBarrier;
 
   static constexpr int kRows = 64 * GROUPS * SLABS, kWeightBytes = kRows * kBlockK;
-  static constexpr int kSums = SLABS * WIDEST / 2;
-  static constexpr bool kWide = GROUPS == 2;  // which needs the loading warps' registers
+  static constexpr int kAccumulators = SLABS * WIDEST / 2;
+  // whether the consumers take registers from the producers
+  static constexpr bool kWide = GROUPS == 2;
   static constexpr int kConsumers = 128 * GROUPS, kGatherers = 96, kThreads = kConsumers + 128;
-  static constexpr int kPitch = 128 * SLABS;  // of a token's results, on their way out
+  static constexpr int kPitch = 128 * SLABS;  // bytes per token in the output staging buffer
   static constexpr int kColumns = ceil_div(WIDEST, 128);
 
-  // What follows the ring. The schedule's table comes last.
+  // The shared memory after the pipeline's stages. The scheduler's table follows it.
   struct Small {
     uint4 staging[GROUPS][2][kWidthStep * kPitch / 16];
     float token_scales[GROUPS][WIDEST];
-    uint64_t full[kMostGroupedStages], empty[kMostGroupedStages];
+    uint64_t full[kMaxGroupedStages], empty[kMaxGroupedStages];
   };
 
-  struct Cursor {
+  struct PipelineState {
     int stage, parity;
     __device__ void advance(int stages) {
       if (++stage == stages) stage = 0, parity ^= 1;
@@ -136,16 +153,16 @@ struct GroupedTile {
   };
 
   const GroupedArguments& a;
-  char* const ring;
+  char* const pipeline;
   Small& small;
 
   __device__ GroupedTile(const GroupedArguments& arguments, char* shared)
       : a(arguments),
-        ring(shared),
+        pipeline(shared),
         small(*reinterpret_cast<Small*>(shared + a.stages * a.stage_bytes)) {}
 
   __device__ int2* table() const { return reinterpret_cast<int2*>(&small + 1); }
-  __device__ Schedule<kRows / 16> schedule() const { return {a, table()}; }
+  __device__ TileScheduler<kRows / 16> scheduler() const { return {a, table()}; }
 
   __device__ void set_up() const {
     if (threadIdx.x == kConsumers) cute::prefetch_tma_descriptor(&a.w);
@@ -154,12 +171,13 @@ struct GroupedTile {
       Empty::init(small.empty + threadIdx.x, 4 * GROUPS);
       cutlass::arch::fence_barrier_init();
     }
-    if (!a.routed_earlier) await_inputs();
-    Schedule<kRows / 16>::fill(a, table());
+    if (!a.routed_earlier) pdl_wait();
+    TileScheduler<kRows / 16>::fill(a, table());
     __syncthreads();
   }
 
-  // Or each tile's products would begin by waiting for memory. A lane asks for 8 rows' scales.
+  // Prefetches a W8A16 tile's weight scales into L2, so that its mainloop does not begin by waiting
+  // for DRAM. Each lane prefetches the scales of 8 rows.
   __device__ void prefetch_scales(const Work& work) const {
     const int lane = threadIdx.x % 32, pair = work.pair + lane / 2, pitch = a.k / 32;
     if (lane < kRows / 8 && 16 * pair < a.n) {
@@ -172,53 +190,56 @@ struct GroupedTile {
     __syncwarp();
   }
 
-  // If the routing is known already, this runs while the kernels before still do.
+  // The weight producer. With `routed_earlier` it has not passed a `pdl_wait`, so its loads overlap
+  // the preceding kernels.
   __device__ void load_weights() const {
     using Hint = cute::TMA::CacheHintSm90;
-    auto tiles = schedule();
-    Cursor at = {0, 1};
+    auto tiles = scheduler();
+    PipelineState state = {0, 1};
     for (Work work = tiles.next(); work.count; work = tiles.next()) {
-      const auto hint = uint64_t(work.alone ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL);
-      if constexpr (kDecodes) prefetch_scales(work);
+      const auto hint = uint64_t(work.exclusive ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL);
+      if constexpr (kW8A16) prefetch_scales(work);
 #pragma unroll 1
-      for (int k = 0; k < a.k; k += kBlockK, at.advance(a.stages)) {
-        Empty::wait(small.empty + at.stage, at.parity);
+      for (int k = 0; k < a.k; k += kBlockK, state.advance(a.stages)) {
+        Empty::wait(small.empty + state.stage, state.parity);
         if (!cute::elect_one_sync()) continue;
-        Full::arrive_and_expect_tx(small.full + at.stage, kWeightBytes);
-        cute::SM90_TMA_LOAD_5D::copy(&a.w, small.full + at.stage, hint,
-                                     ring + at.stage * a.stage_bytes, k, 0, 0, work.pair,
+        Full::arrive_and_expect_tx(small.full + state.stage, kWeightBytes);
+        cute::SM90_TMA_LOAD_5D::copy(&a.w, small.full + state.stage, hint,
+                                     pipeline + state.stage * a.stage_bytes, k, 0, 0, work.pair,
                                      work.expert);
       }
     }
   }
 
-  // Eight threads copy a token's 128 bytes. Rows past the count keep whatever they held, which
-  // reaches only sums that are never stored.
+  // The token producers. Eight threads copy one token's 128 bytes of a K block. A stage's rows past
+  // the tile's count keep stale data, which reaches only accumulators that are never stored.
   __device__ void gather_tokens() const {
     constexpr int kPerPass = kGatherers / 8, kPasses = ceil_div(WIDEST, kPerPass);
     using Copy = cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<uint4>;
     const int thread = threadIdx.x - kConsumers - 32, token = thread / 8, unit = thread % 8;
     const int pitch = a.k * kTokenElementBytes;
-    auto tiles = schedule();
-    Cursor at = {0, 1};
+    auto tiles = scheduler();
+    PipelineState state = {0, 1};
     Work work = tiles.next();
-    await_inputs();
-    // Only now, so that the kernels after this may count on the routing.
-    let_next_kernel_start();
+    pdl_wait();
+    // The signal follows the wait, so any later kernel that starts early finds the routing
+    // complete.
+    pdl_launch_dependents();
     for (; work.count; work = tiles.next()) {
       int sources[kPasses];
       tiles.template find_sources<kPerPass>(sources, work, token);
 #pragma unroll 1
-      for (int k = 16 * unit; k < pitch + 16 * unit; k += kTokenBytes, at.advance(a.stages)) {
+      for (int k = 16 * unit; k < pitch + 16 * unit; k += kTokenBytes, state.advance(a.stages)) {
         const char* const from = a.x + (k < pitch ? k : 0);
-        char* const to = ring + at.stage * a.stage_bytes + kWeightBytes + token * kTokenBytes;
+        char* const to =
+            pipeline + state.stage * a.stage_bytes + kWeightBytes + token * kTokenBytes;
         char* const swizzled[2] = {to + 16 * (unit ^ token % 8), to + 16 * (unit ^ token % 8 ^ 4)};
-        Empty::wait(small.empty + at.stage, at.parity);
+        Empty::wait(small.empty + state.stage, state.parity);
 #pragma unroll
         for (int i = 0; i < kPasses; ++i) {
           if (i % 4 == 2 && kPerPass * i >= work.count) break;
-          // Spelled out, or the compiler would keep every address, in more registers than there
-          // are.
+          // The address is computed in asm. Otherwise the compiler would keep every row's address
+          // across the K loop, and run out of registers.
           const uint4* row;
           asm volatile("mad.wide.s32 %0, %1, %2, %3;"
                        : "=l"(row)
@@ -226,7 +247,7 @@ struct GroupedTile {
           uint4& place = *reinterpret_cast<uint4*>(swizzled[i % 2] + kPerPass * i * kTokenBytes);
           if (sources[i] >= 0) Copy::copy(*row, place, k < pitch);
         }
-        cutlass::arch::cpasync_barrier_arrive_noinc(small.full + at.stage);
+        cutlass::arch::cpasync_barrier_arrive_noinc(small.full + state.stage);
       }
     }
     cute::cp_async_fence();
@@ -242,108 +263,112 @@ struct GroupedTile {
   }
 
   template <int WIDTH>
-  __device__ static auto sums_of(float (&sum)[kSums]) {
+  __device__ static auto as_acc_tensor(float (&acc)[kAccumulators]) {
     using namespace cute;
-    return make_tensor(make_rmem_ptr(sum),
+    return make_tensor(make_rmem_ptr(acc),
                        Layout<Shape<Shape<_2, _2, Int<WIDTH / 8>>, Int<SLABS>, _1>,
                               Stride<Stride<_1, _2, _4>, Int<WIDEST / 2>, _0>>{});
   }
 
-  // Adds that many stages to the sums, or begins them, with the narrowest instruction for `count`.
+  // Runs the WGMMAs of `k_blocks` stages, with the narrowest instruction that holds `count` tokens.
+  // With `overwrites`, the first WGMMA replaces the accumulators instead of adding to them.
   template <int WIDTH = kWidthStep>
-  __device__ void multiply(float (&sum)[kSums], Cursor& at, int group, int count, int blocks,
-                           bool begins) const {
+  __device__ void accumulate(float (&acc)[kAccumulators], PipelineState& state, int group,
+                             int count, int k_blocks, bool overwrites) const {
     using namespace cute;
     if constexpr (WIDTH < WIDEST) {
-      if (count > WIDTH) return multiply<WIDTH + kWidthStep>(sum, at, group, count, blocks, begins);
+      if (count > WIDTH)
+        return accumulate<WIDTH + kWidthStep>(acc, state, group, count, k_blocks, overwrites);
     }
     using Size = Shape<_64, Int<WIDTH>, Int<kBlockK>>;
     auto mma = make_tiled_mma(GMMA::ss_op_selector<Element, Element, float, Size>());
     const auto slice = mma.get_slice(0);
     const auto w =
-        slice.partition_fragment_A(operand<64 * SLABS>(ring + group * kWeightBytes / GROUPS));
-    const auto x = slice.partition_fragment_B(operand<WIDTH>(ring + kWeightBytes));
-    auto sums = sums_of<WIDTH>(sum);
-    mma.accumulate_ = begins ? GMMA::ScaleOut::Zero : GMMA::ScaleOut::One;
+        slice.partition_fragment_A(operand<64 * SLABS>(pipeline + group * kWeightBytes / GROUPS));
+    const auto x = slice.partition_fragment_B(operand<WIDTH>(pipeline + kWeightBytes));
+    auto acc_tensor = as_acc_tensor<WIDTH>(acc);
+    mma.accumulate_ = overwrites ? GMMA::ScaleOut::Zero : GMMA::ScaleOut::One;
     const bool releases = threadIdx.x % 32 == 0;
     int previous = -1;
-    warpgroup_fence_operand(sums);
+    warpgroup_fence_operand(acc_tensor);
 #pragma unroll 1
     do {
-      const int offset = at.stage * a.stage_bytes / 16;
+      const int offset = state.stage * a.stage_bytes / 16;
       const auto stage_w = make_tensor(w.data() + offset, w.layout());
       const auto stage_x = make_tensor(x.data() + offset, x.layout());
-      Full::wait(small.full + at.stage, at.parity);
+      Full::wait(small.full + state.stage, state.parity);
       warpgroup_arrive();
 #pragma unroll
       for (int i = 0; i < kBlockK / 32; ++i) {
-        gemm(mma, stage_w(_, _, i), stage_x(_, _, i), sums);
+        gemm(mma, stage_w(_, _, i), stage_x(_, _, i), acc_tensor);
         mma.accumulate_ = GMMA::ScaleOut::One;
       }
       warpgroup_commit_batch();
       warpgroup_wait<1>();
       if (previous >= 0 && releases) Empty::arrive(small.empty + previous);
-      previous = at.stage;
-      at.advance(a.stages);
-    } while (--blocks);
+      previous = state.stage;
+      state.advance(a.stages);
+    } while (--k_blocks);
     warpgroup_wait<0>();
-    warpgroup_fence_operand(sums);
+    warpgroup_fence_operand(acc_tensor);
     if (releases) Empty::arrive(small.empty + previous);
   }
 
-  __device__ void multiply_in_spans(float (&sum)[kSums], Cursor& at, int group, int count) const {
-    uint32_t carried[kSums / 2] = {};
+  __device__ void mainloop_w8a8(float (&acc)[kAccumulators], PipelineState& state, int group,
+                                int count) const {
+    uint32_t promoted[kAccumulators / 2] = {};
 #pragma unroll 1
-    for (int left = a.k_blocks;; left -= a.span) {
-      multiply(sum, at, group, count, min(left, a.span), left == a.k_blocks);
-      if (left <= a.span) break;
-      carry(sum, carried);
+    for (int left = a.k_blocks;; left -= a.promote_every) {
+      accumulate(acc, state, group, count, min(left, a.promote_every), left == a.k_blocks);
+      if (left <= a.promote_every) break;
+      promote(acc, promoted);
     }
-    if (a.k_blocks > a.span) {
+    if (a.k_blocks > a.promote_every) {
 #pragma unroll
-      for (int i = 0; i < kSums; ++i) sum[i] += carried_part(carried, i);
+      for (int i = 0; i < kAccumulators; ++i) acc[i] += promoted_part(promoted, i);
     }
   }
 
   template <int WIDTH = kWidthStep>
-  __device__ __forceinline__ void multiply_decoded(float (&sum)[kSums], Cursor& at, int group,
-                                                   int count, Decoder<SLABS>& decoder) const {
+  __device__ __forceinline__ void mainloop_w8a16(float (&acc)[kAccumulators], PipelineState& state,
+                                                 int group, int count,
+                                                 Dequantizer<SLABS>& dequantizer) const {
     using namespace cute;
     if constexpr (WIDTH < WIDEST) {
       if (count > WIDTH)
-        return multiply_decoded<WIDTH + kWidthStep>(sum, at, group, count, decoder);
+        return mainloop_w8a16<WIDTH + kWidthStep>(acc, state, group, count, dequantizer);
     }
     using Size = Shape<_64, Int<WIDTH>, Int<kBlockK>>;
     auto mma = make_tiled_mma(GMMA::rs_op_selector<Element, Element, float, Size>());
-    const auto x = mma.get_slice(0).partition_fragment_B(operand<WIDTH>(ring + kWeightBytes));
-    auto sums = sums_of<WIDTH>(sum);
+    const auto x = mma.get_slice(0).partition_fragment_B(operand<WIDTH>(pipeline + kWeightBytes));
+    auto acc_tensor = as_acc_tensor<WIDTH>(acc);
     mma.accumulate_ = GMMA::ScaleOut::Zero;
     const auto acquire = [&] {
-      const int stage = at.stage;
-      Full::wait(small.full + stage, at.parity);
-      at.advance(a.stages);
+      const int stage = state.stage;
+      Full::wait(small.full + stage, state.parity);
+      state.advance(a.stages);
       return stage;
     };
-    const auto step = [&](int stage, int slab, uint32_t(&decoded)[4], int i) {
+    const auto step = [&](int stage, int slab, uint32_t (&fragment)[4], int i) {
       const auto stage_x = make_tensor(x.data() + stage * (a.stage_bytes / 16), x.layout());
-      const auto w = make_tensor(make_rmem_ptr<Element>(decoded), Shape<_8>{});
-      gemm(mma, w, stage_x(_, 0, i), sums(_, slab, 0));
+      const auto w = make_tensor(make_rmem_ptr<Element>(fragment), Shape<_8>{});
+      gemm(mma, w, stage_x(_, 0, i), acc_tensor(_, slab, 0));
       if (slab == SLABS - 1) mma.accumulate_ = GMMA::ScaleOut::One;
     };
     const auto release = [&](int stage) {
       if (threadIdx.x % 32 == 0) Empty::arrive(small.empty + stage);
     };
-    const uint32_t weights = cast_smem_ptr_to_uint(ring + group * kWeightBytes / GROUPS);
-    warpgroup_fence_operand(sums);
-    decoder.add(a.k_blocks, weights, a.stage_bytes, acquire, step, release);
-    warpgroup_fence_operand(sums);
+    const uint32_t weights = cast_smem_ptr_to_uint(pipeline + group * kWeightBytes / GROUPS);
+    warpgroup_fence_operand(acc_tensor);
+    dequantizer.mainloop(a.k_blocks, weights, a.stage_bytes, acquire, step, release);
+    warpgroup_fence_operand(acc_tensor);
   }
 
   __device__ static int pair_of(const Work& work, int group, int slab) {
     return work.pair + 4 * (SLABS * group + slab) + threadIdx.x / 32 % 4;
   }
 
-  // Of that half of a pair, counted through all experts.
+  // The first weight row in that half of a pair, counted across all experts.
   __device__ int64_t first_row(const Work& work, int pair, int half) const {
     return int64_t(work.expert) * a.n + first_row_of(a, pair, half);
   }
@@ -352,43 +377,46 @@ struct GroupedTile {
     return first_row(work, pair, half) + threadIdx.x % 32 / 4;
   }
 
-  __device__ void start(Decoder<SLABS>& decoder, const Work& work, int group) const {
-    decoder.start(0, work.alone, [&](int slab, int half) {
+  __device__ void start_dequantizer(Dequantizer<SLABS>& dequantizer, const Work& work,
+                                    int group) const {
+    dequantizer.start(0, work.exclusive, [&](int slab, int half) {
       const int pair = pair_of(work, group, slab);
       return 16 * pair < a.n ? own_row(work, pair, half) : 0;
     });
   }
 
-  // Scale and bias of the two rows that a thread has in each slab.
+  // A thread's epilogue inputs: the scale and bias of its two weight rows in each slab.
   struct Factors {
     float scale[SLABS][2], bias[SLABS][2];
   };
 
-  __device__ Factors factors_of(const Work& work, int group) const {
+  __device__ Factors load_factors(const Work& work, int group) const {
     Factors f = {};
 #pragma unroll
     for (int i = 0; i < 2 * SLABS; ++i) {
       const int pair = pair_of(work, group, i / 2), half = i % 2;
       const int64_t at = own_row(work, pair, half);
-      if (!kDecodes && 16 * pair < a.n) f.scale[i / 2][half] = a.w_scales[at];
+      if (!kW8A16 && 16 * pair < a.n) f.scale[i / 2][half] = a.w_scales[at];
       if (16 * pair < a.n && a.bias) f.bias[i / 2][half] = a.bias[at];
     }
     return f;
   }
 
-  // A barrier named by a register would make the kernel reserve all sixteen.
+  // The barrier ids are constants, because an id in a register makes the kernel reserve all
+  // sixteen.
   __device__ static void sync_group(int group) {
     using Id = cutlass::arch::ReservedNamedBarriers;
     group == 0 ? cutlass::arch::NamedBarrier::sync(128, Id::EpilogueBarrier)
                : cutlass::arch::NamedBarrier::sync(128, Id::TransposeBarrier);
   }
 
-  // Transposes 16 tokens at a time through shared memory. Ordinary stores then write them, because
-  // the copy engine could not stop at an expert's last row.
+  // The epilogue. It scales the accumulators, adds the bias and transposes 16 tokens at a time
+  // through shared memory. It uses ordinary stores, because a TMA store writes a whole box and
+  // would run past an expert's last row.
   template <bool GATED>
-  __device__ void store(const float (&sum)[kSums], const Factors& f, const Work& work,
+  __device__ void store(const float (&acc)[kAccumulators], const Factors& f, const Work& work,
                         int group) const {
-    constexpr int kUnits = (GATED ? 4 : 8) * SLABS;  // of 16 bytes, per token
+    constexpr int kUnits = (GATED ? 4 : 8) * SLABS;  // 16-byte units per token
     constexpr int kTokensAtOnce = 128 / kUnits, kStores = ceil_div(kWidthStep, kTokensAtOnce);
     const int thread = threadIdx.x % 128, warp = thread / 32, lane = thread % 32;
     const int token = thread / kUnits, unit = thread % kUnits, width = GATED ? a.n / 2 : a.n;
@@ -420,9 +448,9 @@ struct GroupedTile {
 #pragma unroll
         for (int i = 0; i < 8; ++i) {
           const float scale = i % 2 ? token_scales[i / 4].y : token_scales[i / 4].x;
-          const float value = sum[slab * WIDEST / 2 + 8 * chunk + i];
+          const float value = acc[slab * WIDEST / 2 + 8 * chunk + i];
           const float bias = f.bias[slab][i / 2 % 2];
-          v[i] = kDecodes ? value + bias : fmaf(value * scale, f.scale[slab][i / 2 % 2], bias);
+          v[i] = kW8A16 ? value + bias : fmaf(value * scale, f.scale[slab][i / 2 % 2], bias);
         }
         if constexpr (GATED) {
           cute::SM90_U16x4_STSM_T::copy(
@@ -435,7 +463,8 @@ struct GroupedTile {
                                         pack(v[6], v[7]), reinterpret_cast<cute::uint128_t&>(to));
         }
       }
-      if (chunk) write(kWidthStep * (chunk - 1));  // late, to hide the read's latency
+      // The previous chunk is stored only now, which hides the latency of its shared-memory read.
+      if (chunk) write(kWidthStep * (chunk - 1));
       sync_group(group);
 #pragma unroll
       for (int i = 0; i < kStores; ++i)
@@ -446,42 +475,43 @@ struct GroupedTile {
 
   __device__ void consume() const {
     const int group = __shfl_sync(~0u, threadIdx.x / 128, 0), thread = threadIdx.x % 128;
-    auto tiles = schedule();
-    Cursor at = {0, 0};
-    // Each load is asked for a tile before its use, so that the products hide its latency.
+    auto tiles = scheduler();
+    PipelineState state = {0, 0};
+    // The next tile's gather indices are loaded one tile ahead, so the mainloop hides their
+    // latency.
     Work next;
     int sources[kColumns];
     const auto look_ahead = [&] {
       next = tiles.next();
-      if (!kDecodes) tiles.template find_sources<128>(sources, next, thread);
+      if (!kW8A16) tiles.template find_sources<128>(sources, next, thread);
     };
     look_ahead();
-    Decoder<SLABS> decoder(a.w_scales, a.k_blocks);
-    if constexpr (kDecodes) start(decoder, next, group);
-    await_inputs();
-    float sum[kSums] = {};
+    Dequantizer<SLABS> dequantizer(a.w_scales, a.k_blocks);
+    if constexpr (kW8A16) start_dequantizer(dequantizer, next, group);
+    pdl_wait();
+    float acc[kAccumulators] = {};
     while (next.count) {
       const Work work = next;
-      const Factors factors = factors_of(work, group);
+      const Factors factors = load_factors(work, group);
       float scales[kColumns];
 #pragma unroll
-      for (int i = 0; !kDecodes && i < kColumns; ++i)
+      for (int i = 0; !kW8A16 && i < kColumns; ++i)
         scales[i] = sources[i] < 0 ? 0.0f : __ldcg(a.x_scales + sources[i]);
       look_ahead();
 
-      if constexpr (kDecodes) {
-        multiply_decoded(sum, at, group, work.count, decoder);
-        start(decoder, next, group);
+      if constexpr (kW8A16) {
+        mainloop_w8a16(acc, state, group, work.count, dequantizer);
+        start_dequantizer(dequantizer, next, group);
       } else {
-        multiply_in_spans(sum, at, group, work.count);
+        mainloop_w8a8(acc, state, group, work.count);
       }
 
 #pragma unroll
-      for (int i = 0; !kDecodes && i < kColumns; ++i) {
+      for (int i = 0; !kW8A16 && i < kColumns; ++i) {
         if (128 * i + thread < WIDEST) small.token_scales[group][128 * i + thread] = scales[i];
       }
       sync_group(group);
-      a.gated ? store<true>(sum, factors, work, group) : store<false>(sum, factors, work, group);
+      a.gated ? store<true>(acc, factors, work, group) : store<false>(acc, factors, work, group);
     }
   }
 };
@@ -491,7 +521,7 @@ __global__ void __launch_bounds__(GroupedTile<GROUPS, SLABS, WIDEST>::kThreads,
                                   GroupedTile<GROUPS, SLABS, WIDEST>::kWide ? 1 : 3)
     grouped_gemm_kernel(const __grid_constant__ GroupedArguments a) {
   using Tile = GroupedTile<GROUPS, SLABS, WIDEST>;
-  static_assert(GROUPS <= 2 && Tile::kSums <= (kDecodes ? 144 : 128));
+  static_assert(GROUPS <= 2 && Tile::kAccumulators <= (kW8A16 ? 144 : 128));
   extern __shared__ __align__(1024) char shared[];
   const Tile tile(a, shared);
   tile.set_up();

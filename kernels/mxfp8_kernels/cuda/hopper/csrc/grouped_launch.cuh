@@ -1,4 +1,5 @@
-// What the grouped GEMM's launcher and its kernels agree on. Needs none of CUTLASS's headers.
+// The types that the grouped GEMM's launcher and kernels share. They are apart from grouped.cuh so
+// that the launcher compiles without CUTLASS's headers.
 #pragma once
 
 #include "common.cuh"
@@ -6,29 +7,31 @@
 
 namespace mxfp8 {
 
-constexpr int kWidthStep = 16;  // tokens, between one instruction and the next wider
-// A decoding stage is a quarter of what L2 fetches for a row. Two such fetches ahead time best.
-constexpr int kMostGroupedStages = kDecodes ? 8 : 24;
+constexpr int kWidthStep = 16;  // a tile's WGMMA width is a multiple of this many tokens
+// A W8A16 stage holds 64 bytes of each weight row, and L2 fetches 256 at a time. Loading two such
+// fetches ahead, which is eight stages, is fastest.
+constexpr int kMaxGroupedStages = kW8A16 ? 8 : 24;
 
 struct GroupedArguments {
   CUtensorMap w;
   const char* x;
   const float *x_scales, *w_scales, *bias;
   Half* out;
-  // Rows come in groups. With `id_bytes`, each row is a group and this holds its expert; without,
-  // each expert has a group, and this holds the row past its last.
+  // The rows of `out` form `groups` groups (not warpgroups), each with one expert. If `id_bytes` is
+  // 0, the rows are sorted: group e is expert e's rows, and routes[e] is the row past its last.
+  // Otherwise each row is its own group, and `routes` holds the rows' expert ids, of that size.
   const void* routes;
   int id_bytes, groups, experts;
-  int routed_earlier;  // so that `routes` may be read before the kernel ahead has ended
-  const int* gather;
-  Divisor repeat;    // with `id_bytes`, how many rows in turn read the same row of x
-  Divisor capacity;  // the most tokens in a tile
+  int routed_earlier;  // whether `routes` is already complete, and may be read before `pdl_wait`
+  const int* gather;   // if not null, the row of x that each sorted row reads
+  Divisor repeat;      // with `id_bytes`, how many consecutive rows read the same row of x
+  Divisor capacity;    // the most tokens in a tile
   int n, k, k_blocks, tiles_n, gated;
-  int span;  // blocks of K that the tensor core may sum before the sum is carried
+  int promote_every;  // K blocks between two promotions of the accumulators
   int stages, stage_bytes;
 };
 
-// What the launcher needs to know of one instantiation.
+// What the launcher in grouped.cu needs to know about one instantiation of the kernel.
 struct GroupedKernel {
   void (*function)(GroupedArguments);
   int groups, slabs, widest, threads, small_bytes;

@@ -1,6 +1,15 @@
-// Quantizes each row to E4M3 under one power of two, alone or after RMSNorm with its residual.
-// A block keeps a whole row in registers, so everything is read once. Many short rows would be
-// bound by the rate at which blocks start, so there each warp of a block takes a row.
+// Quantizes each row of a 16-bit matrix to E4M3 with one scale, optionally after a fused RMSNorm.
+//
+//   y = x, or with NORM, rmsnorm(x + residual) * weight rounded to the 16-bit type
+//   scales[r] = the smallest power of two, at least 2^-127, with max |y[r]| / scales[r] <= 448
+//   values[r] = e4m3(y[r] / scales[r])
+//
+// A row that holds Inf or NaN gets NaN for its scale and values. Rows of x are `stride` elements
+// apart, and all other tensors are contiguous.
+//
+// One CTA holds a whole row in registers, VECTORS times 16 bytes per thread, so each input is read
+// once. Many short rows would be limited by the rate at which CTAs launch, so in that case a CTA
+// takes several rows, one per warp.
 #include <cuda_fp8.h>
 
 #include "common.cuh"
@@ -8,14 +17,14 @@
 namespace mxfp8 {
 namespace {
 
-constexpr int kMostThreads = 512, kShortRowsPerBlock = 8;
+constexpr int kMaxThreads = 512, kShortRowsPerCta = 8;
 
-// As rows.py packs it.
+// Packed by rows.py, and passed to the kernel as it is.
 struct RowsCall {
   const uint4* x;
-  uint4* residual;  // x is added to it in place, and the sum is what is normalized
-  const uint4* weight;
-  uint4* normalized;  // also store the norm's own output here
+  uint4* residual;      // if not null, x is added to it in place, and that sum is normalized
+  const uint4* weight;  // of the norm, or null if there is no norm
+  uint4* normalized;    // if not null, receives the norm's 16-bit output too
   uint2* values;
   float* scales;
   cudaStream_t stream;
@@ -37,7 +46,7 @@ __device__ uint4 pack8(const float* v) {
   return {pack(v[0], v[1]), pack(v[2], v[3]), pack(v[4], v[5]), pack(v[6], v[7])};
 }
 
-__device__ uint32_t encode4(const float* v, float factor) {
+__device__ uint32_t quantize4(const float* v, float factor) {
   const auto pair = [&](int i) -> uint32_t {
     return __nv_cvt_float2_to_fp8x2({v[i] * factor, v[i + 1] * factor}, __NV_SATFINITE, __NV_E4M3);
   };
@@ -45,28 +54,29 @@ __device__ uint32_t encode4(const float* v, float factor) {
 }
 
 template <bool NORM>
-__device__ void reduce_block(uint32_t& largest, float& squares) {
-  __shared__ uint32_t largests[32];
-  __shared__ float sums[32];
+__device__ void reduce_cta(uint32_t& amax, float& squares) {
+  __shared__ uint32_t warp_amax[32];
+  __shared__ float warp_squares[32];
   const auto reduce_warp = [&] {
-    largest = __reduce_max_sync(~0u, largest);
+    amax = __reduce_max_sync(~0u, amax);
 #pragma unroll
     for (int step = 16; NORM && step; step /= 2) squares += __shfl_xor_sync(~0u, squares, step);
   };
   const int lane = threadIdx.x % 32;
   reduce_warp();
   if (blockDim.x == 32) return;
-  if (lane == 0) largests[threadIdx.x / 32] = largest, sums[threadIdx.x / 32] = squares;
+  if (lane == 0) warp_amax[threadIdx.x / 32] = amax, warp_squares[threadIdx.x / 32] = squares;
   __syncthreads();
   const bool exists = lane < blockDim.x / 32;
-  largest = exists ? largests[lane] : 0, squares = exists ? sums[lane] : 0.0f;
+  amax = exists ? warp_amax[lane] : 0, squares = exists ? warp_squares[lane] : 0.0f;
   reduce_warp();
 }
 
 template <int VECTORS, bool NORM>
-__global__ void __launch_bounds__(kMostThreads) quantize_rows_kernel(const RowsCall c) {
-  // Before the wait, so that the GEMM after this loads its weights while the one before still runs.
-  let_next_kernel_start();
+__global__ void __launch_bounds__(kMaxThreads) quantize_rows_kernel(const RowsCall c) {
+  // The signal precedes the wait, so the GEMM that follows can already load its weights while the
+  // kernel before this one still runs.
+  pdl_launch_dependents();
   const int vectors = c.k / 8;
   const int64_t row = blockIdx.x * blockDim.y + threadIdx.y;
   if (NORM && row == 0) {
@@ -74,7 +84,7 @@ __global__ void __launch_bounds__(kMostThreads) quantize_rows_kernel(const RowsC
       asm volatile("prefetch.global.L2 [%0];" ::"l"(c.weight + at));
     }
   }
-  await_inputs();
+  pdl_wait();
   if (row >= c.rows) return;
 
   uint4 x[VECTORS] = {}, residual[NORM ? VECTORS : 1] = {}, weight[NORM ? VECTORS : 1] = {};
@@ -90,7 +100,7 @@ __global__ void __launch_bounds__(kMostThreads) quantize_rows_kernel(const RowsC
   }
 
   float weighted[NORM ? VECTORS : 1][8], squares = 0.0f;
-  uint32_t largest = 0;
+  uint32_t amax = 0;
 #pragma unroll
   for (int v = 0; v < VECTORS; ++v) {
     float sum[8];
@@ -107,16 +117,16 @@ __global__ void __launch_bounds__(kMostThreads) quantize_rows_kernel(const RowsC
       for (int i = 0; i < 8; ++i) sum[i] = weighted[v][i] = sum[i] * other[i];
     }
 #pragma unroll
-    for (int i = 0; i < 8; ++i) largest = max(largest, magnitude(sum[i]));
+    for (int i = 0; i < 8; ++i) amax = max(amax, magnitude(sum[i]));
   }
-  reduce_block<NORM>(largest, squares);
+  reduce_cta<NORM>(amax, squares);
 
-  // Scaling and rounding keep the order of magnitudes, so the largest is known without a second
-  // pass.
+  // Scaling by `inverse_rms` and rounding are both monotonic, so the normalized row's amax follows
+  // from the amax before them, without a second reduction.
   const float inverse_rms = NORM ? rsqrtf(squares / c.k + c.epsilon) : 1.0f;
-  if (NORM) largest = magnitude(unpack(pack(__uint_as_float(largest) * inverse_rms, 0.0f)).x);
-  const int exponent = max(0, int(largest >> 23) - 8 + ((largest & 0x7FFFFF) > 0x600000));
-  const bool finite = largest < 0x7F800000;
+  if (NORM) amax = magnitude(unpack(pack(__uint_as_float(amax) * inverse_rms, 0.0f)).x);
+  const int exponent = max(0, int(amax >> 23) - 8 + ((amax & 0x7FFFFF) > 0x600000));
+  const bool finite = amax < 0x7F800000;
   const float factor = __uint_as_float(finite ? (254 - exponent) << 23 : 0x7FC00000);
   if (threadIdx.x == 0) {
     c.scales[row] = __uint_as_float(finite ? max(exponent << 23, 0x400000) : 0x7FC00000);
@@ -134,23 +144,24 @@ __global__ void __launch_bounds__(kMostThreads) quantize_rows_kernel(const RowsC
       if (c.normalized) c.normalized[row * vectors + at] = x[v];
     }
     unpack8(x[v], y);
-    c.values[row * vectors + at] = {encode4(y, factor), encode4(y + 4, factor)};
+    c.values[row * vectors + at] = {quantize4(y, factor), quantize4(y + 4, factor)};
   }
 }
 
 template <int VECTORS, bool NORM>
 const char* launch_rows(const RowsCall& c) {
   const int threads = ceil_div(c.k / 8, 32 * VECTORS) * 32;
-  // Few rows are bound by latency and want many threads; many rows want more loads per thread.
-  const int per_block = !NORM && c.rows > 1024 && c.k <= 1024 ? kShortRowsPerBlock : 1;
-  if (threads > (per_block > 1 ? 32 : kMostThreads) ||
+  // A few rows are latency-bound and run best with many threads each. Many rows run best with more
+  // loads per thread, so this function recurses to a larger VECTORS.
+  const int rows_per_cta = !NORM && c.rows > 1024 && c.k <= 1024 ? kShortRowsPerCta : 1;
+  if (threads > (rows_per_cta > 1 ? 32 : kMaxThreads) ||
       (c.rows > 256 && threads > 128 && VECTORS < (NORM ? 2 : 4))) {
     if constexpr (VECTORS < (NORM ? 4 : 16)) return launch_rows<2 * VECTORS, NORM>(c);
     return "the row is too long";
   }
-  const OnDevice on_device(c.device);
-  Launch launch(ceil_div(c.rows, per_block), threads, 0, 1, c.stream);
-  launch.config.blockDim.y = per_block;
+  const DeviceGuard device_guard(c.device);
+  Launch launch(ceil_div(c.rows, rows_per_cta), threads, 0, 1, c.stream);
+  launch.config.blockDim.y = rows_per_cta;
   const cudaError_t error =
       cudaLaunchKernelEx(&launch.config, quantize_rows_kernel<VECTORS, NORM>, c);
   return error ? cudaGetErrorString(error) : nullptr;
@@ -159,7 +170,7 @@ const char* launch_rows(const RowsCall& c) {
 }  // namespace
 }  // namespace mxfp8
 
-// Returns null, or what went wrong.
+// Returns null on success, or an error message.
 MXFP8_EXPORT const char* mxfp8_rows(const void* call) {
   const auto& c = *static_cast<const mxfp8::RowsCall*>(call);
   return c.weight ? mxfp8::launch_rows<1, true>(c) : mxfp8::launch_rows<1, false>(c);
