@@ -15,7 +15,7 @@ from mxfp8_kernels import quantize
 from mxfp8_kernels.core.device import Device
 from mxfp8_kernels.core.operands import Operand
 from mxfp8_kernels.core.packed import PackedTensor
-from mxfp8_kernels.cuda import jit
+from mxfp8_kernels.cuda import abi, jit
 from mxfp8_kernels.cuda.cutlass import block_scaled, blockwise, collective
 from mxfp8_kernels.cuda.jit import build_with_headers
 from mxfp8_kernels.formats import E4M3
@@ -65,7 +65,7 @@ def measure(library, width, n=256, k=256, address=0):
     """Returns the library's error message or None, and the sizes that it reports."""
     sizes = collective.Sizes()
     pointers = address, *[0] * 7, ctypes.addressof(sizes), 0
-    return library.measure(collective._pack(*pointers, 3, 2, n, k, width, 0, 148)), sizes
+    return library.measure(abi.COLLECTIVE.pack(*pointers, 3, 2, n, k, width, 0, 148)), sizes
 
 
 def dump(option, path):

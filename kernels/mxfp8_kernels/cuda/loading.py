@@ -8,7 +8,7 @@ import torch
 
 from mxfp8_kernels.cuda.jit import BuildError
 
-# An exported function takes a packed launch struct, and returns None or an error message.
+# An exported function takes a packed struct (see abi.py), and returns None or an error message.
 Function = Callable[[bytes], bytes | None]
 
 

@@ -1,7 +1,6 @@
 """Builds and launches grouped GEMMs made of CUTLASS collectives, through csrc/collective.cuh."""
 
 import ctypes
-import struct
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from mxfp8_kernels.core import device
 from mxfp8_kernels.core.device import Device
+from mxfp8_kernels.cuda import abi
 from mxfp8_kernels.cuda.jit import SHARED_SOURCES, BuildError, build_with_headers, type_flags
 from mxfp8_kernels.cuda.loading import Function, current_stream, functions_in
 
@@ -20,7 +20,7 @@ SOURCES = Path(__file__).parent / "csrc"
 FAMILIES = {90: 90, 100: 100, 103: 100, 120: 120, 121: 120}
 DTYPES = (torch.bfloat16, torch.float16)
 
-_pack = struct.Struct("10P7i4x").pack
+_pack = abi.COLLECTIVE.pack
 
 
 class Library(NamedTuple):
@@ -54,7 +54,8 @@ class Recipe(NamedTuple):
         for name in (*Library._fields, "probe"):
             unit += f"MXFP8_EXPORT const char* mxfp8_{name}(const void* call) "
             unit += f"{{ return Library::{name}(call); }}\n"
-        return {path.name: path.read_text() for path in paths} | {"library.cu": unit}
+        files = {path.name: path.read_text() for path in paths}
+        return files | abi.COLLECTIVE.checks() | {"library.cu": unit}
 
     def library_file(self, sm: int, dtype: torch.dtype) -> Path:
         if reason := self.why_not(Device("cuda", "", sm)):

@@ -1,19 +1,18 @@
 """Launches the dense GEMM on Hopper, whose kernel is csrc/dense.cuh."""
 
-import struct
-
 import torch
 from torch import Tensor
 
 from mxfp8_kernels.core import device
 from mxfp8_kernels.core.operands import Operand
 from mxfp8_kernels.core.packed import PackedTensor
+from mxfp8_kernels.cuda import abi
 from mxfp8_kernels.cuda.hopper.library import load
 from mxfp8_kernels.cuda.loading import current_stream
 from mxfp8_kernels.formats import MAX_FAST_ACCUMULATION
 from mxfp8_kernels.tiles.hopper_dense import HopperTile
 
-_pack = struct.Struct("8P18i").pack
+_pack = abi.DENSE.pack
 CUT_MULTIPLE = 64
 
 

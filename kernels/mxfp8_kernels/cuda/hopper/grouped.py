@@ -1,18 +1,17 @@
 """Launches the grouped (MoE) GEMM on Hopper, whose kernel is csrc/grouped.cuh."""
 
-import struct
-
 import torch
 from torch import Tensor
 
 from mxfp8_kernels.core import device
 from mxfp8_kernels.core.operands import Operand, Projection, Routing
+from mxfp8_kernels.cuda import abi
 from mxfp8_kernels.cuda.hopper.grouped_library import load
 from mxfp8_kernels.cuda.loading import current_stream
 from mxfp8_kernels.formats import MAX_FAST_ACCUMULATION
 from mxfp8_kernels.tiles.hopper_grouped import GroupedTile
 
-_pack = struct.Struct("9P17i4x").pack
+_pack = abi.GROUPED.pack
 
 
 def grouped_gemm(

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 
+from mxfp8_kernels.cuda import abi
 from mxfp8_kernels.cuda.hopper.library import SOURCES
 from mxfp8_kernels.cuda.jit import SHARED_SOURCES, build_with_headers, type_flags
 from mxfp8_kernels.cuda.loading import Function, functions_in
@@ -27,6 +28,7 @@ def library_file(dtype: torch.dtype, w8a16: bool = False) -> Path:
     files = {"grouped_{}_{}_{}.cu".format(*k): _instantiation(*k) for k in kernels}
     shared = SHARED_SOURCES / "common.cuh", SOURCES / "dequant.cuh", SOURCES / "gemm.cuh"
     files |= {path.name: path.read_text() for path in (*SOURCES.glob("grouped*"), *shared)}
+    files |= abi.GROUPED.checks()
     name = "cutlass-a16" if w8a16 else "cutlass"
     return build_with_headers(name, files, type_flags(dtype, w8a16), 90)
 

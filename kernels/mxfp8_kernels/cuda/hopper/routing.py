@@ -1,17 +1,16 @@
 """Sorts token-expert pairs by expert on Hopper, with the kernel in csrc/route.cu."""
 
-import struct
-
 import torch
 from torch import Tensor
 
 from mxfp8_kernels.core.operands import Routing
+from mxfp8_kernels.cuda import abi
 from mxfp8_kernels.cuda.hopper.library import load
 from mxfp8_kernels.cuda.loading import current_stream
 
 MOST_EXPERTS = 1023
 
-_pack = struct.Struct("5P5i4x").pack
+_pack = abi.ROUTE.pack
 
 
 def route(topk_ids: Tensor, experts: int, dtype: torch.dtype, w8a16: bool = False) -> Routing:

@@ -1,18 +1,17 @@
 """Quantizes activations to E4M3 with one scale per row on Hopper, with csrc/rows.cu."""
 
-import struct
-
 import torch
 from torch import Tensor
 
 from mxfp8_kernels.core.operands import Norm, Operand
+from mxfp8_kernels.cuda import abi
 from mxfp8_kernels.cuda.hopper.library import load
 from mxfp8_kernels.cuda.loading import current_stream
 from mxfp8_kernels.formats import E4M3
 
 LONGEST_ROW = 65536
 
-_pack = struct.Struct("7Pq3if").pack
+_pack = abi.ROWS.pack
 
 
 def can_read(x: Tensor, norm: Norm | None = None) -> bool:

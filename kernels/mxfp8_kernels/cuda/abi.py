@@ -1,0 +1,155 @@
+"""The C ABI between Python and the CUDA libraries: the fields of each launch struct.
+
+A launch passes one struct, which Python packs with a single `struct.pack` call. From each
+declaration here come both that call's format and `<name>.abi.inc`, a file of static_asserts that
+the CUDA source includes after its definition of the struct. A build therefore fails if the two
+sides differ in any field's name, type or position. The generated file is one of the build's
+sources, so it is part of the cache key.
+"""
+
+import struct
+
+_CODES = {"int": "i", "int64_t": "q", "float": "f", "cudaStream_t": "P"}
+
+
+class LaunchStruct:
+    """A C struct, given as its fields' names and C types in order. `pack` takes their values."""
+
+    def __init__(self, name: str, /, **fields: str) -> None:
+        self.name, self.fields = name, fields
+        self._codes = "".join("P" if kind[-1] == "*" else _CODES[kind] for kind in fields.values())
+        # A count of 0 only aligns. C pads a struct's end to its widest field, here a pointer.
+        self.layout = struct.Struct(f"{self._codes}0P")
+        self.pack = self.layout.pack
+
+    def checks(self) -> dict[str, str]:
+        """The generated file's name and text, in the form that `jit.build` takes."""
+        conditions = [(f"sizeof({self.name}) == {self.layout.size}", "its size")]
+        for index, (field, kind) in enumerate(self.fields.items()):
+            offset = struct.calcsize(f"{self._codes[:index]}0{self._codes[index]}")
+            conditions += [
+                (f"offsetof({self.name}, {field}) == {offset}", f"the offset of {field}"),
+                (f"std::is_same_v<decltype({self.name}::{field}), {kind}>", f"the type of {field}"),
+            ]
+        lines = [
+            f'static_assert({condition}, "{self.name} differs from abi.py in {what}");'
+            for condition, what in conditions
+        ]
+        # A structured binding must name every field, so it catches one added inside the padding.
+        binding = f"[[maybe_unused]] const auto& [{', '.join(self.fields)}] = call;"
+        lines.append(f"inline void check_field_count(const {self.name}& call) {{ {binding} }}")
+        return {f"{self.name}.abi.inc": "\n".join(lines) + "\n"}
+
+
+DENSE = LaunchStruct(
+    "DenseCall",
+    x="void*",
+    x_scales="void*",
+    w="void*",
+    w_scales="void*",
+    bias="void*",
+    out="Half*",
+    out_rest="Half*",
+    stream="cudaStream_t",
+    m="int",
+    n="int",
+    k="int",
+    gated="int",
+    cut="int",
+    device="int",
+    sm_count="int",
+    max_accumulation="int",
+    # The fields of `HopperTile`, in its order.
+    groups="int",
+    width="int",
+    swap_ab="int",
+    stages="int",
+    split_k="int",
+    cluster_n="int",
+    cluster_m="int",
+    passes="int",
+    ctas_per_sm="int",
+    lookahead="int",
+)
+
+GROUPED = LaunchStruct(
+    "GroupedCall",
+    x="void*",
+    x_scales="void*",
+    w="void*",
+    w_scales="void*",
+    bias="void*",
+    out="void*",
+    routes="void*",
+    gather="void*",
+    stream="cudaStream_t",
+    rows="int",
+    experts="int",
+    n="int",
+    k="int",
+    id_bytes="int",
+    repeat="int",
+    routed_earlier="int",
+    gated="int",
+    device="int",
+    sm_count="int",
+    max_accumulation="int",
+    # The fields of `GroupedTile`, in its order.
+    groups="int",
+    slabs="int",
+    widest="int",
+    capacity="int",
+    shared_kib="int",
+    ctas_per_sm="int",
+)
+
+ROWS = LaunchStruct(
+    "RowsCall",
+    x="const uint4*",
+    residual="uint4*",
+    weight="const uint4*",
+    normalized="uint4*",
+    values="uint2*",
+    scales="float*",
+    stream="cudaStream_t",
+    stride="int64_t",
+    rows="int",
+    k="int",
+    device="int",
+    epsilon="float",
+)
+
+ROUTE = LaunchStruct(
+    "RouteCall",
+    ids="const void*",
+    ends="int*",
+    tokens="int*",
+    rows="int*",
+    stream="cudaStream_t",
+    pairs="int",
+    top_k="int",
+    experts="int",
+    id_bytes="int",
+    device="int",
+)
+
+COLLECTIVE = LaunchStruct(
+    "CollectiveCall",
+    x="const uint8_t*",
+    x_scales="const uint8_t*",
+    w="const uint8_t*",
+    w_scales="const uint8_t*",
+    ends="const int*",
+    gather="const int*",
+    out="Half*",
+    workspace="uint8_t*",
+    sizes="int64_t*",
+    stream="cudaStream_t",
+    rows="int",
+    experts="int",
+    n="int",
+    k="int",
+    width="int",
+    device="int",
+    sm_count="int",
+)

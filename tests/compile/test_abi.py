@@ -1,0 +1,133 @@
+"""The launch structs: C must agree with abi.py, and Python must fill each field with its value."""
+
+from collections import defaultdict
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch._subclasses import FakeTensor, FakeTensorMode
+
+from mxfp8_kernels.core import device
+from mxfp8_kernels.core.operands import Norm, Operand, Projection, Routing
+from mxfp8_kernels.cuda import abi, jit
+from mxfp8_kernels.cuda.cutlass import blockwise
+from mxfp8_kernels.cuda.hopper import dense, grouped, grouped_library, library, routing, rows
+from mxfp8_kernels.formats import MAX_FAST_ACCUMULATION
+
+BF16 = torch.bfloat16
+STREAM, SM_COUNT = 77, 132
+
+
+@pytest.fixture(autouse=True)
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "message"),
+    [
+        ("int pairs, top_k,", "int top_k, pairs,", "abi.py in the offset of top_k"),
+        ("int pairs, top_k,", "unsigned pairs; int top_k,", "abi.py in the type of pairs"),
+        ("id_bytes, device;", "id_bytes, device, a, b;", "abi.py in its size"),
+        ("id_bytes, device;", "id_bytes, device, in_padding;", "check_field_count"),
+    ],
+)
+def test_a_changed_field_does_not_compile(before, after, message):
+    source = (library.SOURCES / "route.cu").read_text()
+    assert source.count(before) == 1
+    files = {
+        "route.cu": source.replace(before, after),
+        "common.cuh": (jit.SHARED_SOURCES / "common.cuh").read_text(),
+    }
+    with pytest.raises(jit.BuildError, match=message):
+        jit.build("x", files | abi.ROUTE.checks())
+
+
+@pytest.mark.parametrize(
+    ("call", "build"),
+    [
+        *((call, library.library_file) for call in (abi.DENSE, abi.ROWS, abi.ROUTE)),
+        (abi.GROUPED, grouped_library.library_file),
+        (abi.COLLECTIVE, lambda dtype: blockwise.library_file(90, dtype)),
+    ],
+    ids=["dense", "rows", "route", "grouped", "collective"],
+)
+def test_the_checks_are_in_each_build_and_in_its_cache_key(call, build, monkeypatch):
+    sources = {}
+    monkeypatch.setattr(jit, "_compile", lambda _, files, *rest: sources.update(files))
+    first = build(BF16)
+    (name,) = call.checks()
+    assert name in sources and any(f'#include "{name}"' in text for text in sources.values())
+    assert build(BF16) == first
+    monkeypatch.setitem(call.fields, "device", "unsigned")
+    assert build(BF16) != first
+
+
+def tensor(*shape, dtype=BF16):
+    return torch.empty(shape, dtype=dtype, device="cuda:0")
+
+
+@pytest.fixture
+def check_launch(monkeypatch):
+    """Runs launchers on fake GPU tensors, and compares the last struct with the expected fields."""
+    launches, addresses = [], defaultdict(lambda: 256 * (1 + len(addresses)))
+    functions = library.Library(*[launches.append] * 3)
+    for module in (dense, grouped, routing, rows):
+        loaded = launches.append if module is grouped else functions
+        monkeypatch.setattr(module, "load", lambda *_, loaded=loaded: loaded)
+        monkeypatch.setattr(module, "current_stream", lambda _: STREAM)
+    monkeypatch.setattr(device, "describe", lambda _: SimpleNamespace(sm_count=SM_COUNT))
+    monkeypatch.setattr(FakeTensor, "data_ptr", lambda self: addresses[id(self)])
+
+    def check(call, **expected):
+        expected = {k: v.data_ptr() if torch.is_tensor(v) else v for k, v in expected.items()}
+        actual = dict(zip(call.fields, call.layout.unpack(launches[-1]), strict=True))
+        assert actual == expected | {"stream": STREAM, "device": 0}
+
+    with FakeTensorMode():
+        yield check
+
+
+def test_the_dense_launch_fills_each_field(check_launch):
+    x, bias = Operand(tensor(3, 256), tensor(3)), tensor(192)
+    weight = SimpleNamespace(data=tensor(192, 256), scales=tensor(192))
+    out, rest = dense.dense_gemm_in_two(x, weight, bias, BF16, range(10, 20), 64)
+    check_launch(
+        abi.DENSE, x=x.values, x_scales=x.scales, w=weight.data, w_scales=weight.scales, bias=bias,
+        out=out, out_rest=rest, m=3, n=192, k=256, gated=0, cut=64, sm_count=SM_COUNT,
+        max_accumulation=MAX_FAST_ACCUMULATION, groups=10, width=11, swap_ab=12, stages=13,
+        split_k=14, cluster_n=15, cluster_m=16, passes=17, ctas_per_sm=18, lookahead=19,
+    )  # fmt: skip
+
+
+def test_the_grouped_launch_fills_each_field(check_launch):
+    x, bias, ends, tokens = Operand(tensor(3, 256), tensor(3)), tensor(5, 192), tensor(5), tensor(6)
+    weight = SimpleNamespace(data=tensor(5, 192, 256), scales=tensor(5, 192))
+    projection = Projection(weight, bias, "first", True)
+    out = grouped.grouped_gemm(x, projection, Routing(5, ends, tokens), BF16, range(10, 16))
+    check_launch(
+        abi.GROUPED, x=x.values, x_scales=x.scales, w=weight.data, w_scales=weight.scales,
+        bias=bias, out=out, routes=ends, gather=tokens, rows=6, experts=5, n=192, k=256, id_bytes=0,
+        repeat=1, routed_earlier=0, gated=1, sm_count=SM_COUNT,
+        max_accumulation=MAX_FAST_ACCUMULATION, groups=10, slabs=11, widest=12, capacity=13,
+        shared_kib=14, ctas_per_sm=15,
+    )  # fmt: skip
+
+
+def test_the_quantizer_launch_fills_each_field(check_launch):
+    x = torch.empty_strided((3, 256), (512, 1), dtype=BF16, device="cuda:0")
+    norm = Norm(tensor(256), 0.5, tensor(3, 256), tensor(3, 256))
+    values, scales = rows.quantize_rows(x, norm)
+    check_launch(
+        abi.ROWS, x=x, residual=norm.residual, weight=norm.weight, normalized=norm.out,
+        values=values, scales=scales, stride=512, rows=3, k=256, epsilon=0.5,
+    )  # fmt: skip
+
+
+def test_the_routing_launch_fills_each_field(check_launch):
+    ids = tensor(3, 2, dtype=torch.int64)
+    result = routing.route(ids, 5, BF16)
+    check_launch(
+        abi.ROUTE, ids=ids, ends=result.ends, tokens=result.tokens, rows=result.rows,
+        pairs=6, top_k=2, experts=5, id_bytes=8,
+    )  # fmt: skip
