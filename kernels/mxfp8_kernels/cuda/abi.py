@@ -8,6 +8,7 @@ sources, so it is part of the cache key.
 """
 
 import struct
+from itertools import groupby
 
 _CODES = {"int": "i", "int64_t": "q", "float": "f", "cudaStream_t": "P"}
 
@@ -18,8 +19,10 @@ class LaunchStruct:
     def __init__(self, name: str, /, **fields: str) -> None:
         self.name, self.fields = name, fields
         self._codes = "".join("P" if kind[-1] == "*" else _CODES[kind] for kind in fields.values())
+        # `struct` packs "8P" faster than "PPPPPPPP".
+        runs = "".join(f"{len(list(run))}{code}" for code, run in groupby(self._codes))
         # A count of 0 only aligns. C pads a struct's end to its widest field, here a pointer.
-        self.layout = struct.Struct(f"{self._codes}0P")
+        self.layout = struct.Struct(f"{runs}0P")
         self.pack = self.layout.pack
 
     def checks(self) -> dict[str, str]:

@@ -280,8 +280,7 @@ struct DenseTile {
 #pragma unroll
         for (int i = 0; i < kBlockK / 32; ++i) wgmma<WIDTH>(acc, rows + 2 * i, columns + 2 * i);
         wgmma_commit();
-        // Wide tiles load their epilogue factors here, so that the first WGMMAs do not wait for
-        // that.
+        // Wide tiles load the epilogue's factors here, so that the first WGMMAs are not delayed.
         if (kWide && k == first_k) load_factors(factors, tile);
         wgmma_wait<1>();
         if (previous >= 0 && lane < multicast_ctas) mbarrier_arrive(state.release + 8 * previous);

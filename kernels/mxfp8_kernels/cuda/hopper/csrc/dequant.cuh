@@ -14,8 +14,8 @@
 namespace mxfp8 {
 
 // Dequantizes two E4M3 elements: byte `slot` of each 16-bit half of `word`. `factors` holds two
-// bfloat16 scales, of which `half` selects one. The arithmetic is in bfloat16, where only a
-// conversion of the result to float16 rounds.
+// bfloat16 scales, of which `half` selects one. The arithmetic is in bfloat16, and only the
+// conversion to float16 rounds.
 __device__ inline uint32_t dequantize_pair(uint32_t word, int slot, uint32_t factors, int half) {
   using Pair = __nv_bfloat162;
   uint32_t bits;  // both bytes sign-extended to 16 bits, so the shift keeps the sign on top
@@ -128,8 +128,8 @@ class Dequantizer {
   }
 
   // Loads the scales of the next four K blocks: each of the four threads that share a row loads one
-  // block's. A row's last 32 bytes are marked evict-first, so that used scales do not push the
-  // activations out of L2.
+  // block's. If no other tile reads the row, its last 32 bytes are marked evict-first, so that used
+  // scales do not push the activations out of L2.
   __device__ void prefetch_scales() {
     constexpr uint64_t kEvictNormal = 0x1000000000000000, kEvictFirst = 0x12F0000000000000;
     const uint64_t policy = exclusive_ && k_blocks_ - block_ <= 16 ? kEvictFirst : kEvictNormal;

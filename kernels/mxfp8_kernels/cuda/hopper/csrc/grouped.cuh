@@ -132,7 +132,7 @@ struct GroupedTile {
 
   static constexpr int kRows = 64 * GROUPS * SLABS, kWeightBytes = kRows * kBlockK;
   static constexpr int kAccumulators = SLABS * WIDEST / 2;
-  // whether the consumers take registers from the producers
+  // Whether the consumers need to take registers from the producers.
   static constexpr bool kWide = GROUPS == 2;
   static constexpr int kConsumers = 128 * GROUPS, kGatherers = 96, kThreads = kConsumers + 128;
   static constexpr int kPitch = 128 * SLABS;  // bytes per token in the output staging buffer
@@ -222,8 +222,7 @@ struct GroupedTile {
     PipelineState state = {0, 1};
     Work work = tiles.next();
     pdl_wait();
-    // The signal follows the wait, so any later kernel that starts early finds the routing
-    // complete.
+    // The signal follows the wait, so later kernels find the routing complete, even under PDL.
     pdl_launch_dependents();
     for (; work.count; work = tiles.next()) {
       int sources[kPasses];
@@ -402,8 +401,7 @@ struct GroupedTile {
     return f;
   }
 
-  // The barrier ids are constants, because an id in a register makes the kernel reserve all
-  // sixteen.
+  // The barrier ids are constants: an id in a register would make the kernel reserve all sixteen.
   __device__ static void sync_group(int group) {
     using Id = cutlass::arch::ReservedNamedBarriers;
     group == 0 ? cutlass::arch::NamedBarrier::sync(128, Id::EpilogueBarrier)
