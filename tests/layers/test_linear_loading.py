@@ -134,7 +134,7 @@ def test_the_first_tensor_must_fit_the_model_too(model, rows):
 def test_a_size_that_sglang_rounded_up_is_padded_with_zeros(model, compute):
     w = weights(128, 128)[:120, :120]
     with on_rank(model) as config:
-        config.unpadded_sizes = {120}
+        config.state.unpadded_sizes = {120}
         layer = RowParallelLinear(128, 120, bias=False, quant_config=config)
         send(layer, "weight", w)
         finish(layer)

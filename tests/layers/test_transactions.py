@@ -237,7 +237,7 @@ def test_loading_code_that_threads_rebinds_and_changes_its_input(model):
                 pool.submit(served.model.norm.weight.data.copy_, tensors[NORM].add_(1)).result()
             calls.append(tensors["check"])
 
-        served.mxfp8_load_plain, good = unruly, tensors_of(model)
+        served.mxfp8_state.load_plain, good = unruly, tensors_of(model)
         new = {"lm_head.weight": 2 * good["lm_head.weight"], NORM: good[NORM].clone()}
         check_refused(served, new, "KeyError")
         bad_head = {"lm_head.weight": good["lm_head.weight"] / 0, "check": good[NORM]}
@@ -269,18 +269,19 @@ def test_a_folder_that_changes_during_an_update(model, tmp_path):
         update(served, {}, checkpoint=checkpoint)
         assert torch.equal(served.model.norm.weight, doubled[NORM])
 
-        load_plain, passes = (
-            served.mxfp8_load_plain,
-            iter([lambda: None, lambda: os.utime(file, ns=(2, 2))]),
-        )
-        served.mxfp8_load_plain = lambda weights: (next(passes)(), load_plain(weights))
+        passes = iter([lambda: None, lambda: os.utime(file, ns=(2, 2))])
+
+        def load(weights):
+            next(passes)()
+            served.mxfp8_state.load_plain(weights)
+
         transaction = Transaction(served, checkpoint=MappedCheckpoint(save(tmp_path, doubled)))
         with pytest.raises(Refused, match="written to"):
-            transaction.load(served, [], served.mxfp8_load_plain)
+            transaction.load(served, [], load)
         assert transaction.written and not transaction.is_complete
 
 
-@pytest.mark.parametrize("in_which_pass", [0, 1], ids=["rehearsal", "write"])
+@pytest.mark.parametrize("in_which_pass", [0, 1], ids=["dry-run", "write"])
 def test_a_file_cut_short_without_a_lease_does_not_kill_the_process(
     model, tmp_path, monkeypatch, in_which_pass
 ):
@@ -291,7 +292,7 @@ def test_a_file_cut_short_without_a_lease_does_not_kill_the_process(
         def load(weights):
             if next(passes) == in_which_pass:
                 os.truncate(file, 100)
-            served.mxfp8_load_plain(weights)
+            served.mxfp8_state.load_plain(weights)
 
         with closing(MappedCheckpoint(tmp_path)) as checkpoint:
             transaction = Transaction(served, checkpoint=checkpoint)
@@ -345,7 +346,7 @@ def test_a_stack_of_the_wrong_size(model, quantized, whole_model):
         for shape, cause in [((4, 256, 128), "stacks 4 experts"), ((8, 256, 96), "needs")]:
             stack = {name: torch.ones(shape, dtype=torch.bfloat16)}
             sent = quantize_weights(stack) if quantized else stack
-            check_refused(served, sent, cause, whole_model=whole_model)
+            check_refused(served, sent, cause, ranks=RankScope(whole_model=whole_model))
 
 
 def test_weights_that_a_wrapper_has_hidden_from_the_model(model, monkeypatch):

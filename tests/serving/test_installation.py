@@ -1,5 +1,6 @@
-"""The plugin as a user installs it, and when it cannot do its job."""
+"""The plugin as a user installs it, beside SGLangs that the project has not seen."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -8,13 +9,21 @@ from pathlib import Path
 
 import pytest
 
-from support import drift
+from support import dialects, drift
+from support.fork import ahead_on_path, fork
 from support.models import seeded_checkpoint
 from support.server import refusal, serve
 
 ROOT = Path(__file__).parents[2]
 MXFP8 = ["--quantization", "mxfp8", "--skip-tokenizer-init"]
 PROMPTS = [list(range(start, start + 200)) for start in (2, 300)]
+FOLDED = {"MXFP8_COMPUTE": "folded"}
+NEW_PARAMETER = {
+    "srt/model_loader/loader.py": (
+        '\n) -> nn.Module:\n    """Initialize a model',
+        '\n    added=None,\n) -> nn.Module:\n    """Initialize a model',
+    )
+}
 
 
 @pytest.fixture(scope="module")
@@ -22,25 +31,7 @@ def model(tmp_path_factory):
     return seeded_checkpoint(tmp_path_factory.mktemp("model"), "dense")
 
 
-def ahead_on_path(folder):
-    return {"PYTHONPATH": os.pathsep.join([str(folder), *filter(None, [os.getenv("PYTHONPATH")])])}
-
-
-def sabotaged(folder, code):
-    """An environment in which every Python process runs `code` first."""
-    (folder / "sitecustomize.py").write_text(code)
-    return ahead_on_path(folder)
-
-
-UNKNOWN_SGLANG = """
-import sys, types
-sys.modules["sglang._version"] = module = types.ModuleType("sglang._version")
-module.__version__, module.__version_tuple__ = "9.9.9", (9, 9, 9)
-"""
-BROKEN_PLUGIN = "import sys; sys.modules['mxfp8_kernels'] = None"
-
-
-def test_a_wheel_serves_outside_the_checkout(model, tmp_path):
+def test_a_wheel_serves_outside_the_checkout_on_a_later_sglang(model, tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info"))
     pip, offline = [sys.executable, "-m", "pip", "-q"], ["--no-deps", "--no-index"]
@@ -49,40 +40,75 @@ def test_a_wheel_serves_outside_the_checkout(model, tmp_path):
     subprocess.run([*pip, "install", *offline, "-t", site, *tmp_path.glob("*.whl")], check=True)
     shutil.rmtree(source)
     for root in (ROOT, ROOT / "kernels", ROOT / "configs", ROOT / "evals"):
-        for file in (*root.glob("mxfp8_*/**/*.py"), *root.glob("mxfp8_*/*.json")):
+        for file in (*root.glob("mxfp8_*/**/*.py"), *root.glob("mxfp8_*/**/*.json")):
             assert (site / file.relative_to(root)).is_file()
     with (site / "mxfp8_plugin" / "runtime" / "summary.py").open("a") as summary:
         summary.write("\n_plugin_version = lambda: 'of the wheel'\n")
-    with serve(
-        tmp_path, model, *MXFP8, env={**ahead_on_path(site), "MXFP8_COMPUTE": "folded"}
-    ) as server:
+    env = {**ahead_on_path(site, fork(tmp_path / "later", "1.0.2")), **FOLDED}
+    with serve(tmp_path, model, *MXFP8, env=env) as server:
         assert "version of the wheel" in server.summary
         kl, _ = drift.measure(model, server.generate(PROMPTS, top=512), "folded")
     assert kl.served == pytest.approx(kl.plain_torch, rel=0.15)
+    assert server.summary.endswith("quantizers fused")
+    assert server.log.count("has not been tested on SGLang 1.0.2") == 1
 
 
-def test_an_unknown_sglang_stops_an_mxfp8_launch(model, tmp_path):
-    log = refusal(tmp_path, model, *MXFP8, env=sabotaged(tmp_path, UNKNOWN_SGLANG))
-    assert "SGLang 9.9.9" in log
-    assert "install SGLang 0.5.23 or 1.0.1" in log
+def test_a_fork_that_reads_a_norms_output_is_served_without_that_fusion(model, tmp_path):
+    reads = {"srt/models/qwen3.py": ("qkv_proj(hidden_states)", "qkv_proj(hidden_states * 1)")}
+    env = {**ahead_on_path(fork(tmp_path / "fork", "0.5.24.dev3", reads)), **FOLDED}
+    with serve(tmp_path, model, *MXFP8, env=env) as server:
+        kl, _ = drift.measure(model, server.generate(PROMPTS, top=512), "folded")
+    assert kl.served == pytest.approx(kl.plain_torch, rel=0.15)
+    assert server.summary.endswith("quantizers fused, except the norm before attention")
+    assert server.log.count("has not been tested on SGLang 0.5.24.dev3") == 1
 
 
-def test_a_broken_plugin_refuses_mxfp8_through_the_registry_and_nothing_else(tmp_path):
-    """The route of sglang.Engine and of checkpoints, where the command line does not tell."""
-    code = """
+def test_a_changed_signature_stops_the_launch_and_is_named(model, tmp_path):
+    env = ahead_on_path(fork(tmp_path / "fork", "1.0.2", NEW_PARAMETER))
+    log = refusal(tmp_path, model, *MXFP8, env=env)
+    assert "_initialize_model takes (model_config, load_config, quant_config, added)" in log
+
+
+# The route of `sglang.Engine`, and of checkpoints that need no flag on the command line.
+OPEN_EACH = """
+import json, sys
 from sglang.srt.plugins import load_plugins
 load_plugins()
+from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.layers.quantization import Fp8Config, get_quantization_config
 assert get_quantization_config("fp8") is Fp8Config
-ours = get_quantization_config("mxfp8")
-assert issubclass(ours, Fp8Config)
-print("others are fine")
-ours(use_mxfp8=True, is_checkpoint_fp8_serialized=False)
+
+def error(path, quantization):
+    try:
+        ModelConfig(path, quantization=quantization)
+    except (RuntimeError, ValueError) as error:
+        return str(error)
+
+print(json.dumps([error(*launch) for launch in json.loads(sys.argv[1])]))
 """
-    env = {**os.environ, **sabotaged(tmp_path, BROKEN_PLUGIN)}
-    result = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True)
-    assert "others are fine" in result.stdout
-    assert "RuntimeError: the mxfp8 plugin could not load" in result.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize("cause", ["_initialize_model takes", "mxfp8_kernels"])
+def test_when_the_plugin_refuses_no_dialect_reaches_sglangs_own_code(model, tmp_path, cause):
+    if cause == "mxfp8_kernels":
+        (tmp_path / "sitecustomize.py").write_text(f"import sys; sys.modules[{cause!r}] = None")
+    else:
+        fork(tmp_path, "1.0.2", NEW_PARAMETER)
+    examples = {name: each for name, each in dialects.EXAMPLES.items() if not each.needs_flag}
+    for name, example in examples.items():
+        dialects.write(model, tmp_path / name, example)
+    folders = [tmp_path / name for name in examples]
+    folders += [dialects.PRODUCED / name for name in dialects.PRODUCERS]
+    launches = [(model, None), (model, "mxfp8"), *((folder, None) for folder in folders)]
+    command = [sys.executable, "-c", OPEN_EACH, json.dumps(launches, default=str)]
+    env = {**os.environ, **ahead_on_path(tmp_path)}
+    result = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    plain, *errors = json.loads(result.stdout.splitlines()[-1])
+    assert plain is None
+    for launch, error in zip(launches[1:], errors, strict=True):
+        # MLX names no method, so SGLang refuses it first.
+        assert (cause if launch[0].name != "mlx" else "Unknown quantization") in str(error), launch
 
 
 def test_a_launch_without_mxfp8_is_not_quantized(model, tmp_path):
