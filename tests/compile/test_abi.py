@@ -91,7 +91,7 @@ def check_launch(monkeypatch):
 def test_the_dense_launch_fills_each_field(check_launch):
     x, bias = Operand(tensor(3, 256), tensor(3)), tensor(192)
     weight = SimpleNamespace(data=tensor(192, 256), scales=tensor(192))
-    out, rest = dense.dense_gemm_in_two(x, weight, bias, BF16, range(10, 20), 64)
+    out, rest = dense.dense_gemm_split_output(x, weight, bias, BF16, range(10, 20), 64)
     check_launch(
         abi.DENSE, x=x.values, x_scales=x.scales, w=weight.data, w_scales=weight.scales, bias=bias,
         out=out, out_rest=rest, m=3, n=192, k=256, gated=0, cut=64, sm_count=SM_COUNT,

@@ -12,7 +12,7 @@ from mxfp8_kernels.backends import cutlass, hopper
 from mxfp8_kernels.core import device
 from mxfp8_kernels.cuda import jit
 from mxfp8_kernels.cuda.hopper import library
-from mxfp8_kernels.cuda.hopper.dense import dense_gemm, dense_gemm_in_two
+from mxfp8_kernels.cuda.hopper.dense import dense_gemm, dense_gemm_split_output
 from mxfp8_kernels.cuda.hopper.rows import quantize_rows
 from mxfp8_kernels.tiles.hopper_dense import KERNELS, HopperTile
 from support.numerics import (
@@ -54,7 +54,9 @@ def test_every_form_on_ragged_shapes(kernel, dtype):
         for tile in tiles(kernel, k):
             y = dense_gemm(quantize_rows(x), packed, bias, dtype, tile)
             assert worst_row_error(y, want) <= tolerance(k), tile
-            parts = dense_gemm_in_two(quantize_rows(x), packed, bias, dtype, tile, n // 80 * 64)
+            parts = dense_gemm_split_output(
+                quantize_rows(x), packed, bias, dtype, tile, n // 80 * 64
+            )
             assert torch.equal(torch.cat(parts, 1), y), tile
             if not tile.swap_ab:
                 y = dense_gemm(quantize_rows(x), packed, bias, dtype, tile, gated=True)

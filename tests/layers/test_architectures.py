@@ -1,4 +1,4 @@
-"""Model classes whose naming or loading is unusual, against what stock SGLang loads for them."""
+"""Model classes whose naming or loading is unusual, against what SGLang alone loads for them."""
 
 import pytest
 import torch
@@ -10,9 +10,9 @@ from support.layers import load, loaded_model, served_weights
 from support.models import ARCHITECTURES, architecture_checkpoint, convert, gpt_oss_checkpoint
 
 
-def check(served, stock):
+def check(served, upstream):
     values, quantized = served
-    for name, want in stock.items():
+    for name, want in upstream.items():
         if name.rpartition(".")[0] in quantized and name.endswith("weight"):
             want = quantize(want).dequantize()
         assert torch.equal(values[name], want), name
@@ -20,22 +20,22 @@ def check(served, stock):
 
 
 @pytest.mark.parametrize("kind", ARCHITECTURES)
-def test_online_and_converted_hold_the_stock_weights_quantized(tmp_path, kind):
+def test_online_and_converted_hold_the_upstream_weights_quantized(tmp_path, kind):
     sizes, count = ARCHITECTURES[kind]
     path = architecture_checkpoint(tmp_path / "bf16", kind, sizes)
-    stock, _ = load(path)
-    online = check(load(path, quantization="mxfp8"), stock)
+    upstream, _ = load(path)
+    online = check(load(path, quantization="mxfp8"), upstream)
     assert len(online) == count
-    assert check(load(convert(path, tmp_path / "mxfp8")), stock) == online
+    assert check(load(convert(path, tmp_path / "mxfp8")), upstream) == online
 
 
 @pytest.mark.parametrize("kind", ["gemma2", "persimmon"])
 def test_layers_are_left_out_by_their_true_names(tmp_path, monkeypatch, kind):
     path = architecture_checkpoint(tmp_path / "bf16", kind, ARCHITECTURES[kind][0])
-    stock, _ = load(path)
-    converted = check(load(convert(path, tmp_path / "mxfp8", "--keep-first", "1")), stock)
+    upstream, _ = load(path)
+    converted = check(load(convert(path, tmp_path / "mxfp8", "--keep-first", "1")), upstream)
     monkeypatch.setenv("MXFP8_IGNORE", "layers.0")
-    assert check(load(path, quantization="mxfp8"), stock) == converted
+    assert check(load(path, quantization="mxfp8"), upstream) == converted
     assert sorted(name.split(".")[2] for name in converted) == ["1"] * 4
 
 
@@ -61,9 +61,11 @@ def test_experts_that_the_model_restacks_stay_unquantized(tmp_path):
 
 def test_gpt_oss_loads_its_transposed_stacks_and_biases(tmp_path):
     path, flags = gpt_oss_checkpoint(tmp_path), {"attention_backend": "triton"}
-    stock, _ = load(path, moe_runner_backend="triton", **flags)
-    assert stock["model.layers.1.mlp.experts.w2_weight_bias"].all()
-    assert "model.layers.1.mlp.experts" in check(load(path, quantization="mxfp8", **flags), stock)
+    upstream, _ = load(path, moe_runner_backend="triton", **flags)
+    assert upstream["model.layers.1.mlp.experts.w2_weight_bias"].all()
+    assert "model.layers.1.mlp.experts" in check(
+        load(path, quantization="mxfp8", **flags), upstream
+    )
 
 
 def test_a_layer_whose_loader_the_model_replaces_stays_unquantized(tmp_path, monkeypatch):

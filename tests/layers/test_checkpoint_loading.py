@@ -20,7 +20,7 @@ Q_PROJ = "model.layers.0.self_attn.q_proj"
 
 
 def load_unquantized(source, values, folder):
-    """What stock SGLang makes of the source with these weights in place of its own."""
+    """What SGLang alone makes of the source with these weights in place of its own."""
     shutil.copytree(source, folder)
     edit_tensors(
         folder, lambda tensors: tensors.update({n: v.bfloat16() for n, v in values.items()})

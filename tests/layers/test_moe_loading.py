@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from sglang.srt.layers.moe.fused_moe_triton import FusedMoE
 from sglang.srt.layers.moe.moe_runner.base import MoeRunnerConfig
-from sglang.srt.layers.moe.moe_runner.triton_utils import fused_moe as stock_moe
+from sglang.srt.layers.moe.moe_runner.triton_utils import fused_moe as upstream_moe
 from sglang.srt.layers.moe.token_dispatcher import StandardDispatchOutput
 from sglang.srt.layers.moe.topk import StandardTopKOutput
 from sglang.srt.layers.quantization.unquant import UnquantizedFusedMoEMethod
@@ -79,9 +79,9 @@ def test_routed_scaling_is_applied_as_sglangs_kernel_would(model, monkeypatch):
     assert (y - want).norm() < 1e-2 * want.norm()
 
 
-def stock(name, *arguments):
+def upstream(name, *arguments):
     """SGLang's own formula, without its compiler."""
-    return lambda x: inspect.unwrap(getattr(stock_moe, name))(x, *arguments)
+    return lambda x: inspect.unwrap(getattr(upstream_moe, name))(x, *arguments)
 
 
 ALPHA = {"gemm1_alpha": 1.7, "gemm1_clamp_limit": 0.75}
@@ -94,9 +94,9 @@ HONOURED = {
     ),
     "alpha": (
         {**ALPHA, "gemm1_beta": 1.0, "gate_up_interleaved": False},
-        stock("swiglu_no_interleaved_with_alpha_and_limit", 1.7, 0.75),
+        upstream("swiglu_no_interleaved_with_alpha_and_limit", 1.7, 0.75),
     ),
-    "clamp": ({"gemm1_clamp_limit": 0.5}, stock("_swiglu_silu_clamp_mul", 0.5)),
+    "clamp": ({"gemm1_clamp_limit": 0.5}, upstream("_swiglu_silu_clamp_mul", 0.5)),
     "limit": (
         {"swiglu_limit": 0.5},
         halves(lambda g, u: F.silu(g.clamp(max=0.5)) * u.clamp(-0.5, 0.5)),
@@ -137,7 +137,7 @@ def test_interleaved_stacks_with_biases_add_up_over_ranks(model, monkeypatch, tp
             finish(layer)
         total += apply(layer, x, chosen).double()
     stacks = (quantize(w).dequantize() for w in (w13, DOWN))
-    formula = stock("swiglu_gpt_oss_sigmoid_alpha", 1.7, 0.75)
+    formula = upstream("swiglu_gpt_oss_sigmoid_alpha", 1.7, 0.75)
     want = mixture(x, *stacks, *chosen, formula, biases=biases)
     assert (total - want).norm() < 1e-2 * want.norm()
 

@@ -158,15 +158,15 @@ def test_an_update_is_refused_though_the_model_hides_the_loaders_error(tmp_path)
 @pytest.mark.parametrize("stored", ["online", "mxfp8", "bfloat16"])
 def test_a_prediction_head_is_served_as_it_is_stored(tmp_path, name, stored):
     path = add_prediction_head(zoo.save(zoo.build(name), name, tmp_path / "bf16"))
-    stock, _ = load(path, draft=True)
+    upstream, _ = load(path, draft=True)
     flags = {"speculative_draft_model_quantization": "mxfp8"} if stored == "online" else {}
     if stored != "online":
         path = convert(path, tmp_path / "mxfp8", *["--ignore", "layers.2"] * (stored == "bfloat16"))
     values, quantized = load(path, draft=True, **flags)
     assert ("model.decoder.mlp.experts" in quantized) == bool(quantized) == (stored != "bfloat16")
-    for key in (key for key in stock if "embed_tokens" not in key and "lm_head" not in key):
+    for key in (key for key in upstream if "embed_tokens" not in key and "lm_head" not in key):
         is_rounded = key.rpartition(".")[0] in quantized and key.endswith("weight")
-        want = quantize(stock[key]).dequantize() if is_rounded else stock[key]
+        want = quantize(upstream[key]).dequantize() if is_rounded else upstream[key]
         assert torch.equal(values[key], want), key
     with loaded_model(path, draft=True, **flags) as draft:
         assert draft.lm_head.weight.dtype == torch.bfloat16

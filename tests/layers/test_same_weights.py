@@ -53,9 +53,9 @@ def check_same(case, got, towers=True):
     assert [name for name in names if not torch.equal(got[name], case.online[name])] == []
 
 
-def test_online_holds_the_stock_weights_with_the_right_layers_rounded(case):
-    stock, _ = load(case.path, moe_runner_backend="triton", **case.flags)
-    for name, want in stock.items():
+def test_online_holds_the_upstream_weights_with_the_right_layers_rounded(case):
+    upstream, _ = load(case.path, moe_runner_backend="triton", **case.flags)
+    for name, want in upstream.items():
         if name.rpartition(".")[0] in case.quantized and name.endswith("weight"):
             want = quantize(want).dequantize()
         assert torch.equal(case.online[name], want), name

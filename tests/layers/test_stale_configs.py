@@ -129,7 +129,7 @@ def test_a_hub_id_loads_offline_without_its_licence(mxfp8, model, online, hub_id
     assert "no .safetensors" in mxfp8("inspect", hub_id, status=1)["faults"][0]
 
 
-def test_mxfp8_that_shows_only_once_it_is_downloaded_stops_stock_code(model, hub_id, cached):
+def test_mxfp8_that_shows_only_once_it_is_downloaded_stops_upstream_code(model, hub_id, cached):
     dialects.write(model, cached, MISDECLARED["the source's blocks alone"])
     weights = (cached / "model.safetensors").rename(cached / "downloading")
     model_config = compat.get("model_config_of")(resolved_arguments(hub_id))

@@ -50,7 +50,7 @@ def plan(request, monkeypatch):
         monkeypatch.setattr(deep_gemm, "library", stand_ins.DeepGemm)
         monkeypatch.setitem(collective.FAMILIES, 89, 120)
         monkeypatch.setattr(block_scaled, "load", lambda *_: None)
-        monkeypatch.setattr(collective, "multiply", stand_ins.cutlass_multiply)
+        monkeypatch.setattr(collective, "grouped_gemm", stand_ins.cutlass_grouped_gemm)
     return request.param
 
 

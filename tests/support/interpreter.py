@@ -33,20 +33,20 @@ def _assembly(self, text, constraints, operands, *rest):
 
 
 def mend_bfloat16(monkeypatch):
-    stock = dict(vars(InterpreterBuilder))
+    upstream = dict(vars(InterpreterBuilder))
 
     def cast(self, source, target):
         if target.scalar == tl.bfloat16:
             return _narrowed(_widened(source).data)
-        return stock["cast_impl"](self, _widened(source), target)
+        return upstream["cast_impl"](self, _widened(source), target)
 
     def arithmetic(self, a, b, op):
-        result = stock["binary_op"](self, _widened(a), _widened(b), op)
+        result = upstream["binary_op"](self, _widened(a), _widened(b), op)
         floats = a.dtype.scalar == tl.bfloat16 and result.data.dtype != bool
         return _narrowed(result.data) if floats else result
 
     def dot(self, a, b, *rest):
-        return stock["create_dot"](self, _widened(a), _widened(b), *rest)
+        return upstream["create_dot"](self, _widened(a), _widened(b), *rest)
 
     mended = {"cast_impl": cast, "binary_op": arithmetic, "create_dot": dot}
     mended["create_inline_asm"] = _assembly

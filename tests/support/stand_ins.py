@@ -44,7 +44,7 @@ class DeepGemm:
                 out[top : top + 128] = x[top : top + 128] @ w[experts[top]].T
 
 
-def cutlass_multiply(library, width, x, weight, ends, gather, dtype):
+def cutlass_grouped_gemm(library, width, x, weight, ends, gather, dtype):
     experts, n, k = weight[0].shape
     places = swizzled(torch.arange(1, experts * n * k // 32 + 1).view(experts, n, -1)).flatten()
     scales = torch.zeros(len(places) + 1).index_put((places,), weight[1].flatten().float())

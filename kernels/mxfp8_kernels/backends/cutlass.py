@@ -27,7 +27,7 @@ from mxfp8_kernels.cuda.hopper import grouped_library as cutlass_library
 from mxfp8_kernels.cuda.hopper import library as cuda_library
 from mxfp8_kernels.cuda.hopper import rows
 from mxfp8_kernels.cuda.hopper.grouped import grouped_gemm
-from mxfp8_kernels.cuda.hopper.routing import MOST_EXPERTS, route
+from mxfp8_kernels.cuda.hopper.routing import MAX_EXPERTS, route
 from mxfp8_kernels.cuda.jit import BuildError
 from mxfp8_kernels.formats import MAX_FAST_ACCUMULATION
 from mxfp8_kernels.tiles import hopper_grouped
@@ -143,8 +143,8 @@ def _why_not(device: Device, compute: str, shape: tuple[int, ...] | None) -> str
         return "on Hopper it runs folded compute only"
     if shape and shape[-2] % 16:
         return f"it needs a multiple of 16 weight rows, not {shape[-2]}"
-    if shape and len(shape) == 3 and shape[0] > MOST_EXPERTS:
-        return f"it takes at most {MOST_EXPERTS} experts, not {shape[0]}"
+    if shape and len(shape) == 3 and shape[0] > MAX_EXPERTS:
+        return f"it takes at most {MAX_EXPERTS} experts, not {shape[0]}"
     return None
 
 

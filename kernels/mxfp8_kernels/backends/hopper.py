@@ -21,7 +21,7 @@ from mxfp8_kernels.core import device
 from mxfp8_kernels.core.operands import Operand
 from mxfp8_kernels.core.packed import PackedTensor
 from mxfp8_kernels.cuda.hopper import rows
-from mxfp8_kernels.cuda.hopper.dense import CUT_MULTIPLE, dense_gemm, dense_gemm_in_two
+from mxfp8_kernels.cuda.hopper.dense import CUT_MULTIPLE, dense_gemm, dense_gemm_split_output
 from mxfp8_kernels.formats import MAX_FAST_ACCUMULATION
 from mxfp8_kernels.tiles import selection
 
@@ -74,7 +74,9 @@ class HopperDense(DenseGemm):
     ) -> tuple[Tensor, Tensor]:
         if not has_cuda_kernels(dtype) or cut % CUT_MULTIPLE:
             return super().gemm_split_output(x, weight, bias, dtype, cut)
-        return dense_gemm_in_two(x, weight, bias, dtype, self._choice(x, weight, False).tile, cut)
+        return dense_gemm_split_output(
+            x, weight, bias, dtype, self._choice(x, weight, False).tile, cut
+        )
 
     def gemm_swiglu(
         self, x: Operand, weight: PackedTensor, bias: Tensor | None, dtype: torch.dtype

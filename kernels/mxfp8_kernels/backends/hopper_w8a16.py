@@ -29,7 +29,7 @@ from mxfp8_kernels.cuda.hopper import grouped_library as cutlass_library
 from mxfp8_kernels.cuda.hopper import library as cuda_library
 from mxfp8_kernels.cuda.hopper.dense import dense_gemm
 from mxfp8_kernels.cuda.hopper.grouped import grouped_gemm
-from mxfp8_kernels.cuda.hopper.routing import MOST_EXPERTS, route
+from mxfp8_kernels.cuda.hopper.routing import MAX_EXPERTS, route
 from mxfp8_kernels.tiles import hopper_grouped, selection
 
 
@@ -48,7 +48,7 @@ def _has_kernel(weight: PackedTensor, dtype: torch.dtype) -> bool:
     if n % 16 or k % 64:
         return False
     if experts:
-        return experts[0] <= MOST_EXPERTS and has_cutlass_kernels(dtype)
+        return experts[0] <= MAX_EXPERTS and has_cutlass_kernels(dtype)
     return has_cuda_kernels(dtype)
 
 
@@ -84,7 +84,7 @@ class HopperWeightOnlyGrouped(GroupedGemm):
         return None if has_cutlass_kernels(dtype) else NO_CUTLASS_KERNELS
 
     def route(self, topk_ids: Tensor, experts: int, dtype: torch.dtype) -> Routing:
-        if experts <= MOST_EXPERTS and has_cuda_kernels(dtype):
+        if experts <= MAX_EXPERTS and has_cuda_kernels(dtype):
             return route(topk_ids, experts, dtype, True)
         return super().route(topk_ids, experts, dtype)
 

@@ -8,11 +8,11 @@ from mxfp8_kernels.core.packed import PackedTensor
 
 QUANTIZER_ROW_COUNTS = (1, 257)
 # Beyond this many rows, in total or per expert, the choice of kernel no longer changes.
-_MOST_ROWS, _MOST_ROWS_PER_EXPERT = 20000, 600
+_MAX_ROWS, _MAX_ROWS_PER_EXPERT = 20000, 600
 
 
 def dense_row_counts(weight: PackedTensor, dtype: torch.dtype) -> list[int]:
-    rising, dense = (*range(1, 257), *range(257, _MOST_ROWS, 16)), BACKENDS[weight.backend].dense
+    rising, dense = (*range(1, 257), *range(257, _MAX_ROWS, 16)), BACKENDS[weight.backend].dense
     first = {dense.variant(rows, weight, dtype): rows for rows in reversed(rising)}
     return sorted({*QUANTIZER_ROW_COUNTS, *first.values()})
 
@@ -24,7 +24,7 @@ def expert_token_counts(
 
     A library may switch kernels at finer steps, which its `variant` reports.
     """
-    last = min(most_tokens, max(_MOST_ROWS_PER_EXPERT * len(weight.data) // top_k, 4096))
+    last = min(most_tokens, max(_MAX_ROWS_PER_EXPERT * len(weight.data) // top_k, 4096))
     steps = (start << i for i in range(last.bit_length()) for start in (1, 3))
     counts = {min(count, last) for count in steps}
     falling, variant = range(most_tokens, 0, -1), BACKENDS[weight.backend].grouped.variant

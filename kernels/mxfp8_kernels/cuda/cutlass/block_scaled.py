@@ -1,7 +1,6 @@
 """The grouped GEMM on Blackwell's MXFP8 tensor cores: csrc/block_scaled.cuh."""
 
 from functools import cache
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -15,28 +14,12 @@ from mxfp8_kernels.cuda.cutlass import collective
 from mxfp8_kernels.formats import BLOCK, E4M3
 
 RECIPE = collective.Recipe("block_scaled", "BlockScaled", {100: (64, 128), 120: (32, 128)})
+library_file, load = RECIPE.library_file, cache(RECIPE.load)
 
 
 def why_not(gpu: Device, shape: tuple[int, ...] | None) -> str | None:
     """Why this GPU or weight shape ([N, K] or [E, N, K], if given) is unsupported, or None."""
-    if reason := RECIPE.why_not(gpu):
-        return reason
-    if shape and shape[-2] % 8:
-        return f"it needs a multiple of 8 weight rows, not {shape[-2]}"
-    if shape and shape[-1] % BLOCK:
-        return f"it needs a multiple of {BLOCK} weight columns, not {shape[-1]}"
-    return None
-
-
-def library_file(sm: int, dtype: torch.dtype) -> Path:
-    """Builds the library for results of type `dtype`. Needs no GPU. Raises BuildError."""
-    return RECIPE.library_file(sm, dtype)
-
-
-@cache
-def load(sm: int, dtype: torch.dtype) -> collective.Library:
-    """Raises BuildError."""
-    return collective.library_in(library_file(sm, dtype))
+    return RECIPE.why_not(gpu) or collective.why_not_shape(shape, 8, BLOCK)
 
 
 def _require(
@@ -82,6 +65,6 @@ def grouped_gemm(
     sm = device.describe(values.device).sm
     operands = (values, scales), (weight.data, weight.scales)
     library = load(sm, dtype)
-    return collective.multiply(
+    return collective.grouped_gemm(
         library, RECIPE.width(sm, rows, experts), *operands, ends, gather, dtype
     )

@@ -1,7 +1,6 @@
 """The grouped GEMM of FP8 with float32 scales per 1x128 and 128x128: csrc/blockwise.cuh."""
 
 from functools import cache
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -12,29 +11,13 @@ from mxfp8_kernels.cuda.cutlass import collective
 
 SPAN = 128  # elements along K, and weight rows, that share one scale
 RECIPE = collective.Recipe("blockwise", "Blockwise", {90: (128,), 100: (128,), 120: (128,)})
+library_file, load = RECIPE.library_file, cache(RECIPE.load)
 
 
 def why_not(gpu: Device, shape: tuple[int, ...] | None) -> str | None:
     """Why this GPU or weight shape ([N, K] or [E, N, K], if given) is unsupported, or None."""
-    if reason := RECIPE.why_not(gpu):
-        return reason
-    step = SPAN if collective.FAMILIES[gpu.sm] == 120 else 8  # SM120 needs whole scale blocks
-    if shape and shape[-2] % step:
-        return f"it needs a multiple of {step} weight rows, not {shape[-2]}"
-    if shape and shape[-1] % SPAN:
-        return f"it needs a multiple of {SPAN} weight columns, not {shape[-1]}"
-    return None
-
-
-def library_file(sm: int, dtype: torch.dtype) -> Path:
-    """Builds the library for results of type `dtype`. Needs no GPU. Raises BuildError."""
-    return RECIPE.library_file(sm, dtype)
-
-
-@cache
-def load(sm: int, dtype: torch.dtype) -> collective.Library:
-    """Raises BuildError."""
-    return collective.library_in(library_file(sm, dtype))
+    rows = SPAN if collective.FAMILIES.get(gpu.sm) == 120 else 8  # SM120 needs whole scale blocks
+    return RECIPE.why_not(gpu) or collective.why_not_shape(shape, rows, SPAN)
 
 
 def grouped_gemm(
@@ -54,4 +37,4 @@ def grouped_gemm(
     sm = device.describe(ends.device).sm
     library = load(sm, dtype)
     width = RECIPE.width(sm, len(x[0]), len(ends))
-    return collective.multiply(library, width, x, weight, ends, None, dtype)
+    return collective.grouped_gemm(library, width, x, weight, ends, None, dtype)

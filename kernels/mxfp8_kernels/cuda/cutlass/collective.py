@@ -58,6 +58,7 @@ class Recipe(NamedTuple):
         return files | abi.COLLECTIVE.checks() | {"library.cu": unit}
 
     def library_file(self, sm: int, dtype: torch.dtype) -> Path:
+        """Builds the library for results of type `dtype`. Needs no GPU. Raises BuildError."""
         if reason := self.why_not(Device("cuda", "", sm)):
             raise BuildError(f"there is no {self.name} GEMM for SM{sm}: {reason}")
         if dtype not in DTYPES:
@@ -65,17 +66,28 @@ class Recipe(NamedTuple):
         files = self.sources(sm, self.widths[FAMILIES[sm]])
         return build_with_headers(f"{self.name}-sm{sm}", files, type_flags(dtype), sm)
 
+    def load(self, sm: int, dtype: torch.dtype) -> Library:
+        return library_in(self.library_file(sm, dtype))
+
     def width(self, sm: int, rows: int, experts: int) -> int:
         """The narrowest tile that holds the mean number of rows per expert, or else the widest."""
         widths = self.widths[FAMILIES[sm]]
         return next((width for width in widths if rows <= width * experts), widths[-1])
 
 
+def why_not_shape(shape: tuple[int, ...] | None, rows: int, columns: int) -> str | None:
+    if shape and shape[-2] % rows:
+        return f"it needs a multiple of {rows} weight rows, not {shape[-2]}"
+    if shape and shape[-1] % columns:
+        return f"it needs a multiple of {columns} weight columns, not {shape[-1]}"
+    return None
+
+
 def library_in(path: Path) -> Library:
     return Library(*functions_in(path, Library._fields))
 
 
-def multiply(
+def grouped_gemm(
     library: Library,
     width: int,
     x: tuple[Tensor, Tensor],

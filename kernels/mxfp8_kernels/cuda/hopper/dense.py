@@ -68,7 +68,7 @@ def dense_gemm(
     return out
 
 
-def dense_gemm_in_two(
+def dense_gemm_split_output(
     x: Operand,
     weight: PackedTensor,
     bias: Tensor | None,

@@ -8,7 +8,7 @@ from mxfp8_kernels.cuda import abi
 from mxfp8_kernels.cuda.hopper.library import load
 from mxfp8_kernels.cuda.loading import current_stream
 
-MOST_EXPERTS = 1023
+MAX_EXPERTS = 1023
 
 _pack = abi.ROUTE.pack
 
