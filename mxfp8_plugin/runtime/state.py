@@ -49,7 +49,7 @@ class ModelState:
     architecture: Architecture = field(default_factory=Architecture)
     source: str = "quantized at load"
     fp8_kv_cache: bool = False
-    unpadded_sizes: set[int] = field(default_factory=set)  # config sizes that the host may round up
+    unpadded_sizes: set[int] = field(default_factory=set)  # config sizes that SGLang may round up
 
     # Set when the model is built.
     dtype: torch.dtype = torch.bfloat16
@@ -64,7 +64,7 @@ class ModelState:
 
     @cached_property
     def torch_device(self) -> torch.device:
-        """First read while the host builds the model, when the model's device is the default."""
+        """The model's device. First read it while SGLang builds the model with it as default."""
         return torch.empty(0).device
 
     @cached_property

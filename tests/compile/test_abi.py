@@ -95,7 +95,7 @@ def test_the_dense_launch_fills_each_field(check_launch):
     check_launch(
         abi.DENSE, x=x.values, x_scales=x.scales, w=weight.data, w_scales=weight.scales, bias=bias,
         out=out, out_rest=rest, m=3, n=192, k=256, gated=0, cut=64, sm_count=SM_COUNT,
-        max_accumulation=MAX_FAST_ACCUMULATION, groups=10, width=11, swap_ab=12, stages=13,
+        max_accumulation=MAX_FAST_ACCUMULATION, groups=10, width=11, tokens_as_a=12, stages=13,
         split_k=14, cluster_n=15, cluster_m=16, passes=17, ctas_per_sm=18, lookahead=19,
     )  # fmt: skip
 

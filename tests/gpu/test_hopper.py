@@ -58,7 +58,7 @@ def test_every_form_on_ragged_shapes(kernel, dtype):
                 quantize_rows(x), packed, bias, dtype, tile, n // 80 * 64
             )
             assert torch.equal(torch.cat(parts, 1), y), tile
-            if not tile.swap_ab:
+            if not tile.tokens_as_a:
                 y = dense_gemm(quantize_rows(x), packed, bias, dtype, tile, gated=True)
                 assert worst_row_error(y, gated) <= tolerance(k), tile
 

@@ -93,7 +93,8 @@ def test_no_other_file_uses_a_private_name_of_sglang():
 
 def test_the_models_that_we_name_are_still_there():
     for name in models.MODELS:
-        assert inspect.isclass(pkgutil.resolve_name(f"sglang.srt.models.{name}"))
+        model = pkgutil.resolve_name(f"sglang.srt.models.{name}")
+        assert Path(inspect.getfile(model)) in tested.model_code()
     files = ("deepseek_v2", "glm4_moe", "glm4_moe_lite")
     for file, block in zip(files, compat.BLOCKS_THAT_SCALE, strict=True):
         assert inspect.isclass(pkgutil.resolve_name(f"sglang.srt.models.{file}:{block}"))

@@ -31,16 +31,17 @@ from support.numerics import (
 )
 from support.targets import DEVICE, INTERPRETED, ON_GPU
 
-NAMES = ("triton-a16", "triton-mx", "cutlass-mx", "deep_gemm", "cuda-a16", "reference")
+BLACKWELLS = ("triton-mx", "cutlass-mx", "deep_gemm")
+NAMES = ("triton-a16", *BLACKWELLS, "cuda-a16", *(() if ON_GPU else ("reference",)))
 PLANS = [
     Plan(compute, name)
     for compute in COMPUTE_MODES
-    for name in NAMES[: 5 + (not ON_GPU)]
+    for name in NAMES
     if BACKENDS[name].why_not(device.describe(DEVICE), compute, None) is None
 ]
 if INTERPRETED:
     PLANS = [Plan("weight-only", "triton-a16"), Plan("folded", "deep_gemm")]
-    PLANS += [Plan("exact", name) for name in NAMES[1:4]]
+    PLANS += [Plan("exact", name) for name in BLACKWELLS]
 
 
 @pytest.fixture(params=PLANS, ids="/".join)

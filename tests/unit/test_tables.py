@@ -15,7 +15,7 @@ from mxfp8_plugin.cli.main import main
 from mxfp8_plugin.runtime.settings import read_settings
 
 H100 = Device("cuda", "H100", 90, 132, 227 * 1024)
-NARROW, SWAP_AB = [1, 8, 0, 5, 1, 1, 1, 1, 1, 0], [2, 96, 1, 5, 1, 1, 1, 1, 1, 0]
+NARROW, TOKENS_AS_A = [1, 8, 0, 5, 1, 1, 1, 1, 1, 0], [2, 96, 1, 5, 1, 1, 1, 1, 1, 0]
 
 
 def write(folder, op, entries, shape="6144x2560", **top):
@@ -32,16 +32,16 @@ def shipped_tables_afterwards():
 
 def test_a_users_table_comes_before_the_shipped_one(tmp_path):
     shipped = selection.choose_for_hopper(H100, 8, 2560, 4096)
-    write(tmp_path, "cuda", [(1000, SWAP_AB), (8, NARROW)])
+    write(tmp_path, "cuda", [(1000, TOKENS_AS_A), (8, NARROW)])
     write(tmp_path, "dense", [(8, [32, 64, 128, 4, 2, True])])
     selection.use_tables(tmp_path)
 
     def tile(rows, **options):
         return list(selection.choose_for_hopper(H100, rows, 6144, 2560, **options).tile)
 
-    assert (tile(3), tile(900)) == (NARROW, SWAP_AB)
+    assert (tile(3), tile(900)) == (NARROW, TOKENS_AS_A)
     assert tile(3, in_layer=True) == NARROW
-    assert SWAP_AB not in (tile(100), tile(1001), tile(900, gated=True))
+    assert TOKENS_AS_A not in (tile(100), tile(1001), tile(900, gated=True))
     assert selection.choose(H100, "dense", "folded", 99, 6144, 2560).tile.stages == 2
     assert selection.choose_for_hopper(H100, 8, 2560, 4096) == shipped
 
@@ -89,7 +89,7 @@ def test_every_shape_gets_a_tile_that_can_run(sm_count):
         )
         gated = rng.random() < 0.5
         tile = selection.choose_for_hopper(gpu, rows, n, k, gated).tile
-        assert isinstance(tile, HopperTile) and tile.fits(k) and not (gated and tile.swap_ab)
+        assert isinstance(tile, HopperTile) and tile.fits(k) and not (gated and tile.tokens_as_a)
         w8a16 = selection.choose_for_hopper_w8a16(gpu, rows, n, k + k % 64)
         assert w8a16.w8a16 and w8a16.fits(k + k % 64)
 

@@ -1,6 +1,6 @@
 """`mxfp8 tune --fit`: fits the constants of the Hopper dense GEMM's cost model to this GPU.
 
-Only `measure` uses the GPU. `fit` and `regret` are functions of its timings.
+Only `measure` uses the GPU. Fitting and scoring the cost model need only its timings.
 """
 
 import statistics

@@ -88,9 +88,9 @@ class HopperDense(DenseGemm):
 
 
 HOPPER = Backend(
-    name="auto",
+    name="auto",  # as the log shows it. On other GPUs the flag value "auto" selects later backends.
     aliases=(Alias("auto", on_gpu),),
-    why_not=CUTLASS.why_not,  # the CUDA GEMM and cuBLASLt accept every shape that CUTLASS does
+    why_not=CUTLASS.why_not,  # the dense GEMMs accept every shape that backend `cutlass` does
     quantizer=CudaQuantizer(),
     dense=HopperDense(),
     fused_dense=HopperDense(in_layer=True),

@@ -65,7 +65,7 @@ DENSE = LaunchStruct(
     # The fields of `HopperTile`, in its order.
     groups="int",
     width="int",
-    swap_ab="int",
+    tokens_as_a="int",
     stages="int",
     split_k="int",
     cluster_n="int",

@@ -13,7 +13,7 @@ Function = Callable[[bytes], bytes | None]
 
 
 def functions_in(path: Path, names: Sequence[str]) -> list[Function]:
-    """Returns `mxfp8_<name>` for each name. Raises BuildError if the library cannot run here."""
+    """A shared library's C functions `mxfp8_<name>`. Raises BuildError if it cannot run here."""
     try:
         library = ctypes.PyDLL(str(path))  # the calls are too short to be worth releasing the GIL
     except OSError as error:

@@ -17,7 +17,7 @@ from mxfp8_kernels.formats import NEGLIGIBLE_WEIGHT, MXTensor
 from mxfp8_kernels.ops.quantization import has_kernel
 from mxfp8_kernels.triton import quantize as kernels
 
-# Rounding to MXFP8 costs 2.7e-2. Independent errors add in squares, so this much adds 7% to that.
+# MXFP8's own relative error is 2.7e-2. Errors add in squares, so a loss of 1e-2 raises it by 7%.
 MAX_LOSS = 1e-2
 
 _BY_ROWS = Folded()

@@ -72,10 +72,10 @@ def pack_weight_only(data: Tensor, scales: Tensor | None = None) -> PackedTensor
     The type of `data` says what they are:
       float8_e4m3fn or float8_e5m2 [..., K], with E8M0 bytes or floats for scales;
       uint8 [..., K / 2]: MXFP4, the even column in the low nibble, with E8M0 bytes;
-      int32 [..., K / 8]: symmetric INT4 stored as q + 8, the lowest nibble first, with floats;
+      int32 [..., K / 8]: symmetric INT4 stored as q + 8, low nibble first, with float scales;
       bfloat16 or float16 [..., K], without scales, for activations of that same type.
     `scales` is [..., N, groups]: one per row, or per any multiple of 32 columns. A weight is its
-    element times its scale, which has to be in the range of the activations' type.
+    element times its scale, and that product must be in the range of the activations' type.
     """
     if data.dtype not in _FORMATS:
         known = ", ".join(map(str, _FORMATS))

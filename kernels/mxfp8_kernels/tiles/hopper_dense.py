@@ -13,7 +13,7 @@ _WIDTHS = {  # the WGMMA widths that are compiled, by the number of consumer war
     2: (8, 16, 32, 64, 96, 128, 160, 176, 208, 256),
     3: (8, 16, 32, 64, 96, 128, 160, 192),
 }
-# (groups, width, swap_ab) of each compiled kernel. A tile's other fields are launch arguments.
+# (groups, width, tokens_as_a) of each compiled kernel. A tile's other fields are launch arguments.
 KERNELS = (
     *((groups, width, 0) for groups, widths in _WIDTHS.items() for width in widths),
     *((2, width, 1) for width in (96, 160, 224)),
@@ -27,7 +27,7 @@ _MAX_STAGES = 32
 def kernels_for(w8a16: bool) -> list[tuple[int, int, int]]:
     """The kernels of the FP8 or the W8A16 library.
 
-    W8A16 has no swap-AB kernels. It dequantizes weights in registers, and WGMMA reads only its
+    W8A16 cannot use `tokens_as_a`. It dequantizes weights in registers, and WGMMA reads only its
     64-row operand from registers.
     """
     return [kernel for kernel in KERNELS if not (w8a16 and kernel[2])]
@@ -41,7 +41,7 @@ class HopperTile(NamedTuple):
 
     groups: int  # consumer warpgroups, each with 64 weight rows
     width: int  # WGMMA's N, in tokens
-    swap_ab: int  # if 1, each warpgroup has 64 tokens instead, and `width` counts weight rows
+    tokens_as_a: int  # 1 undoes swap-AB: warpgroups hold tokens, and `width` counts weight rows
     stages: int  # of the shared-memory pipeline
     split_k: int  # CTAs of a cluster that each accumulate a part of K
     cluster_n: int  # CTAs along N, which share their tokens by TMA multicast
@@ -60,11 +60,11 @@ class HopperTile(NamedTuple):
 
     @property
     def rows(self) -> int:
-        return self.width if self.swap_ab else 64 * self.groups
+        return self.width if self.tokens_as_a else 64 * self.groups
 
     @property
     def tokens(self) -> int:
-        return 64 * self.groups if self.swap_ab else self.width
+        return 64 * self.groups if self.tokens_as_a else self.width
 
     @property
     def stage_bytes(self) -> int:
@@ -74,7 +74,7 @@ class HopperTile(NamedTuple):
     def shared_bytes(self) -> int:
         """A CTA's shared memory. This must agree with the layout in cuda/hopper/csrc/dense.cuh."""
         pipeline = self.stages * self.stage_bytes
-        small = 4 * self.groups * self.width * (1 + self.swap_ab) + 512
+        small = 4 * self.groups * self.width * (1 + self.tokens_as_a) + 512
         if self.split_k > 1:
             return max(pipeline, 4 * self.tokens * (self.rows + 4)) + small
         return pipeline + self.groups * self.width // self.passes * 128 + small
@@ -83,18 +83,18 @@ class HopperTile(NamedTuple):
         """Whether a compiled kernel can run this tile on a weight with k columns."""
         if self[:3] not in KERNELS or min(self[3:-1]) < 1 or not 0 <= self.lookahead <= 64:
             return False
-        if self.w8a16 and (self.swap_ab or k % self.block_k):
+        if self.w8a16 and (self.tokens_as_a or k % self.block_k):
             return False
         k_blocks, multicast = ceil_div(k, self.block_k), self.cluster_n * self.cluster_m
         can_promote = self.groups < 3 or self.width <= 160
         return (
             2 <= self.stages <= _MAX_STAGES
             and self.ctas_per_sm <= 4
-            and self.split_k <= (1 if self.swap_ab or multicast > 1 else k_blocks)
+            and self.split_k <= (1 if self.tokens_as_a or multicast > 1 else k_blocks)
             and self.split_k * multicast <= 8
             and self.rows % (16 * self.cluster_m) == 0
             and self.tokens % (8 * self.cluster_n) == 0
-            and self.passes <= 2 - self.swap_ab
+            and self.passes <= 2 - self.tokens_as_a
             and self.tokens % (8 * self.passes) == 0
             and self.shared_bytes + RESERVED_SHARED_BYTES <= SM_SHARED_BYTES
             and (
@@ -125,13 +125,13 @@ def candidates(
 ) -> Iterator[HopperTile]:
     """The tiles that could be the fastest for x [m, k] @ w [n, k].T.
 
-    `gated` asks for the SwiGLU epilogue, which swap-AB kernels lack.
+    `gated` asks for the SwiGLU epilogue, which kernels with `tokens_as_a` lack.
     """
-    for groups, width, swap_ab in KERNELS:
-        plain = kind(groups, width, swap_ab, 2, 1, 1, 1, 1, 1, 0)
+    for groups, width, tokens_as_a in KERNELS:
+        plain = kind(groups, width, tokens_as_a, 2, 1, 1, 1, 1, 1, 0)
         widest = next((width for width in _WIDTHS[groups] if width >= m), _WIDTHS[groups][-1])
         narrowest = min(widest // 4, 64 if m <= 1024 else 128)
-        if not narrowest <= plain.tokens <= widest or (swap_ab and gated):
+        if not narrowest <= plain.tokens <= widest or (tokens_as_a and gated):
             continue
         tiles_m = ceil_div(m, plain.tokens)
         tiles = ceil_div(n, plain.rows) * tiles_m
@@ -143,7 +143,7 @@ def candidates(
         for cluster, resident, passes in product(clusters, residents, (1, 2)[: 1 + (width >= 128)]):
             launched = resident if cluster[0] == 1 and tiles > device.sm_count else 1
             tile = _deepest(
-                kind(groups, width, swap_ab, 2, *cluster, passes, launched, 0), resident
+                kind(groups, width, tokens_as_a, 2, *cluster, passes, launched, 0), resident
             )
             gains_a_stage = tile.stages > _deepest(tile._replace(passes=1), resident).stages
             if tile.stages > 2 and tile.fits(k) and (passes == 1 or gains_a_stage):

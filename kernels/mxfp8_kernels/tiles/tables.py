@@ -181,7 +181,7 @@ def read_folder(folder: Path) -> dict[str, Table]:
 
 
 def use(folder: Path | None) -> None:
-    """Make `folder` the user's folder. A ValueError leaves the previous one in use."""
+    """Prefer `folder`'s tables to the shipped ones, or none if None. An error changes nothing."""
     tables, models = ({}, {}) if folder is None else _read_all(folder)
     _user_tables.clear()
     _user_tables.update(tables)

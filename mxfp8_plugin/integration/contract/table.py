@@ -1,4 +1,4 @@
-"""The contract: every SGLang name that the plugin patches, calls or reads.
+"""The contract: the SGLang functions and classes that the plugin patches, calls or reads.
 
 The plugin serves on any SGLang that passes the core rows. A failed row of a `Feature` turns off
 that feature alone. `mxfp8 doctor` prints this table with the result of each row.
@@ -86,7 +86,7 @@ _STARTUP = {
         "self",
         "startup.checkpoints:parse_quantization",
     ),
-    # Other flags may vanish: a flag that is gone cannot be set.
+    # Only these flags must exist. `compat.Flags` reads any other missing flag as None.
     "flags": Row(
         ".server_args:ServerArgs",
         members="chunked_prefill_size device enable_deterministic_inference "

@@ -34,7 +34,7 @@ _ROUNDING = 0.01  # more than two roundings to bf16, relative to a tensor's norm
 
 
 def failures(model: Any) -> dict[Fusion, str]:
-    """The fusions that change the model's result, each with what went wrong."""
+    """The fusions that change the model's result or cannot be checked, each with the reason."""
     try:
         unfused = _run(model, None)
     except Exception as error:  # the code is unknown, and may need more than `_batch` gives it
@@ -155,7 +155,7 @@ def _norm(
     addition: Any = None,
     **others: Any,
 ) -> Any:
-    if addition is not None or others:  # as in `FusedNorm`
+    if addition is not None or others:  # `FusedNorm` also leaves such calls unfused
         return unfused(x, residual, *(() if addition is None else (addition,)), **others)
     total = x.float() + (0 if residual is None else residual.float())
     want = F.rms_norm(total, total.shape[-1:], norm.weight.float(), norm.variance_epsilon)

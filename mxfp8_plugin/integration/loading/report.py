@@ -49,7 +49,7 @@ def report(model: nn.Module, fusion: str) -> None:
 
 @cache
 def _warn_about_sglang() -> None:
-    """Once in a process, even if it serves a draft model too."""
+    """Warn of an untested SGLang. Cached, so that a draft model does not repeat the warning."""
     remarks = list(filter(None, [tested.untested_version(), *check.features_off()]))
     if remarks:
         logger.warning("%s. `mxfp8 doctor` lists what the plugin needs", ". ".join(remarks))

@@ -33,7 +33,7 @@ _REFUSED_LOAD_FORMATS = (
 
 
 def install() -> None:
-    compat.get("add_moe_backends")(["triton", "marlin"])
+    compat.get("add_moe_backends")([value for value in flag_values("MoE") if value != "auto"])
     compat.get("resolution_hook")("handle_moe_kernel_config")(_resolve_backends)
     logging.getLogger("sglang.srt.configs.model_config").addFilter(_not_about_upstream_mxfp8)
 

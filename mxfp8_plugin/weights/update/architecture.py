@@ -72,7 +72,7 @@ class Architecture:
     stored: Mapping[str, Any] = field(default_factory=dict)  # the config, as in config.json
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)  # by plain name
     four_bit: set[str] = field(default_factory=set)  # the weights stored in 4 bits
-    parameters: set[str] = field(default_factory=set)  # the names that start-up loaded into
+    parameters: set[str] = field(default_factory=set)  # their names in SGLang's model
 
     @classmethod
     def of(cls, served: Mapping[str, Any], manifest: Manifest | None) -> "Architecture":

@@ -36,8 +36,8 @@ def _instantiation(width: int, dequantizes_to: torch.dtype | None) -> str:
         a, inputs = "const uint32_t (&a)[4]", ", ".join(f'"r"(a[{i}])' for i in range(4))
         operands = f"{{{', '.join(f'%{count + i}' for i in range(1, 5))}}}, %{count}, 1, 1, 1, 0"
     kernels = "".join(
-        f"register_dense_kernel(describe_dense_kernel<{groups}, {width}, {swap_ab}>()), "
-        for groups, own_width, swap_ab in kernels_for(dequantizes_to is not None)
+        f"register_dense_kernel(describe_dense_kernel<{groups}, {width}, {tokens_as_a}>()), "
+        for groups, own_width, tokens_as_a in kernels_for(dequantizes_to is not None)
         if own_width == width
     )
     return f"""#include "dense.cuh"

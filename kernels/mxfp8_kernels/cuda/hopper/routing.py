@@ -14,7 +14,7 @@ _pack = abi.ROUTE.pack
 
 
 def route(topk_ids: Tensor, experts: int, dtype: torch.dtype, w8a16: bool = False) -> Routing:
-    """Sorts the pairs stably by expert. Pairs whose id is outside [0, experts) come last.
+    """Sorts the token-expert pairs stably by expert. Ids outside [0, experts) come last.
 
     topk_ids is contiguous int32 or int64 [T, top_k], with T > 0. Safe under CUDA graph capture.
     Every build of the library has the same routing kernel, so `dtype` and `w8a16` only select the

@@ -8,9 +8,9 @@
 // E4M3 and the scales float32. In W8A16, x is 16-bit and w is MXFP8 as dequant.cuh describes. A row
 // of x is called a token. Weight rows are loaded in pairs (see `first_row_of` in gemm.cuh).
 //
-// Tiles. The weights are WGMMA's A operand, 64 rows per warpgroup, and the tokens its B operand, so
-// a tile's WIDTH can be any multiple of 8 tokens. SWAP_AB exchanges the two: a tile then has 64
-// tokens per warpgroup and WIDTH weight rows, which divides some shapes better among the SMs.
+// Tiles. The weights are WGMMA's A operand, 64 rows per warpgroup, and the tokens its B operand
+// (swap-AB), so a tile's WIDTH can be any multiple of 8 tokens. With TOKENS_AS_A a tile instead has
+// 64 tokens per warpgroup and WIDTH weight rows, which divides some shapes better among the SMs.
 //
 // Warp roles. Two producer threads, in separate warps, issue TMA loads into a multi-stage
 // shared-memory pipeline: one loads weights and the other tokens. GROUPS consumer warpgroups run
@@ -53,13 +53,14 @@ struct DenseArguments {
   int tiles, tiles_m, clusters;          // a tile here is a whole cluster's output
   // Tile order. Within a band of tiles along M, M varies fastest and then N, so that CTAs which run
   // at the same time find each other's operands in L2.
-  Divisor band, last_band, per_band;
+  Divisor band, last_band;  // heights in tiles
+  Divisor per_band;         // the number of tiles in a full band
 };
 
-template <int GROUPS, int WIDTH, bool SWAP_AB>
+template <int GROUPS, int WIDTH, bool TOKENS_AS_A>
 struct DenseTile {
-  static constexpr int kRows = SWAP_AB ? WIDTH : 64 * GROUPS;
-  static constexpr int kTokens = SWAP_AB ? 64 * GROUPS : WIDTH;
+  static constexpr int kRows = TOKENS_AS_A ? WIDTH : 64 * GROUPS;
+  static constexpr int kTokens = TOKENS_AS_A ? 64 * GROUPS : WIDTH;
   static constexpr int kAccumulators = WIDTH / 2;
   static constexpr int kConsumers = 128 * GROUPS;
   // Wide tiles need the producers' registers. `setmaxnreg` moves registers only between whole
@@ -78,9 +79,9 @@ struct DenseTile {
   static constexpr int kStageBytes = kWeightBytes + kTokens * kTokenBytes;
   // Floats per token in a split-K partial tile. The extra 4 avoid bank conflicts.
   static constexpr int kPartialPitch = kRows + 4;
-  // Each warpgroup keeps a scale per accumulator column in shared memory. With SWAP_AB the columns
-  // are weight rows, so it keeps their bias too.
-  static constexpr int kColumnFloats = SWAP_AB ? 2 * WIDTH : WIDTH;
+  // Each warpgroup keeps a scale per accumulator column in shared memory. With TOKENS_AS_A the
+  // columns are weight rows, so it keeps their bias too.
+  static constexpr int kColumnFloats = TOKENS_AS_A ? 2 * WIDTH : WIDTH;
   static constexpr int kSmallBytes = GROUPS * kColumnFloats * 4 + 2 * kMaxStages * 8;
 
   const DenseArguments& a;
@@ -217,12 +218,12 @@ struct DenseTile {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int row = threadIdx.x / 32 * 16 + 8 * i + threadIdx.x % 32 / 4;
-      SWAP_AB ? of_token(row, f.row_scale[i]) : of_weight(row, f.row_scale[i], f.row_bias[i]);
+      TOKENS_AS_A ? of_token(row, f.row_scale[i]) : of_weight(row, f.row_scale[i], f.row_bias[i]);
     }
 #pragma unroll
     for (int i = 0; !kW8A16 && i < Factors::kColumns; ++i) {
       const int column = 128 * i + threadIdx.x % 128;
-      SWAP_AB ? of_weight(column, f.column_scale[i], f.column_bias[i])
+      TOKENS_AS_A ? of_weight(column, f.column_scale[i], f.column_bias[i])
               : of_token(column, f.column_scale[i]);
     }
   }
@@ -236,17 +237,17 @@ struct DenseTile {
     for (int i = 0; i < Factors::kColumns; ++i) {
       if (kW8A16 || 128 * i + thread >= WIDTH) continue;
       columns[128 * i + thread] = f.column_scale[i];
-      if (SWAP_AB) columns[WIDTH + 128 * i + thread] = float(f.column_bias[i]);
+      if (TOKENS_AS_A) columns[WIDTH + 128 * i + thread] = float(f.column_bias[i]);
     }
     if (thread == 0) tma_store_wait_read();
     is_split_k() ? named_barrier_sync<1, kConsumers>() : sync_warpgroup(group);
 #pragma unroll
     for (int j = 0; j < WIDTH / 8; ++j) {
       const float2* const own = reinterpret_cast<const float2*>(columns) + 4 * j + thread % 4;
-      const float2 scales = own[0], biases = own[SWAP_AB ? WIDTH / 2 : 0];
+      const float2 scales = own[0], biases = own[TOKENS_AS_A ? WIDTH / 2 : 0];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const float bias = SWAP_AB ? (i % 2 ? biases.y : biases.x) : float(f.row_bias[i / 2]);
+        const float bias = TOKENS_AS_A ? (i % 2 ? biases.y : biases.x) : float(f.row_bias[i / 2]);
         float& value = acc[4 * j + i];
         value = kW8A16 ? value + bias
                        : fmaf(value * (i % 2 ? scales.y : scales.x), f.row_scale[i / 2], bias);
@@ -273,8 +274,8 @@ struct DenseTile {
 #pragma unroll 1
       for (; k < end; ++k) {
         const uint32_t w = pipeline + state.stage * kStageBytes, x = w + kWeightBytes;
-        const uint64_t rows = wgmma_descriptor((SWAP_AB ? x : w) + group * 64 * kBlockK);
-        const uint64_t columns = wgmma_descriptor(SWAP_AB ? w : x);
+        const uint64_t rows = wgmma_descriptor((TOKENS_AS_A ? x : w) + group * 64 * kBlockK);
+        const uint64_t columns = wgmma_descriptor(TOKENS_AS_A ? w : x);
         mbarrier_wait(full + 8 * state.stage, state.parity);
         wgmma_fence();
 #pragma unroll
@@ -343,8 +344,8 @@ struct DenseTile {
       }
       apply_factors(factors, acc, group);
       const Origin origin = factors.origin;
-      if constexpr (SWAP_AB) {
-        store_swap_ab(acc, group, origin.pair, origin.token);
+      if constexpr (TOKENS_AS_A) {
+        store_tokens_as_a(acc, group, origin.pair, origin.token);
       } else if (is_split_k()) {
         reduce_split_k(acc, origin.pair, origin.token);
       } else if (a.gated) {
@@ -365,10 +366,10 @@ struct DenseTile {
     tma_store_2d(a.out[second], column - (second ? a.cut : 0), token, from);
   }
 
-  // The SWAP_AB epilogue. A warpgroup writes its 64 tokens to shared memory in boxes of 32 columns,
-  // and TMA stores each box.
-  __device__ void store_swap_ab(const float (&acc)[kAccumulators], int group, int pair,
-                                int token) const {
+  // The TOKENS_AS_A epilogue. A warpgroup writes its 64 tokens to shared memory in boxes of 32
+  // columns, and TMA stores each box.
+  __device__ void store_tokens_as_a(const float (&acc)[kAccumulators], int group, int pair,
+                                    int token) const {
     constexpr int kBoxBytes = 64 * 64;
     const uint32_t staging = staging_of(group);
     const int thread = threadIdx.x % 128, row = thread / 32 * 16 + thread % 16;
@@ -468,11 +469,11 @@ struct DenseTile {
   }
 };
 
-template <int GROUPS, int WIDTH, bool SWAP_AB>
-__global__ void __launch_bounds__(DenseTile<GROUPS, WIDTH, SWAP_AB>::kThreads,
-                                  DenseTile<GROUPS, WIDTH, SWAP_AB>::kCtasPerSm)
+template <int GROUPS, int WIDTH, bool TOKENS_AS_A>
+__global__ void __launch_bounds__(DenseTile<GROUPS, WIDTH, TOKENS_AS_A>::kThreads,
+                                  DenseTile<GROUPS, WIDTH, TOKENS_AS_A>::kCtasPerSm)
     dense_gemm_kernel(const __grid_constant__ DenseArguments a) {
-  using Tile = DenseTile<GROUPS, WIDTH, SWAP_AB>;
+  using Tile = DenseTile<GROUPS, WIDTH, TOKENS_AS_A>;
   extern __shared__ __align__(1024) char shared[];
   const Tile tile(a, shared);
   tile.set_up();
@@ -500,17 +501,17 @@ __global__ void __launch_bounds__(DenseTile<GROUPS, WIDTH, SWAP_AB>::kThreads,
 // What the launcher in dense.cu needs to know about one instantiation of the kernel.
 struct DenseKernel {
   void (*function)(DenseArguments);
-  int groups, width, swap_ab, threads, stage_bytes, partial_bytes, small_bytes;
+  int groups, width, tokens_as_a, threads, stage_bytes, partial_bytes, small_bytes;
   bool promotes;
 };
 
-template <int GROUPS, int WIDTH, bool SWAP_AB>
+template <int GROUPS, int WIDTH, bool TOKENS_AS_A>
 DenseKernel describe_dense_kernel() {
-  using Tile = DenseTile<GROUPS, WIDTH, SWAP_AB>;
-  return {dense_gemm_kernel<GROUPS, WIDTH, SWAP_AB>,
+  using Tile = DenseTile<GROUPS, WIDTH, TOKENS_AS_A>;
+  return {dense_gemm_kernel<GROUPS, WIDTH, TOKENS_AS_A>,
           GROUPS,
           WIDTH,
-          SWAP_AB,
+          TOKENS_AS_A,
           Tile::kThreads,
           Tile::kStageBytes,
           Tile::kTokens * Tile::kPartialPitch * 4,

@@ -27,7 +27,7 @@ struct GroupedArguments {
   Divisor repeat;      // with `id_bytes`, how many consecutive rows read the same row of x
   Divisor capacity;    // the most tokens in a tile
   int n, k, k_blocks, tiles_n, gated;
-  int promote_every;  // K blocks between two promotions of the accumulators
+  int promote_every;  // steps along K between two calls of `promote` (see gemm.cuh)
   int stages, stage_bytes;
 };
 
