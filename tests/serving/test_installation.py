@@ -107,8 +107,9 @@ def test_when_the_plugin_refuses_no_dialect_reaches_sglangs_own_code(model, tmp_
     plain, *errors = json.loads(result.stdout.splitlines()[-1])
     assert plain is None
     for launch, error in zip(launches[1:], errors, strict=True):
-        # MLX names no method, so SGLang refuses it first.
-        assert (cause if launch[0].name != "mlx" else "Unknown quantization") in str(error), launch
+        # SGLang has no method for these two, so its own refusal comes first.
+        is_unknown = launch[0].name in ("mlx", "torchao")
+        assert ("Unknown quantization" if is_unknown else cause) in str(error), launch
 
 
 def test_a_launch_without_mxfp8_is_not_quantized(model, tmp_path):
