@@ -3,12 +3,14 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PORT ?= 30000
 # More flags for the server or for pytest.
 ARGS ?=
+# The release that `make test-sglang` tests. The default is the newest.
+SGLANG ?= 1.0.1
 
 BIN := .venv/bin
 # A server is several processes that import the same packages: without bytecode each compiles them.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup serve test test-compile test-slow lint
+.PHONY: setup serve test test-quick test-sglang test-compile test-slow lint
 
 setup: .venv/.ready
 
@@ -22,6 +24,15 @@ serve: setup
 
 test: setup
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+
+test-sglang: setup .venv/sglang/$(SGLANG)/.ready
+	PYTHONPATH=$(CURDIR)/.venv/sglang/$(SGLANG) \
+		$(MAKE) test ARGS="tests/serving/test_seeded_models.py tests/layers $(ARGS)"
+
+# Another release shares the environment's torch. Releases from 1.0 on import two more packages.
+.venv/sglang/%/.ready: | .venv/.ready
+	$(BIN)/pip install --no-deps --upgrade --target $(@D) 'sglang==$*' blake3 meteorjson
+	touch $@
 
 test-compile: setup
 	$(MAKE) test ARGS="-m slow tests/compile $(ARGS)"
