@@ -51,7 +51,7 @@ def _dense_heuristic(device: Device, rows: int, n: int) -> Choice:
     """
     for tile in _ONE_WAVE_TILES:
         if _tiles(tile, rows, n) <= device.sm_count:
-            return Choice(tile, library_is_faster=not tile.tokens_as_a and rows > 128)
+            return Choice(tile, library_is_faster=not tile.swap_ab and rows > 128)
     if rows <= 32:
         return Choice(Tile(_block_m(rows, 32), 64, 256, 4, 3, True), False)
     if rows <= 128:
