@@ -1,23 +1,50 @@
-"""The entry point, which SGLang calls in each of its processes.
+"""The entry points, which SGLang calls in each of its processes.
 
 SGLang only logs a plugin's exception, and then serves "mxfp8" with its own code. So a failure here
 is turned into a refusal that fires if, and only if, the launch uses mxfp8.
 """
 
 import logging
+import multiprocessing
 import sys
+from functools import cache
 from itertools import pairwise
+
+from mxfp8_plugin.activation import why_disabled
+from mxfp8_plugin.integration.startup.early import before_flags_resolve
 
 logger = logging.getLogger(__name__)
 
 
+def register_early() -> None:
+    """The entry point in the group of hardware platforms. Returning None claims no platform.
+
+    SGLang loads general plugins after it has resolved the flags of a launch from Python, and not
+    at all in Ray's actors or its benchmarks. It asks for platforms in every process.
+    """
+    before_flags_resolve(register)
+
+
+@cache
 def register() -> None:
     try:
+        if reason := why_disabled():
+            _step_aside(reason)
+            return
         from mxfp8_plugin.integration.install import install
 
         install()
     except Exception as error:
         _refuse_mxfp8(f"the mxfp8 plugin could not load: {type(error).__name__}: {error}")
+
+
+def _step_aside(reason: str) -> None:
+    if multiprocessing.parent_process() is None:  # one line, not one for each worker
+        logger.warning(
+            "The mxfp8 plugin is off, because %s. SGLang's own code serves mxfp8, without the "
+            "plugin's checkpoint dialects and checked weight updates",
+            reason,
+        )
 
 
 def _refuse_mxfp8(reason: str) -> None:

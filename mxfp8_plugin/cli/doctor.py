@@ -4,6 +4,7 @@ import argparse
 import json
 import subprocess
 import sys
+from contextlib import suppress
 from importlib import metadata
 from typing import Any
 
@@ -40,11 +41,12 @@ def _versions() -> dict[str, str | None]:
     found: dict[str, str | None] = {"python": sys.version.split()[0]}
     for name in _PACKAGES:
         found[name] = next((d.version for d in metadata.distributions(name=name)), None)
-    try:
-        headers = str(find_headers())
-    except BuildError:
-        headers = None
-    return found | {"CUDA of torch": torch.version.cuda, "nvcc": find_nvcc(), "CUTLASS": headers}
+    found |= {"CUDA of torch": torch.version.cuda, "nvcc": None, "CUTLASS": None}
+    with suppress(BuildError):
+        found["nvcc"] = find_nvcc()
+    with suppress(BuildError):
+        found["CUTLASS"] = str(find_headers())
+    return found
 
 
 def _ask_sglang() -> dict[str, Any]:

@@ -12,6 +12,7 @@ import torch
 
 from mxfp8_plugin.cli import console
 from mxfp8_plugin.cli.interruption import interruptible
+from mxfp8_plugin.version import version
 
 # Imported by name, so that the plugin's package does not depend on the evaluation tools.
 _COMMANDS = {
@@ -27,6 +28,8 @@ _COMMANDS = {
 
 def _import_commands(argv: list[str]) -> dict[str, ModuleType]:
     """The subcommand that `argv` names, or all of them if the help has to list them."""
+    if argv[:1] == ["--version"]:
+        return {}
     names = [argv[0]] if argv and argv[0] in _COMMANDS else _COMMANDS
     return {name: importlib.import_module(_COMMANDS[name]) for name in names}
 
@@ -35,6 +38,7 @@ def main(argv: list[str] | None = None) -> int:
     """Return 1 for bad input or a failed check, and 130 if interrupted. Bad usage exits with 2."""
     commands = _import_commands(sys.argv[1:] if argv is None else argv)
     parser = argparse.ArgumentParser(prog="mxfp8", description="Tools for serving MXFP8.")
+    parser.add_argument("--version", action="version", version=f"sglang-mxfp8 {version()}")
     parser.set_defaults(json=False)
     console.add_subcommands(parser, "command", commands)
     args = parser.parse_args(argv)

@@ -34,6 +34,11 @@ def update_group(updater: Any, name: str) -> Any:
     return updater._model_update_group.get(name)
 
 
+def scheduler_infos(controller: Any) -> list[dict[str, Any]]:
+    """The handshakes that the data-parallel controller got from its schedulers."""
+    return list(controller._scheduler_init_infos)
+
+
 def retire_request(scheduler: Any, request: Any) -> None:
     """Send the reply of a request that was aborted before it was queued."""
     if hasattr(scheduler, "request_retirer"):

@@ -8,6 +8,7 @@ from typing import Any
 from sglang.srt.layers.quantization import get_quantization_config
 from sglang.srt.plugins import load_plugins
 
+from mxfp8_plugin.activation import why_disabled
 from mxfp8_plugin.integration.contract import check, tested
 from mxfp8_plugin.integration.contract.table import TABLE
 
@@ -15,6 +16,8 @@ from mxfp8_plugin.integration.contract.table import TABLE
 def why_inactive() -> str | None:
     if "mxfp8" not in metadata.entry_points(group="sglang.srt.plugins").names:
         return "sglang-mxfp8 is not installed in this environment"
+    if reason := why_disabled():
+        return reason
     load_plugins()
     config = get_quantization_config("mxfp8")
     if not config.__module__.startswith("mxfp8_plugin."):

@@ -4,14 +4,19 @@ An unfused linear layer launches a kernel to quantize its input. Here the preced
 produces the quantized input instead.
 """
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from mxfp8_kernels import PackedTensor, linear
 from mxfp8_kernels.host import BACKENDS, Norm, Operand, warm_up
+
+
+class FusionOutcome(NamedTuple):
+    words: str  # for the log, such as "fused" or "unfused in this mode"
+    layers: Mapping[str, int] = {}  # how many layers got each fusion
 
 
 class QuantizedActivation:

@@ -1,4 +1,4 @@
-"""The MXFP8_* environment variables, read and checked here and nowhere else."""
+"""The MXFP8_* environment variables, read and checked here. activation.py reads MXFP8_DISABLE."""
 
 import logging
 import os
@@ -11,7 +11,7 @@ from mxfp8_plugin.checkpoint.patterns import Patterns, split_patterns
 
 logger = logging.getLogger(__name__)
 
-_NAMES = ("MXFP8_COMPUTE", "MXFP8_IGNORE", "MXFP8_FUSE", "MXFP8_TILES")
+_NAMES = ("MXFP8_COMPUTE", "MXFP8_IGNORE", "MXFP8_FUSE", "MXFP8_TILES", "MXFP8_DISABLE")
 
 
 @dataclass(frozen=True)

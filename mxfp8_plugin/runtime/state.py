@@ -24,6 +24,7 @@ from mxfp8_kernels.host import (
 )
 from mxfp8_plugin.checkpoint.stream import WeightStream
 from mxfp8_plugin.policy.coverage import Coverage
+from mxfp8_plugin.runtime.fused import FusionOutcome
 from mxfp8_plugin.runtime.settings import Settings
 from mxfp8_plugin.weights.update.architecture import Architecture
 from mxfp8_plugin.weights.update.ledger import Ledger
@@ -55,6 +56,11 @@ class ModelState:
     dtype: torch.dtype = torch.bfloat16
     needs: Needs = field(default_factory=Needs)
     load_plain: Callable[..., Any] = field(init=False)  # the model's own `load_weights`
+
+    # Set when the model is ready to serve.
+    fallbacks: list[str] = field(default_factory=list)
+    fusion: FusionOutcome = field(init=False)
+    description: dict[str, Any] = field(default_factory=dict)  # the section of /server_info
 
     # These change as weights arrive.
     stream: WeightStream = field(default_factory=WeightStream)

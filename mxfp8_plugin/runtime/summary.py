@@ -2,16 +2,9 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
-from importlib.metadata import PackageNotFoundError, version
 
 from mxfp8_kernels import PackedTensor
-
-
-def _plugin_version() -> str:
-    try:
-        return version("sglang-mxfp8")
-    except PackageNotFoundError:
-        return "(not installed)"
+from mxfp8_plugin.version import version
 
 
 @dataclass
@@ -44,7 +37,7 @@ class Summary:
         saved = (self.sixteen_bit_bytes - self.packed_bytes) / 2**20
         ratio = self.packed_bytes / max(1, self.sixteen_bit_bytes)
         return (
-            f"mxfp8: version {_plugin_version()}; {source}; "
+            f"mxfp8: version {version()}; {source}; "
             f"compute {compute} on {device}; "
             f"backends: {backends or 'none'}{note}; quantized {quantized or 'no'} layers; "
             f"left out {reasons or 'none'} (besides embeddings, head, routers and norms); "

@@ -9,7 +9,7 @@ from torch._subclasses import FakeTensor, FakeTensorMode
 
 from mxfp8_kernels.core import device
 from mxfp8_kernels.core.operands import Norm, Operand, Projection, Routing
-from mxfp8_kernels.cuda import abi, jit
+from mxfp8_kernels.cuda import abi, jit, toolchain
 from mxfp8_kernels.cuda.cutlass import blockwise
 from mxfp8_kernels.cuda.hopper import dense, grouped, grouped_library, library, routing, rows
 from mxfp8_kernels.formats import MAX_FAST_ACCUMULATION
@@ -39,7 +39,7 @@ def test_a_changed_field_does_not_compile(before, after, message):
         "route.cu": source.replace(before, after),
         "common.cuh": (jit.SHARED_SOURCES / "common.cuh").read_text(),
     }
-    with pytest.raises(jit.BuildError, match=message):
+    with pytest.raises(toolchain.BuildError, match=message):
         jit.build("x", files | abi.ROUTE.checks())
 
 

@@ -15,7 +15,7 @@ from mxfp8_kernels import quantize
 from mxfp8_kernels.core.device import Device
 from mxfp8_kernels.core.operands import Operand
 from mxfp8_kernels.core.packed import PackedTensor
-from mxfp8_kernels.cuda import abi, jit
+from mxfp8_kernels.cuda import abi, toolchain
 from mxfp8_kernels.cuda.cutlass import block_scaled, blockwise, collective
 from mxfp8_kernels.cuda.jit import build_with_headers
 from mxfp8_kernels.formats import E4M3
@@ -119,7 +119,7 @@ def test_every_library_compiles(part, sm, dtype):
     path = part.library_file(sm, dtype)
     check_machine_code(part, sm, dtype, path, part.RECIPE.widths[collective.FAMILIES[sm]])
     if not torch.cuda.is_available():
-        with pytest.raises(jit.BuildError, match=r"\.so cannot run"):
+        with pytest.raises(toolchain.BuildError, match=r"\.so cannot run"):
             part.load(sm, dtype)
 
 
@@ -230,7 +230,9 @@ def test_other_gpus_and_types_are_refused():
     for gpu in (Device("cuda", "H100", 90), Device("cuda", "Thor", 110), Device("rocm", "MI300")):
         assert block_scaled.why_not(gpu, None) == "it needs SM100, SM103, SM120 or SM121"
     assert "multiple of 128" in blockwise.why_not(Device("cuda", "H100", 90), (2, 128, 160))
-    with pytest.raises(jit.BuildError, match="no blockwise GEMM for SM89: it needs SM90, SM100"):
+    with pytest.raises(
+        toolchain.BuildError, match="no blockwise GEMM for SM89: it needs SM90, SM100"
+    ):
         blockwise.library_file(89, BF16)
-    with pytest.raises(jit.BuildError, match=r"not torch\.float32"):
+    with pytest.raises(toolchain.BuildError, match=r"not torch\.float32"):
         block_scaled.library_file(100, torch.float32)

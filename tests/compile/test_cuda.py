@@ -4,6 +4,8 @@ import io
 import json
 import re
 import subprocess
+import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -13,7 +15,7 @@ import torch
 import triton
 
 from mxfp8_kernels.backends.cutlass import CUTLASS
-from mxfp8_kernels.cuda import jit
+from mxfp8_kernels.cuda import jit, toolchain
 from mxfp8_kernels.cuda.hopper import grouped_library as cutlass
 from mxfp8_kernels.cuda.hopper import library
 from mxfp8_kernels.tiles import hopper_grouped
@@ -46,12 +48,14 @@ def built(tmp_path_factory):
 
 def test_what_was_built_ahead_is_found_without_a_compiler(built, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(built[0].parents[1]))
-    monkeypatch.setattr(jit, "find_nvcc", lambda: None)
+    monkeypatch.setattr(toolchain, "compilers", list)
     assert [part.library_file(torch.bfloat16) for part in (library, cutlass)] == built
     for part in (library, cutlass) if not torch.cuda.is_available() else ():
-        with pytest.raises(jit.BuildError, match=r"\.so cannot run"):
+        with pytest.raises(toolchain.BuildError, match=r"\.so cannot run"):
             part.load.__wrapped__(torch.bfloat16, False)
-    with pytest.raises(jit.BuildError, match=r"cutlass cannot run experts: nvcc.*mxfp8 build"):
+    with pytest.raises(
+        toolchain.BuildError, match=r"cutlass cannot run experts: nvcc.*mxfp8 build"
+    ):
         CUTLASS.grouped.require_kernels(torch.float16)
 
 
@@ -113,14 +117,14 @@ def test_a_library_is_built_once_and_again_when_its_source_changes(cache, monkey
     with ThreadPoolExecutor(2) as ranks:
         paths = set(ranks.map(lambda _: jit.build("x", EMPTY), range(2)))
     assert len(paths) == caplog.text.count("Building") == 1
-    monkeypatch.setattr(jit, "find_nvcc", lambda: None)
+    monkeypatch.setattr(toolchain, "compilers", list)
     assert {jit.build("x", EMPTY)} == paths
-    with pytest.raises(jit.BuildError, match="nvcc is neither"):
+    with pytest.raises(toolchain.BuildError, match="nvcc is neither"):
         jit.build("x", {"a.cu": EMPTY["a.cu"] + " "})
 
 
 def test_a_failed_build_says_why_and_leaves_no_library(cache):
-    with pytest.raises(jit.BuildError, match="nonsense"):
+    with pytest.raises(toolchain.BuildError, match="nonsense"):
         jit.build("x", {"a.cu": "nonsense"})
     assert [path.suffix for path in cache.iterdir()] == [".lock"]
 
@@ -132,7 +136,7 @@ def test_having_nowhere_to_build_is_a_build_error(tmp_path, monkeypatch):
     monkeypatch.setattr(Path, "home", homeless)
     for folder in ("", "/proc/nowhere", "/" + "x" * 300):
         monkeypatch.setenv("XDG_CACHE_HOME", folder)
-        with pytest.raises(jit.BuildError, match="set XDG_CACHE_HOME"):
+        with pytest.raises(toolchain.BuildError, match="set XDG_CACHE_HOME"):
             jit.build("x", EMPTY)
 
 
@@ -143,12 +147,32 @@ def test_each_architecture_has_a_library_of_its_own():
         assert set(re.findall(r"code for (\w+)", sass)) == {f"sm_{sm}a"}
 
 
-def test_a_compiler_older_than_the_gpu_is_named(tmp_path, monkeypatch):
-    nvcc = tmp_path / "nvcc"
-    nvcc.write_text("#!/bin/sh\necho sm_90 sm_100 sm_101 sm_120\n")  # CUDA 12.8's last four
-    nvcc.chmod(0o755)
-    monkeypatch.setattr(jit, "find_nvcc", lambda: str(nvcc))
-    with pytest.raises(jit.BuildError, match=r"nvcc does not know SM121: .* CUDA 12\.9 or newer"):
+def test_the_first_compiler_that_is_new_enough_is_chosen(tmp_path, monkeypatch):
+    paths = [str(tmp_path / version) for version in ("broken", "12.4", "12.5", "12.8")]
+    for path in map(Path, paths):
+        path.write_text(f"#!/bin/sh\necho Cuda compilation tools, release {path.name}, V0\n")
+        path.chmod(0o755)
+    monkeypatch.setattr(toolchain, "compilers", lambda: paths)
+    assert [toolchain.find_nvcc(sm) for sm in (90, 100)] == paths[2:]
+    with pytest.raises(toolchain.BuildError, match=r"12\.8 cannot build for SM121: .* 12\.9 or"):
         jit.build("x", EMPTY, sm=121)
-    with pytest.raises(jit.BuildError, match="no CUDA kernels for SM80"):
+    with pytest.raises(toolchain.BuildError, match="no CUDA kernels for SM80"):
         jit.build("x", EMPTY, sm=80)
+
+
+def test_the_compiler_that_pip_installs_is_the_last_resort_and_works(monkeypatch):
+    last = toolchain.compilers()[-1]
+    assert Path(last).is_relative_to(sys.prefix)
+    monkeypatch.setattr(toolchain, "compilers", lambda: [last])
+    assert "code for sm_90a" in machine_code(jit.build("x", {"a.cu": "__global__ void f() {}"}))
+
+
+def test_a_library_that_builds_in_the_background_is_waited_for(cache, caplog):
+    def small(dtype):
+        return jit.build("x", EMPTY)
+
+    jit.build_in_background(small, torch.bfloat16)
+    while not caplog.records:
+        time.sleep(0.01)
+    assert small(torch.bfloat16).is_file()
+    assert [record.threadName != "MainThread" for record in caplog.records] == [True, True]

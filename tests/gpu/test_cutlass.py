@@ -11,7 +11,7 @@ from mxfp8_kernels.cuda.hopper import grouped_library
 from mxfp8_kernels.cuda.hopper.grouped import grouped_gemm
 from mxfp8_kernels.cuda.hopper.routing import route
 from mxfp8_kernels.cuda.hopper.rows import quantize_rows
-from mxfp8_kernels.cuda.jit import BuildError
+from mxfp8_kernels.cuda.toolchain import BuildError
 from mxfp8_kernels.tiles import hopper_grouped
 from mxfp8_kernels.tiles.hopper_grouped import GroupedTile
 from support.numerics import (

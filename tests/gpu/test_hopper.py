@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from mxfp8_kernels import linear, pack, quantize, reference
 from mxfp8_kernels.backends import cutlass, hopper
 from mxfp8_kernels.core import device
-from mxfp8_kernels.cuda import jit
+from mxfp8_kernels.cuda import toolchain
 from mxfp8_kernels.cuda.hopper import library
 from mxfp8_kernels.cuda.hopper.dense import dense_gemm, dense_gemm_split_output
 from mxfp8_kernels.cuda.hopper.rows import quantize_rows
@@ -132,7 +132,7 @@ def test_a_tile_that_cannot_run_is_an_error():
 
 def test_without_a_compiler_auto_says_so_and_stays_right(tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(jit, "find_nvcc", lambda: None)
+    monkeypatch.setattr(toolchain, "compilers", list)
     monkeypatch.setattr(library, "load", library.load.__wrapped__)
     for backend in (cutlass, hopper):
         monkeypatch.setattr(backend, "has_cuda_kernels", UNCACHED)

@@ -7,7 +7,7 @@ from mxfp8_kernels import MXTensor, fused_moe, grouped_gemm, linear, pack, quant
 from mxfp8_kernels.backends import hopper_w8a16
 from mxfp8_kernels.core import device
 from mxfp8_kernels.core.operands import Operand
-from mxfp8_kernels.cuda import jit
+from mxfp8_kernels.cuda import toolchain
 from mxfp8_kernels.cuda.hopper import grouped_library as cutlass_library
 from mxfp8_kernels.cuda.hopper import library as cuda_library
 from mxfp8_kernels.cuda.hopper.dense import dense_gemm
@@ -75,7 +75,7 @@ def test_tokens_may_start_at_any_address(dtype):
 
 def test_without_a_compiler_triton_serves_and_says_so(dtype, tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(jit, "find_nvcc", lambda: None)
+    monkeypatch.setattr(toolchain, "compilers", list)
     for library in (cuda_library, cutlass_library):
         monkeypatch.setattr(library, "load", library.load.__wrapped__)
     for name in ("has_cuda_kernels", "has_cutlass_kernels"):

@@ -18,7 +18,8 @@ from mxfp8_plugin.integration import compat
 from mxfp8_plugin.integration.contract import check, patches, tested
 from mxfp8_plugin.integration.contract.table import TABLE, Feature, Row
 from mxfp8_plugin.integration.fusion import gate, models
-from mxfp8_plugin.integration.loading import report, shared_experts
+from mxfp8_plugin.integration.loading import shared_experts
+from mxfp8_plugin.integration.monitoring import report
 from mxfp8_plugin.integration.startup import flags
 from mxfp8_plugin.integration.updates import routes
 from support.layers import loaded_model, resolved_arguments
@@ -143,7 +144,7 @@ def test_a_missing_attribute_is_named():
 def test_an_untested_version_gets_one_warning(model, remove, monkeypatch, caplog, version):
     monkeypatch.setattr(sglang, "__version__", version)
     with loaded_model(model, **MXFP8) as served:
-        report.report(served, "fused")  # as a draft would
+        report.report(served)  # as a draft would
     (warning,) = [r.message for r in caplog.records if r.name == report.__name__]
     assert f"not been tested on SGLang {version}" in warning
 
@@ -193,7 +194,7 @@ def test_other_features_are_refused_only_where_they_are_used(model, remove, monk
         remove(key)
     assert check.why_off(Feature.CORE) is None
     with loaded_model(model, **MXFP8) as served:
-        assert gate.fuse(served) == "unfused on this SGLang"
+        assert gate.fuse(served).words == "unfused on this SGLang"
     lora = {"enable_lora": True, "max_lora_rank": 8, "lora_target_modules": ["qkv_proj"]}
     with pytest.raises(ValueError, match="no support for LoRA"):
         resolved_arguments(model, **lora, **MXFP8)

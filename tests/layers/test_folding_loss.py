@@ -7,7 +7,7 @@ import torch
 from sglang.srt.model_loader.loader import ShardedStateLoader
 
 from mxfp8_kernels import quantize
-from mxfp8_plugin.integration.loading.report import summarize
+from mxfp8_plugin.integration.monitoring.report import summarize
 from mxfp8_plugin.integration.updates.transaction import Refused
 from mxfp8_plugin.trainer import quantize_weights
 from support import zoo

@@ -13,7 +13,7 @@ from sglang.srt.layers.linear import (
 from sglang.srt.layers.quantization.unquant import UnquantizedLinearMethod
 
 from mxfp8_kernels import pack, quantize
-from mxfp8_plugin.integration.loading.report import summarize
+from mxfp8_plugin.integration.monitoring.report import summarize
 from support.layers import encoded, finish, live, on_rank, send
 from support.numerics import weights
 

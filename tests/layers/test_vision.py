@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 
-from mxfp8_plugin.integration.loading.report import summarize
+from mxfp8_plugin.integration.monitoring.report import summarize
 from support import zoo
 from support.models import SIZES, convert
 from support.runner import error, reference_logprobs, running, served_logprobs

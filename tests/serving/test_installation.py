@@ -42,8 +42,8 @@ def test_a_wheel_serves_outside_the_checkout_on_a_later_sglang(model, tmp_path):
     for root in (ROOT, ROOT / "kernels", ROOT / "configs", ROOT / "evals"):
         for file in (*root.glob("mxfp8_*/**/*.py"), *root.glob("mxfp8_*/**/*.json")):
             assert (site / file.relative_to(root)).is_file()
-    with (site / "mxfp8_plugin" / "runtime" / "summary.py").open("a") as summary:
-        summary.write("\n_plugin_version = lambda: 'of the wheel'\n")
+    with (site / "mxfp8_plugin" / "version.py").open("a") as module:
+        module.write("\nversion = lambda: 'of the wheel'\n")
     env = {**ahead_on_path(site, fork(tmp_path / "later", "1.0.2")), **FOLDED}
     with serve(tmp_path, model, *MXFP8, env=env) as server:
         assert "version of the wheel" in server.summary

@@ -7,6 +7,7 @@ Triton kernels, so a part that wraps a GEMM library has to define only `gemm`.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -16,6 +17,7 @@ from mxfp8_kernels.core.device import Device
 from mxfp8_kernels.core.layouts import Plain
 from mxfp8_kernels.core.operands import SWIGLU, Activation, Norm, Operand, Projection, Routing
 from mxfp8_kernels.core.packed import PackedTensor
+from mxfp8_kernels.cuda.jit import build_in_background
 from mxfp8_kernels.triton.activations import normalize, prepare
 from mxfp8_kernels.triton.routing import combine, route
 
@@ -36,6 +38,14 @@ class Quantizer:
 
 class _Gemm:
     """What start-up asks of either kind of GEMM."""
+
+    # Each builds a CUDA library that it, or its backend's quantizer, loads for a model's dtype.
+    libraries: tuple[Callable[[torch.dtype], Path], ...] = ()
+
+    def start_building(self, dtype: torch.dtype) -> None:
+        """Build `libraries` side by side, while the caller goes on to load weights."""
+        for library in self.libraries:
+            build_in_background(library, dtype)
 
     def variant(self, rows: int, weight: PackedTensor, dtype: torch.dtype) -> Hashable:
         """A key that is equal for two row counts only if both compile the same kernels.

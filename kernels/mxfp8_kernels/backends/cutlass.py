@@ -28,7 +28,7 @@ from mxfp8_kernels.cuda.hopper import library as cuda_library
 from mxfp8_kernels.cuda.hopper import rows
 from mxfp8_kernels.cuda.hopper.grouped import grouped_gemm
 from mxfp8_kernels.cuda.hopper.routing import MAX_EXPERTS, route
-from mxfp8_kernels.cuda.jit import BuildError
+from mxfp8_kernels.cuda.toolchain import BuildError
 from mxfp8_kernels.formats import MAX_FAST_ACCUMULATION
 from mxfp8_kernels.tiles import hopper_grouped
 
@@ -38,13 +38,16 @@ logger = logging.getLogger(__name__)
 NO_CUDA_KERNELS = "without our CUDA kernels"
 NO_CUTLASS_KERNELS = "Triton in place of our CUTLASS kernels"
 
+failed_builds: list[str] = []  # the warnings that `loads` has given in this process
+
 
 def loads(load: Callable[[], object], instead: str) -> bool:
     """Whether a library builds and loads. If not, warn that `instead` runs in its place."""
     try:
         load()
     except BuildError as error:
-        logger.warning("mxfp8 uses %s, which is slower, because %s", instead, error)
+        failed_builds.append(f"mxfp8 uses {instead}, which is slower, because {error}")
+        logger.warning("%s", failed_builds[-1])
         return False
     return True
 
@@ -79,6 +82,8 @@ class CudaQuantizer(Quantizer):
 class CutlassDense(DenseGemm):
     """Runs a dense layer as torch's grouped GEMM with one group."""
 
+    libraries = (cuda_library.library_file,)
+
     def variant(self, rows: int, weight: PackedTensor, dtype: torch.dtype) -> Hashable:
         return choice_for(rows, weight)
 
@@ -100,6 +105,8 @@ class CutlassDense(DenseGemm):
 
 class CutlassGrouped(GroupedGemm):
     """Our grouped GEMM. If that cannot be built, `fallback` runs, or BuildError is raised."""
+
+    libraries = (cuda_library.library_file, cutlass_library.library_file)
 
     def __init__(self, fallback: GroupedGemm | None = None) -> None:
         self._fallback = fallback

@@ -5,7 +5,7 @@ and every shape if they cannot be built.
 """
 
 from collections.abc import Hashable
-from functools import cache
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -61,6 +61,8 @@ class AligningQuantizer(Quantizer):
 
 
 class HopperWeightOnlyDense(DenseGemm):
+    libraries = (partial(cuda_library.library_file, w8a16=True),)
+
     def variant(self, rows: int, weight: PackedTensor, dtype: torch.dtype) -> Hashable:
         if _has_kernel(weight, dtype):
             return None
@@ -80,6 +82,11 @@ class HopperWeightOnlyDense(DenseGemm):
 
 
 class HopperWeightOnlyGrouped(GroupedGemm):
+    libraries = (
+        *HopperWeightOnlyDense.libraries,
+        partial(cutlass_library.library_file, w8a16=True),
+    )
+
     def missing_kernels(self, dtype: torch.dtype) -> str | None:
         return None if has_cutlass_kernels(dtype) else NO_CUTLASS_KERNELS
 

@@ -2,37 +2,27 @@
 
 import fcntl
 import hashlib
-import importlib.util
 import logging
 import os
-import shutil
 import subprocess
 import tempfile
+import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 
 import torch
+
+from mxfp8_kernels.cuda.toolchain import BuildError, find_headers, find_nvcc
 
 logger = logging.getLogger(__name__)
 
 SHARED_SOURCES = Path(__file__).parent / "csrc"
 
 _HOST_FLAGS = ("-Xcompiler", "-fPIC,-fvisibility=hidden")
-_FIRST_CUDA = {90: "12.0", 100: "12.8", 103: "12.9", 120: "12.8", 121: "12.9"}
-
-
-class BuildError(ValueError):
-    pass
-
-
-@cache
-def find_nvcc() -> str | None:
-    homes = [os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH")]
-    places = [*(f"{home}/bin/nvcc" for home in homes if home), "nvcc", "/usr/local/cuda/bin/nvcc"]
-    return next(filter(None, map(shutil.which, places)), None)
 
 
 def cache_folder() -> Path:
@@ -45,31 +35,20 @@ def _target_flags(sm: int) -> tuple[str, ...]:
     return "-std=c++17", "-O3", "-DNDEBUG", "-gencode", f"arch=compute_{sm}a,code=sm_{sm}a"
 
 
-def _nvcc(folder: str | None, *arguments: str) -> str:
-    command = [str(find_nvcc()), *arguments]
+def _run(folder: str, *command: str) -> None:
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     if done.returncode:
         raise BuildError(f"{' '.join(command)} failed:\n{(done.stdout + done.stderr)[-2000:]}")
-    return done.stdout
 
 
-def _require_compiler(sm: int) -> None:
-    if sm not in _FIRST_CUDA:
-        raise BuildError(f"there are no CUDA kernels for SM{sm}")
-    if find_nvcc() is None:
-        raise BuildError("nvcc is neither on the PATH nor under CUDA_HOME")
-    if f"sm_{sm}" not in _nvcc(None, "--list-gpu-code").split():
-        raise BuildError(
-            f"{find_nvcc()} does not know SM{sm}: set CUDA_HOME to CUDA {_FIRST_CUDA[sm]} or newer"
-        )
-
-
-def _compile(target: Path, files: Mapping[str, str], flags: Sequence[str], sm: int) -> None:
+def _compile(
+    compiler: str, target: Path, files: Mapping[str, str], flags: Sequence[str], sm: int
+) -> None:
     with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
         for name, text in files.items():
             Path(scratch, name).write_text(text)
         units = [name for name in files if name.endswith(".cu")]
-        nvcc = partial(_nvcc, scratch, *_target_flags(sm), *_HOST_FLAGS)
+        nvcc = partial(_run, scratch, compiler, *_target_flags(sm), *_HOST_FLAGS)
         with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
             list(pool.map(lambda unit: nvcc(*flags, "-c", unit, "-o", f"{unit}.o"), units))
         nvcc("-shared", *(f"{unit}.o" for unit in units), "-o", target.name)
@@ -109,39 +88,37 @@ def build(
         target = cache_folder() / f"{name}-{digest}.so"
         if target.exists():
             return target
-        _require_compiler(sm)
+        compiler = find_nvcc(sm)
         target.parent.mkdir(parents=True, exist_ok=True)
         with target.with_suffix(".lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)  # one rank builds, and the others wait for it
             if not target.exists():
-                logger.warning("Building mxfp8's %s kernels, once, into %s", name, target)
+                logger.warning(
+                    "Building mxfp8's %s kernels, once, into %s, with %s", name, target, compiler
+                )
                 began = time.monotonic()
-                _compile(target, files, [*flags, f"-I{headers}"] if headers else flags, sm)
-                logger.warning("Built them in %.0f s", time.monotonic() - began)
+                _compile(
+                    compiler, target, files, [*flags, f"-I{headers}"] if headers else flags, sm
+                )
+                logger.warning("Built the %s kernels in %.0f s", name, time.monotonic() - began)
     except (OSError, RuntimeError) as error:  # Path.home() raises RuntimeError
         raise BuildError(f"there is no folder to build in (set XDG_CACHE_HOME): {error}") from None
     return target
 
 
+@cache
+def build_in_background(library: Callable[[torch.dtype], Path], dtype: torch.dtype) -> None:
+    """Begin a build. The library's first user then waits on the lock in `build`."""
+
+    def run() -> None:
+        with suppress(BuildError):  # that user builds again, and reports the error
+            library(dtype)
+
+    threading.Thread(target=run, daemon=True).start()
+
+
 def type_flags(dtype: torch.dtype, w8a16: bool = False) -> list[str]:
     return ["-DMXFP8_FLOAT16"] * (dtype == torch.float16) + ["-DMXFP8_WEIGHT_ONLY"] * w8a16
-
-
-def find_headers() -> Path:
-    """Returns CUTLASS's include folder, from CUTLASS_PATH or FlashInfer. Raises BuildError."""
-    if home := os.environ.get("CUTLASS_PATH"):
-        folder = Path(home, "include")
-    elif (spec := importlib.util.find_spec("flashinfer")) and spec.origin:  # SGLang installs it
-        folder = Path(spec.origin).parent / "data" / "cutlass" / "include"
-    else:
-        raise BuildError(
-            "CUTLASS's headers are missing: install flashinfer-python or set CUTLASS_PATH"
-        )
-    if not (folder / "cute" / "tensor.hpp").is_file():
-        raise BuildError(
-            f"{folder} does not hold CUTLASS's headers: set CUTLASS_PATH to a copy of CUTLASS"
-        )
-    return folder.resolve()
 
 
 def build_with_headers(name: str, files: Mapping[str, str], flags: list[str], sm: int) -> Path:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from mxfp8_kernels.cuda.jit import BuildError
+from mxfp8_kernels.cuda.toolchain import BuildError
 
 # An exported function takes a packed struct (see abi.py), and returns None or an error message.
 Function = Callable[[bytes], bytes | None]

@@ -5,6 +5,7 @@ These names may change between releases. Importing this module builds and loads 
 
 from mxfp8_kernels import reference
 from mxfp8_kernels.backends.base import KINDS
+from mxfp8_kernels.backends.cutlass import failed_builds
 from mxfp8_kernels.backends.registry import (
     BACKENDS,
     Plan,
@@ -30,7 +31,7 @@ from mxfp8_kernels.core.packed import (
     read_rows,
     write_rows,
 )
-from mxfp8_kernels.cuda.jit import BuildError, find_headers, find_nvcc
+from mxfp8_kernels.cuda.toolchain import BuildError, find_headers, find_nvcc
 from mxfp8_kernels.formats import (
     ACTIVATIONS,
     BLOCK,
@@ -104,6 +105,7 @@ __all__ = [  # noqa: RUF022 (grouped by subject)
     # Start-up
     "BuildError",
     "build_libraries",
+    "failed_builds",
     "find_headers",
     "find_nvcc",
     "self_check",

@@ -1,5 +1,6 @@
 """Builds a GPU's CUDA libraries ahead of their first use."""
 
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -14,5 +15,7 @@ def build_libraries(sm: int, dtype: torch.dtype, weight_only: bool = False) -> l
     Only Hopper has separate libraries for weight-only compute. Raises BuildError.
     """
     if sm == 90:
-        return [part.library_file(dtype, weight_only) for part in (library, grouped_library)]
+        parts = (library, grouped_library)
+        with ThreadPoolExecutor() as pool:
+            return list(pool.map(lambda part: part.library_file(dtype, weight_only), parts))
     return [block_scaled.library_file(sm, dtype)]

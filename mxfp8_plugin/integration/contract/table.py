@@ -14,6 +14,7 @@ class Feature(StrEnum):
     SHARDED_STATE = "sharded state"
     SHARED_EXPERTS = "shared-expert fusion"
     FUSION = "quantizer fusion"
+    MONITORING = "/server_info and /metrics"
     LORA = "LoRA"
     CPU = "serving on a CPU"
     BOM = "config.json with a BOM"
@@ -92,6 +93,7 @@ _STARTUP = {
         members="chunked_prefill_size device enable_deterministic_inference "
         "fp8_gemm_runner_backend kv_cache_dtype max_prefill_tokens moe_runner_backend",
     ),
+    "resolve_flags": Row(".server_args:ServerArgs.resolve_once", "self"),  # see startup/early.py
     "add_moe_backends": Row(".arg_groups.choices:add_mxfp8_moe_runner_backend_choices"),
     "declare_resolution": Row(
         ".arg_groups.overrides:declare_resolution", "server_args, source, **fields"
@@ -301,12 +303,25 @@ _FUSION = {
     "forward_mode": Row(".model_executor.forward_batch_info:ForwardMode", members="DECODE EXTEND"),
 }
 
+_CONTROLLER = ".managers.data_parallel_controller:DataParallelController"
+_MONITORING = {
+    "scheduler_info": Row(
+        ".managers.scheduler:Scheduler.get_init_info",
+        "self",
+        "monitoring.server_info:scheduler_info",
+    ),
+    "controller": Row(_CONTROLLER, members="_scheduler_init_infos"),
+    "controller_info": Row(
+        f"{_CONTROLLER}.get_init_info", "self", "monitoring.server_info:controller_info"
+    ),
+}
+
 _CPU = {
     "resolve_cpu_backends": Row(".arg_groups.platform_hook:handle_cpu_backends", "server_args"),
     "deterministic_attention": Row(".arg_groups.choices:DETERMINISTIC_ATTENTION_BACKEND_CHOICES"),
     "configure_worker": Row(
-        ".managers.scheduler:configure_scheduler_process",
-        "server_args, gpu_id, display_tp_rank, display_dp_rank, display_moe_ep_rank",
+        ".distributed.bootstrap:init_parallel_runtime",
+        "server_args, device, dist_port",
         "startup.cpu:configure_worker",
     ),
     "latent_handlers": Row(f"{_LATENT}:AttentionBackendRegistry", members="register"),
@@ -342,6 +357,7 @@ TABLE: dict[str, Row] = {
     **_of(Feature.SHARDED_STATE, _SHARDED_STATE),
     **_of(Feature.SHARED_EXPERTS, _SHARED_EXPERTS),
     **_of(Feature.FUSION, _FUSION),
+    **_of(Feature.MONITORING, _MONITORING),
     **_of(Feature.CPU, _CPU),
     "wrap_for_lora": Row(
         ".lora.layers:BaseLayerWithLoRA.__init__",

@@ -12,6 +12,7 @@ from mxfp8_plugin.integration.contract.check import why_off
 from mxfp8_plugin.integration.contract.table import Feature
 from mxfp8_plugin.integration.fusion import simulation
 from mxfp8_plugin.integration.fusion.models import MODELS, Fuser, Fusion
+from mxfp8_plugin.runtime.fused import FusionOutcome
 from mxfp8_plugin.runtime.state import state_of
 
 logger = logging.getLogger(__name__)
@@ -40,18 +41,24 @@ PLAIN_FLAGS: dict[str, tuple[object, ...]] = {
 }
 
 
-def fuse(model: nn.Module) -> str:
-    """Install the fusions that are right for this model. Returns the log line's words for them."""
+def fuse(model: nn.Module) -> FusionOutcome:
+    """Install the fusions that are right for this model."""
     if reason := _why_unfused(model):
-        return f"unfused {reason}"
+        return FusionOutcome(f"unfused {reason}")
     failures = {} if _is_known(model) else simulation.failures(model)
     for why in dict.fromkeys(failures.values()):
         names = ", ".join(fusion for fusion in failures if failures[fusion] == why)
         logger.warning("mxfp8 leaves %s unfused in this model's code: %s", names, why)
     if not (passed := [fusion for fusion in Fusion if fusion not in failures]):
-        return "unfused in this model's code"
-    Fuser(passed).fuse(model)
-    return f"fused, except {' and '.join(failures)}" if failures else "fused"
+        return FusionOutcome("unfused in this model's code")
+    fuser = Fuser(passed)
+    fuser.fuse(model)
+    exceptions: list[str] = list(failures)
+    flags = compat.worker_flags()
+    if flags.tp_size > 1 and flags.flashinfer_allreduce_fusion_backend is not None:
+        exceptions.append("norms that SGLang fuses with an all-reduce")
+    words = f"fused, except {' and '.join(exceptions)}" if exceptions else "fused"
+    return FusionOutcome(words, fuser.installed)
 
 
 def _why_unfused(model: nn.Module) -> str | None:

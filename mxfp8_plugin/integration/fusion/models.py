@@ -1,5 +1,6 @@
 """Finds the fusions in a Llama-style model, and installs them on its layer instances."""
 
+from collections import Counter
 from collections.abc import Collection
 from enum import StrEnum
 from functools import partial
@@ -40,6 +41,7 @@ class Fuser:
 
     def __init__(self, fusions: Collection[Fusion]) -> None:
         self._fusions = fusions
+        self.installed: Counter[str] = Counter()
 
     def fuse(self, model: Any) -> None:
         for layer in model.model.layers:
@@ -78,6 +80,7 @@ class Fuser:
         if fusion not in self._fusions or not _is_plain_rms_norm(norm):
             return False
         self.set(norm, "forward", self.new_norm(norm, backend, prequantized))
+        self.installed[fusion] += 1
         return True
 
     def _mlp(self, mlp: Any) -> FusedLinear | None:
@@ -85,6 +88,7 @@ class Fuser:
         is_swiglu = type(mlp.act_fn) is compat.get("silu_and_mul")
         if gate_up and down and is_swiglu and Fusion.SWIGLU in self._fusions:
             gate_up.gated = True
+            self.installed[Fusion.SWIGLU] += 1
             self.set(mlp.act_fn, "forward", partial(skip_if_quantized, mlp.act_fn.forward))
         return gate_up
 
@@ -94,6 +98,7 @@ class Fuser:
             self._norm(Fusion.ATTENTION_NORM, norm, qkv.backend)
             if Fusion.SPLIT_QUERIES in self._fusions and not _reads_whole_qkv(attention):
                 qkv.queries = attention.q_size
+                self.installed[Fusion.SPLIT_QUERIES] += 1
 
     def _experts(self, norm: Any, block: Any) -> None:
         if (shared := getattr(block, "shared_expert", None)) is not None:

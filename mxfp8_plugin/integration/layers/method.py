@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from mxfp8_kernels.host import MXFP8
+from mxfp8_kernels.host import BACKENDS, MXFP8
 from mxfp8_plugin.integration.layers.parameters import QuantizedWeight
 from mxfp8_plugin.policy.rules import Reason
 from mxfp8_plugin.runtime.state import ModelState
@@ -40,6 +40,7 @@ class Mxfp8Method:
             plan = self.state.plan(self.kind, shape, self.weight_format)
         except ValueError as error:
             raise ValueError(f"{self.name}: {error}") from None
+        BACKENDS[plan.backend].part_for(self.kind).start_building(self.state.dtype)
         unpadded = self.state.unpadded_sizes
         weight_format = self.weight_format.within(shape[-1])  # a rank may keep only part of a group
         self.weights.append(

@@ -20,6 +20,7 @@ from mxfp8_plugin.integration.layers.kv_scales import KvScales, kv_scales_of
 from mxfp8_plugin.integration.layers.method import quantized_layers
 from mxfp8_plugin.integration.layers.model_state import Origin
 from mxfp8_plugin.integration.loading import finalize, first_load, warm_up
+from mxfp8_plugin.integration.monitoring import server_info
 from mxfp8_plugin.integration.updates.transaction import current_transaction
 from mxfp8_plugin.runtime.state import is_mxfp8, state_of
 from mxfp8_plugin.weights.update.dry_run import PackedGuard
@@ -90,6 +91,8 @@ def load_model(original: Callable[..., Any], runner: Any, *args: Any, **kwargs: 
             raise ValueError("this --load-format writes past the weight loaders that mxfp8 needs")
         kv_scales_of(model).settle_cache_type(model, compat.worker_flags().kv_cache_dtype)
         warm_up.prepare_to_serve(model)
+        if not runner.model_config.is_draft_model:
+            server_info.record(model)
     return result
 
 

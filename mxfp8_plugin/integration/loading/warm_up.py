@@ -9,7 +9,7 @@ from torch import nn
 from mxfp8_kernels.host import Plan
 from mxfp8_plugin.integration.fusion import gate
 from mxfp8_plugin.integration.layers.method import quantized_layers
-from mxfp8_plugin.integration.loading.report import report
+from mxfp8_plugin.integration.monitoring.report import report
 from mxfp8_plugin.runtime.fused import FusedNorm
 from mxfp8_plugin.runtime.state import state_of
 
@@ -22,7 +22,8 @@ def prepare_to_serve(model: nn.Module) -> None:
         # have to be complete.
         gpu.synchronize()
         state.check_kernels(plans(model))
-    report(model, gate.fuse(model))
+    state.fusion = gate.fuse(model)
+    report(model)
     if gpu is not None:
         warm_up(model, state.dtype, state.device.kind)
         gpu.empty_cache()  # or the KV cache would be sized without this memory

@@ -43,14 +43,12 @@ def _choose_defaults(server_args: Any, previous: Callable[[Any], None]) -> None:
     previous(server_args)
 
 
-def configure_worker(
-    original: Callable[..., Any], server_args: Any, *args: Any, **kwargs: Any
-) -> Any:
+def configure_worker(original: Callable[..., Any], server_args: Any, **kwargs: Any) -> Any:
     if is_plain_cpu(flags := compat.Flags(server_args)):
         if flags.enable_deterministic_inference:
             patches.apply(Phase.CPU_DETERMINISTIC)
         _patch_worker((flags.dp_size or 1) * flags.tp_size * flags.pp_size)
-    return original(server_args, *args, **kwargs)
+    return original(server_args=server_args, **kwargs)
 
 
 def _patch_worker(ranks: int) -> None:
@@ -60,6 +58,7 @@ def _patch_worker(ranks: int) -> None:
     compat.get("latent_handlers").register("torch_native", lambda *_: absorbed)
     if not torch.cuda.is_available():
         torch.cuda.synchronize = lambda device=None: None  # called when memory is released
+        torch.cuda.set_device = lambda device: None  # called by Ray's scheduler actor
     os.environ.setdefault("SGLANG_NCCL_SO_PATH", "none")  # NCCL rejects a CPU device
     if ranks > 1:
         # SGLang asserts one NUMA node per rank unless it is given each rank's cores.

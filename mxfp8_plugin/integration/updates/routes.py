@@ -1,6 +1,7 @@
 """The scheduler's handlers of weight requests, each run as a transaction."""
 
 import logging
+import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, nullcontext
 from functools import partial, wraps
@@ -17,6 +18,7 @@ from mxfp8_plugin.integration import compat
 from mxfp8_plugin.integration.contract.check import why_off
 from mxfp8_plugin.integration.contract.table import Feature
 from mxfp8_plugin.integration.layers import kv_scales
+from mxfp8_plugin.integration.monitoring import metrics
 from mxfp8_plugin.integration.updates import sessions
 from mxfp8_plugin.integration.updates.compare import compare
 from mxfp8_plugin.integration.updates.ranks import RankScope
@@ -56,6 +58,22 @@ def _only_for_mxfp8(route: Route) -> Route:
         return handle(manager, *args, **kwargs)
 
     return wrapper
+
+
+def _counted(name: str) -> Callable[[Route], Route]:
+    """Count the route's requests, and their time, in /metrics."""
+
+    def decorate(route: Route) -> Route:
+        @wraps(route)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            began = time.perf_counter()
+            reply = route(*args, **kwargs)
+            metrics.count_update(name, bool(reply.success), time.perf_counter() - began)
+            return reply
+
+        return wrapper
+
+    return decorate
 
 
 @_only_for_mxfp8
@@ -162,6 +180,7 @@ def _own_stream(state: ModelState) -> Iterator[None]:
 
 
 @_only_for_mxfp8
+@_counted("disk")
 def from_disk(original: Handler, manager: Any, request: Any) -> Any:
     transaction = _begin(manager, UpdateSource.DISK)
     model_config = manager.tp_worker.model_runner.model_config
@@ -183,6 +202,7 @@ def from_disk(original: Handler, manager: Any, request: Any) -> Any:
 
 
 @_only_for_mxfp8
+@_counted("tensor")
 def from_tensor(original: Handler, manager: Any, request: Any) -> Any:
     if request.load_format in manager.tp_worker.model_runner.weight_updater.custom_weight_loaders:
         transaction = _begin(manager, UpdateSource.STREAMED)
@@ -205,6 +225,7 @@ def from_tensor(original: Handler, manager: Any, request: Any) -> Any:
 
 
 @_only_for_mxfp8
+@_counted("distributed")
 def from_distributed(original: Handler, manager: Any, request: Any) -> Any:
     reply_type = io_struct.UpdateWeightsFromDistributedReqOutput
     return _transact(manager, _begin(manager), reply_type, partial(original, manager, request))
@@ -222,6 +243,7 @@ def receive_weights(original: Callable[..., Any], updater: Any, dtypes: Any, **r
 
 
 @_only_for_mxfp8
+@_counted("ipc")
 def from_ipc(original: Handler, manager: Any, request: Any) -> Any:
     transaction = _begin(manager, UpdateSource.STREAMED)
 
@@ -246,6 +268,7 @@ def begin_update(original: Handler, manager: Any, request: Any) -> Any:
 
 
 @_only_for_mxfp8
+@_counted("session")
 def end_update(original: Handler, manager: Any, request: Any) -> Any:
     """End the session even if it failed. An exception here would stop the server."""
     if not state_of(_model(manager)).ledger.in_session:

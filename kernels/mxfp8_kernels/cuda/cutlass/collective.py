@@ -11,8 +11,9 @@ from torch import Tensor
 from mxfp8_kernels.core import device
 from mxfp8_kernels.core.device import Device
 from mxfp8_kernels.cuda import abi
-from mxfp8_kernels.cuda.jit import SHARED_SOURCES, BuildError, build_with_headers, type_flags
+from mxfp8_kernels.cuda.jit import SHARED_SOURCES, build_with_headers, type_flags
 from mxfp8_kernels.cuda.loading import Function, current_stream, functions_in
+from mxfp8_kernels.cuda.toolchain import BuildError
 
 SOURCES = Path(__file__).parent / "csrc"
 

@@ -28,7 +28,7 @@ def summarize(model: nn.Module) -> Summary:
     return summary
 
 
-def report(model: nn.Module, fusion: str) -> None:
+def report(model: nn.Module) -> None:
     if compat.get("get_parallel")().tp_rank != 0:
         return
     _warn_about_sglang()
@@ -41,7 +41,7 @@ def report(model: nn.Module, fusion: str) -> None:
     if missing := next(filter(None, (part.missing_kernels(state.dtype) for part in parts)), None):
         note = f" ({missing})"
     line = summary.line(state.source, compute, str(state.device), note)
-    logger.info("%s; quantizers %s", line, fusion)
+    logger.info("%s; quantizers %s", line, state.fusion.words)
     used = (state.settings.ignore.matching(name) for name, _ in model.named_modules())
     for pattern in sorted(state.coverage.unused_patterns.difference(*used)):
         logger.warning("MXFP8_IGNORE pattern %r matches no layer on this rank", pattern)
