@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from mxfp8_kernels.host import (
+    BACKENDS,
     COMPUTE_MODES,
-    KINDS,
     BuildError,
     Plan,
     default_compute,
@@ -25,7 +25,7 @@ from mxfp8_kernels.host import (
 )
 from mxfp8_plugin.cli import console
 
-_PACKAGES = ("sglang-mxfp8", "sglang", "torch", "triton", "sgl-deep-gemm")
+_PACKAGES = ("sglang-mxfp8", "sglang", "torch", "triton", "sgl-deep-gemm", "flashinfer-python")
 _PROBE_SECONDS = 300
 _PASSED = "passed"
 
@@ -65,7 +65,7 @@ def _ask_sglang() -> dict[str, Any]:
 
 def _self_test(where: torch.device, plan: Plan, dtype: torch.dtype, errors: list[str]) -> str:
     try:
-        for kind in KINDS:
+        for kind in BACKENDS[plan.backend].kinds:
             self_check.check(where, plan, kind, dtype)
     except self_check.WrongResult as error:
         errors.append(f"backend {plan.backend} is wrong in compute {plan.compute}: {error}")

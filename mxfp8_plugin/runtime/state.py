@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from mxfp8_kernels.host import (
+    BACKENDS,
     MXFP8,
     Plan,
     WeightFormat,
@@ -54,11 +55,11 @@ class ModelState:
 
     # Set when the model is built.
     dtype: torch.dtype = torch.bfloat16
+    fallbacks: list[str] = field(default_factory=list)  # the warnings about slower kernels
     needs: Needs = field(default_factory=Needs)
     load_plain: Callable[..., Any] = field(init=False)  # the model's own `load_weights`
 
     # Set when the model is ready to serve.
-    fallbacks: list[str] = field(default_factory=list)
     fusion: FusionOutcome = field(init=False)
     description: dict[str, Any] = field(default_factory=dict)  # the section of /server_info
 
@@ -83,12 +84,16 @@ class ModelState:
     def plan(
         self, kind: str, shape: tuple[int, ...] | None, weight_format: WeightFormat = MXFP8
     ) -> Plan:
-        """The compute mode and backend for such weights. Raises ValueError if none serves them."""
+        """The compute mode and backend for such weights. Raises ValueError if none serves them.
+
+        Where the flag names a library with a fallback, this is the fallback. See planning.py.
+        """
         # A mode that either flag implies holds for all layers. A setting against it was refused.
         compute = implied_compute(*self.backends.values()) or self.compute
         backend = serving_backend(self.device, self.backends[kind], self.batch_invariant)
         if weight_format == MXFP8:
-            return select(self.device, compute, backend, shape)
+            fallback = BACKENDS[select(self.device, compute, backend).backend].fallback
+            return select(self.device, compute, fallback or backend, shape)
         if not runs_other_formats(backend):
             *others, last = filter(runs_other_formats, flag_values("MoE"))
             raise ValueError(
@@ -108,7 +113,8 @@ class ModelState:
     def check_kernels(self, plans: Iterable[tuple[str, Plan]]) -> None:
         """Kernels that the project has not run on this GPU serve only if they pass a self-check."""
         for kind, plan in plans:
-            if self_check.has_been_run(self.device, plan.backend):
+            is_checked = BACKENDS[plan.backend].fallback is not None  # as its layers were planned
+            if is_checked or self_check.has_been_run(self.device, plan.backend):
                 continue
             try:
                 self_check.check(self.torch_device, plan, kind, self.dtype)

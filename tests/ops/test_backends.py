@@ -11,11 +11,11 @@ from mxfp8_kernels.backends import deep_gemm
 from mxfp8_kernels.backends.base import KINDS
 from mxfp8_kernels.backends.registry import BACKENDS, Plan
 from mxfp8_kernels.core import device
-from mxfp8_kernels.core.operands import Norm
+from mxfp8_kernels.core.operands import Experts, Norm
 from mxfp8_kernels.cuda.cutlass import block_scaled, collective
 from mxfp8_kernels.formats import COMPUTE_MODES
 from mxfp8_kernels.host import self_check
-from mxfp8_kernels.ops.moe import Experts, moe_forward
+from mxfp8_kernels.ops.moe import moe_forward
 from support import stand_ins
 from support.numerics import (
     activations,

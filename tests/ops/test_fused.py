@@ -6,8 +6,8 @@ import torch.nn.functional as F
 
 from mxfp8_kernels import fold, fused_moe, linear, pack, per_token_group_quant, quantize, reference
 from mxfp8_kernels.backends.registry import BACKENDS
-from mxfp8_kernels.core.operands import Norm
-from mxfp8_kernels.ops.moe import Experts, moe_forward
+from mxfp8_kernels.core.operands import Experts, Norm
+from mxfp8_kernels.ops.moe import moe_forward
 from support.numerics import activations, decode, operand, randn, routes, weights
 from support.targets import DEVICE, INTERPRETED, ON_GPU, PLANS
 

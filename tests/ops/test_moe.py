@@ -7,9 +7,9 @@ import torch.nn.functional as F
 from mxfp8_kernels import MXTensor, fused_moe, grouped_gemm, pack, quantize, reference
 from mxfp8_kernels.backends.registry import BACKENDS, Plan
 from mxfp8_kernels.core.layouts import Rows
-from mxfp8_kernels.core.operands import Activation, Projection
+from mxfp8_kernels.core.operands import Activation, Experts, Projection
 from mxfp8_kernels.core.packed import write_rows
-from mxfp8_kernels.ops.moe import Experts, moe_forward
+from mxfp8_kernels.ops.moe import moe_forward
 from mxfp8_kernels.ops.packing import allocate
 from support.numerics import (
     activations,

@@ -1,4 +1,4 @@
-"""The record that describes a backend, and the three parts that run its kernels.
+"""The record that describes a backend, and the parts that run its kernels.
 
 A part's arguments are already checked, 2-D and not empty. The steps around a GEMM default to our
 Triton kernels, so a part that wraps a GEMM library has to define only `gemm`.
@@ -15,7 +15,15 @@ from torch import Tensor
 
 from mxfp8_kernels.core.device import Device
 from mxfp8_kernels.core.layouts import Plain
-from mxfp8_kernels.core.operands import SWIGLU, Activation, Norm, Operand, Projection, Routing
+from mxfp8_kernels.core.operands import (
+    SWIGLU,
+    Activation,
+    Experts,
+    Norm,
+    Operand,
+    Projection,
+    Routing,
+)
 from mxfp8_kernels.core.packed import PackedTensor
 from mxfp8_kernels.cuda.jit import build_in_background
 from mxfp8_kernels.triton.activations import normalize, prepare
@@ -107,6 +115,34 @@ class GroupedGemm(_Gemm, ABC):
         return combine(y, routing, weights, scale)
 
 
+class _NoGroupedGemm(GroupedGemm):
+    def gemm(
+        self, x: Operand, projection: Projection, routing: Routing, dtype: torch.dtype
+    ) -> Tensor:
+        raise ValueError(f"backend {projection.weight.backend} has no grouped GEMM")
+
+
+NO_GROUPED_GEMM: GroupedGemm = _NoGroupedGemm()
+
+
+class MoeKernel(ABC):
+    """Runs a whole MoE layer, for a library that does not offer the steps one by one."""
+
+    @abstractmethod
+    def why_not(
+        self, shapes: list[tuple[int, ...]], activation: Activation, has_bias: bool
+    ) -> str | None:
+        """Why it cannot run a layer whose w13 and w2 have these shapes, or None if it can."""
+
+    @abstractmethod
+    def backend_of_w13(self, activation: Activation, backend: str) -> str:
+        """The backend in whose layout w13 must be, if w2 is in that of `backend`."""
+
+    @abstractmethod
+    def run(self, x: Tensor, experts: Experts, weights: Tensor, ids: Tensor) -> Tensor:
+        """`moe_forward`, except that the caller applies `weights_on_input`."""
+
+
 def anywhere(device: Device) -> bool:
     return True
 
@@ -149,7 +185,8 @@ class Backend:
     why_not: Callable[[Device, str, tuple[int, ...] | None], str | None]
     quantizer: Quantizer
     dense: DenseGemm
-    grouped: GroupedGemm
+    grouped: GroupedGemm = NO_GROUPED_GEMM
+    moe: MoeKernel | None = None  # replaces `grouped` in a MoE layer
     # Replaces `dense` inside a fused decoder layer, where other tiles may be faster.
     fused_dense: DenseGemm | None = None
     aliases: tuple[Alias, ...] = ()
@@ -162,6 +199,14 @@ class Backend:
     batch_invariant: bool = False
     # The devices on which the project has run it. Elsewhere a server self-checks it at start-up.
     tested: Callable[[Device], bool] = nowhere
+    # Set for a library that runs only some layers: the alias to which a server gives the others.
+    fallback: str | None = None
+    # The devices and kinds of layer for which a server's "auto" tries that library first.
+    first_choice: Callable[[Device, str], bool] = lambda device, kind: False
+
+    @property
+    def kinds(self) -> tuple[str, ...]:
+        return KINDS if self.moe or self.grouped is not NO_GROUPED_GEMM else ("dense",)
 
     def part_for(self, kind: str) -> DenseGemm | GroupedGemm:
         return self.dense if kind == "dense" else self.grouped

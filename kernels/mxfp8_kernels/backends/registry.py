@@ -10,6 +10,12 @@ from mxfp8_kernels.backends.base import Alias, Backend
 from mxfp8_kernels.backends.cutlass import CUTLASS
 from mxfp8_kernels.backends.cutlass_mx import CUTLASS_BLOCK_SCALED
 from mxfp8_kernels.backends.deep_gemm import DEEP_GEMM
+from mxfp8_kernels.backends.flashinfer import (
+    FLASHINFER_CUTEDSL,
+    FLASHINFER_CUTLASS,
+    FLASHINFER_GATED,
+    FLASHINFER_TRTLLM,
+)
 from mxfp8_kernels.backends.hopper import HOPPER
 from mxfp8_kernels.backends.hopper_w8a16 import HOPPER_WEIGHT_ONLY
 from mxfp8_kernels.backends.reference import REFERENCE
@@ -44,6 +50,10 @@ register(
     CUTLASS,
     CUTLASS_BLOCK_SCALED,
     DEEP_GEMM,
+    FLASHINFER_CUTEDSL,
+    FLASHINFER_CUTLASS,
+    FLASHINFER_TRTLLM,
+    FLASHINFER_GATED,
     BATCH_INVARIANT,
     REFERENCE,
 )
@@ -149,6 +159,15 @@ def select(
     raise ValueError(
         f"backend {backend} cannot run compute {compute} on {device}: {plan}. These work: {choices}"
     )
+
+
+def library_backend(device: Device, compute: str, kind: str, requested: str) -> Backend | None:
+    """The backend with a `fallback` that a server tries for this request before our kernels."""
+    if requested == "auto":
+        found = [each for each in BACKENDS.values() if each.first_choice(device, kind)]
+    else:
+        found = [each for each in candidates(device, requested) if each.fallback]
+    return next((each for each in found if each.why_not(device, compute, None) is None), None)
 
 
 def unfolded(device: Device, plan: Plan, shape: tuple[int, ...]) -> Plan:

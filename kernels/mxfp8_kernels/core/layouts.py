@@ -122,8 +122,11 @@ class _Scattered(Plain):
         """A view of `scales`, and an index into it that gives those rows as [rows, words, 4]."""
         raise NotImplementedError
 
+    def _stored_rows(self, data: Tensor, place: slice, where: torch.device) -> Tensor:
+        return torch.arange(place.start, place.stop, device=where)
+
     def _find(self, data: Tensor, scales: Tensor, place: slice) -> tuple[Tensor, Any]:
-        rows, n = torch.arange(place.start, place.stop, device=scales.device), data.shape[-2]
+        rows, n = self._stored_rows(data, place, scales.device), data.shape[-2]
         return self._words(scales if data.ndim == 3 else scales[None], rows // n, rows % n)
 
     def _store_scales(self, data: Tensor, scales: Tensor, place: slice, new: Tensor) -> None:
@@ -145,6 +148,37 @@ class Swizzled(_Scattered):
 
     def _words(self, scales: Tensor, expert: Tensor, row: Tensor) -> tuple[Tensor, Any]:
         return scales.permute(0, 1, 4, 3, 2, 5), (expert, row // TILE, row % TILE // 32, row % 32)
+
+
+class Shuffled(Swizzled):
+    """For TRT-LLM's kernels: swizzled scales, after a permutation of each expert's rows.
+
+    Row 4 i + j of every 32 moves to 8 j + i. Before that, `gated` weights, whose halves are gate
+    and up, are interleaved as up 0, gate 0, up 1, gate 1 and so on.
+    """
+
+    def __init__(self, gated: bool = False) -> None:
+        self._gated = gated
+
+    def _moved(self, row: Tensor, n: int) -> Tensor:
+        if self._gated:
+            row = torch.where(row < n // 2, 2 * row + 1, 2 * row - n)
+        return row // 32 * 32 + row % 4 * 8 + row % 32 // 4
+
+    def _stored_rows(self, data: Tensor, place: slice, where: torch.device) -> Tensor:
+        rows, n = torch.arange(place.start, place.stop, device=where), data.shape[-2]
+        return rows // n * n + self._moved(rows % n, n)
+
+    def store(self, data: Tensor, scales: Tensor, first: int, rows: Rows) -> None:
+        place = slice(first, first + len(rows.data))
+        self._store_scales(data, scales, place, rows.scales)
+        index, elements = self._stored_rows(data, place, data.device), rows.data.view(torch.uint8)
+        data.view(torch.uint8).flatten(0, -2)[index] = elements.to(data.device)
+
+    def load(self, data: Tensor, scales: Tensor, place: slice) -> Rows:
+        index = self._stored_rows(data, place, data.device)
+        elements = data.view(torch.uint8).flatten(0, -2)[index].view(data.dtype)
+        return Rows(elements, self._load_scales(data, scales, place).to(data.device))
 
 
 class Transposed(_Scattered):

@@ -47,6 +47,18 @@ class Activation(NamedTuple):
 SWIGLU = Activation()
 
 
+class Experts(NamedTuple):
+    """A MoE layer's weights and options. w13 is the gate and up projections, and w2 is down."""
+
+    w13: PackedTensor
+    w2: PackedTensor
+    activation: Activation = SWIGLU
+    scale: float = 1.0
+    weights_on_input: bool = False  # whether the router's weights multiply x, not the results
+    w13_bias: Tensor | None = None  # both biases are float32 [experts, N]
+    w2_bias: Tensor | None = None
+
+
 class Routing(NamedTuple):
     """Which expert each row of a grouped GEMM belongs to. Each row is one token-expert pair.
 

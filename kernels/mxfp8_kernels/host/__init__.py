@@ -4,7 +4,7 @@ These names may change between releases. Importing this module builds and loads 
 """
 
 from mxfp8_kernels import reference
-from mxfp8_kernels.backends.base import KINDS
+from mxfp8_kernels.backends.base import KINDS, Backend
 from mxfp8_kernels.backends.cutlass import failed_builds
 from mxfp8_kernels.backends.registry import (
     BACKENDS,
@@ -12,6 +12,7 @@ from mxfp8_kernels.backends.registry import (
     default_compute,
     flag_values,
     implied_compute,
+    library_backend,
     plan_for_other_formats,
     resolve,
     runs_other_formats,
@@ -21,7 +22,7 @@ from mxfp8_kernels.backends.registry import (
 )
 from mxfp8_kernels.core import device
 from mxfp8_kernels.core.layouts import Rows, elements_per_item, layout_of
-from mxfp8_kernels.core.operands import Activation, Norm, Operand
+from mxfp8_kernels.core.operands import SWIGLU, Activation, Experts, Norm, Operand
 from mxfp8_kernels.core.packed import (
     MXFP4,
     MXFP8,
@@ -47,7 +48,7 @@ from mxfp8_kernels.formats import (
 from mxfp8_kernels.host import self_check, warm_up
 from mxfp8_kernels.host.libraries import build_libraries
 from mxfp8_kernels.ops import folding
-from mxfp8_kernels.ops.moe import Experts, moe_forward
+from mxfp8_kernels.ops.moe import moe_forward
 from mxfp8_kernels.ops.packing import allocate, check_finite, encode_rows
 from mxfp8_kernels.ops.weight_only import check_four_bit
 from mxfp8_kernels.tiles import tables
@@ -71,12 +72,14 @@ __all__ = [  # noqa: RUF022 (grouped by subject)
     "reference",
     # Choosing a backend
     "BACKENDS",
+    "Backend",
     "KINDS",
     "Plan",
     "default_compute",
     "device",
     "flag_values",
     "implied_compute",
+    "library_backend",
     "plan_for_other_formats",
     "resolve",
     "runs_other_formats",
@@ -101,6 +104,7 @@ __all__ = [  # noqa: RUF022 (grouped by subject)
     "LONGEST_NORMALIZED_ROW",
     "Norm",
     "Operand",
+    "SWIGLU",
     "moe_forward",
     # Start-up
     "BuildError",

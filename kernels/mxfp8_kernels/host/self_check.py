@@ -1,4 +1,4 @@
-"""Runs a backend on small problems, and compares its results with float64 ones from the CPU."""
+"""Runs a backend on small problems, and compares its results with plain torch's on the CPU."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -8,13 +8,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mxfp8_kernels import reference
+from mxfp8_kernels.backends.base import MoeKernel
+from mxfp8_kernels.backends.reference import REFERENCE
 from mxfp8_kernels.backends.registry import BACKENDS, Plan
 from mxfp8_kernels.core.device import Device
-from mxfp8_kernels.core.operands import Norm
+from mxfp8_kernels.core.operands import SWIGLU, Activation, Experts, Norm
 from mxfp8_kernels.core.packed import PackedTensor
+from mxfp8_kernels.formats import MXTensor
 from mxfp8_kernels.ops.linear import grouped_gemm, linear
-from mxfp8_kernels.ops.moe import fused_moe
-from mxfp8_kernels.ops.packing import pack
+from mxfp8_kernels.ops.moe import fused_moe, moe_forward
+from mxfp8_kernels.ops.packing import pack, pack_for
 from mxfp8_kernels.ops.quantization import quantize
 
 _GEMM_TOLERANCE = 5e-3
@@ -98,11 +101,38 @@ class _Problems:
             want = (chosen * shares[..., None]).sum(1)
             yield _Case(f"fused_moe of {tokens} tokens", _CHAINED_TOLERANCE, got, want)
 
+    def whole_layer(self, kernel: MoeKernel, activation: Activation) -> Iterator[_Case]:
+        """Six experts, a routed scaling factor, and an id of -1 as under expert parallelism."""
+        compute, name = self._plan
+        shapes = (6, 512 if activation.gated else 256, 512), (6, 512, 256)
+        w13, w2 = (reference.quantize(self._uneven(*shape)) for shape in shapes)
 
-def check(where: torch.device, plan: Plan, kind: str, dtype: torch.dtype) -> None:
-    """Check one kind of layer. Raises WrongResult, or the error of a failed build or launch."""
-    problems = _Problems(where, plan, dtype)
-    for name, tolerance, got, want in problems.dense() if kind == "dense" else problems.experts():
+        def experts(where: torch.device, first: str, second: str) -> Experts:
+            packed = [
+                pack_for(MXTensor(q.data.to(where), q.scales.to(where)), Plan(compute, backend))
+                for q, backend in ((w13, first), (w2, second))
+            ]
+            return Experts(packed[0], packed[1], activation, 2.5)
+
+        tried = experts(self._where, kernel.backend_of_w13(activation, name), name)
+        plain = experts(_CPU, REFERENCE.name, REFERENCE.name)
+        for tokens in (1, 12, 40, 600):
+            x, (shares, ids) = self._uneven(tokens, 512), self._normal(tokens, 7).softmax(1).topk(3)
+            got = moe_forward(x.to(self._where), tried, *self._moved(shares, ids - 1))
+            want = moe_forward(x, plain, shares, ids - 1).double()
+            yield _Case(f"a MoE layer of {tokens} tokens", _CHAINED_TOLERANCE, got, want)
+
+
+def check(
+    where: torch.device, plan: Plan, kind: str, dtype: torch.dtype, activation: Activation = SWIGLU
+) -> None:
+    """Check one kind of layer. Raises WrongResult, or the error of a failed build or launch.
+
+    `activation` matters only to a backend that computes it inside a `MoeKernel`.
+    """
+    problems, kernel = _Problems(where, plan, dtype), BACKENDS[plan.backend].moe
+    experts = problems.experts() if kernel is None else problems.whole_layer(kernel, activation)
+    for name, tolerance, got, want in problems.dense() if kind == "dense" else experts:
         error = float(((got.cpu() - want).norm(dim=1) / want.norm(dim=1)).max())
         if not error <= tolerance:
             raise WrongResult(f"{name} is off by {error:.2g}, where {tolerance} is allowed")

@@ -1,30 +1,16 @@
 """The MoE layer: route, GEMM, activation, GEMM, combine. CUDA graphs capture it like `linear`."""
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
 from mxfp8_kernels.backends.registry import BACKENDS
 from mxfp8_kernels.core.contexts import without_autocast
-from mxfp8_kernels.core.operands import SWIGLU, Activation, Operand, Projection, Routing
+from mxfp8_kernels.core.operands import SWIGLU, Activation, Experts, Operand, Projection, Routing
 from mxfp8_kernels.core.packed import PackedTensor
 from mxfp8_kernels.formats import ACTIVATIONS, FLOAT_DTYPES
 from mxfp8_kernels.ops.checks import INDEX_DTYPES, checked, checked_rows
 
 _MAX_UNSORTED_PAIRS = 32
-
-
-class Experts(NamedTuple):
-    """A MoE layer's weights and options. w13 is the gate and up projections, and w2 is down."""
-
-    w13: PackedTensor
-    w2: PackedTensor
-    activation: Activation = SWIGLU
-    scale: float = 1.0
-    weights_on_input: bool = False  # whether the router's weights multiply x, not the results
-    w13_bias: Tensor | None = None  # both biases are float32 [experts, N]
-    w2_bias: Tensor | None = None
 
 
 def fused_moe(
@@ -86,6 +72,9 @@ def _mix(
 ) -> Tensor:
     w13, w2, count = experts.w13, experts.w2, experts.w13.shape[0]
     backend13, backend2 = BACKENDS[w13.backend], BACKENDS[w2.backend]
+    if backend2.moe is not None:
+        y = backend2.moe.run(x, experts, weights.view(ids.shape), ids)
+        return y if len(y) == len(weights) else y.unflatten(0, weights.shape).sum(1)
     first, second = backend13.grouped, backend2.grouped
     operand = operand or backend13.quantizer.operand(x, w13.compute)
     routing = Routing(count, ids=ids)

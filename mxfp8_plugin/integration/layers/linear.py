@@ -76,7 +76,8 @@ class Mxfp8LinearMethod(Mxfp8Method, LinearMethodBase):
             )
             self.weights[0].load(shard, loaded_weight)
 
-        self._create(layer, "weight", (sum(output_partition_sizes), input_size_per_partition), load)
+        shape = sum(output_partition_sizes), input_size_per_partition
+        self._create(layer, {"weight": shape}, load)
         vars(layer.weight).update(output_dim=0, input_dim=1)  # models' loading code looks at these
 
     def revert_to_unquantized(self, layer: Any, reason: Reason) -> None:

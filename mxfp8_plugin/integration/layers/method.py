@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from mxfp8_kernels.host import BACKENDS, MXFP8
+from mxfp8_kernels.host import BACKENDS, MXFP8, SWIGLU, Activation
 from mxfp8_plugin.integration.layers.parameters import QuantizedWeight
 from mxfp8_plugin.policy.rules import Reason
+from mxfp8_plugin.runtime.planning import plan_layer
 from mxfp8_plugin.runtime.state import ModelState
 
 logger = logging.getLogger(__name__)
@@ -34,18 +35,25 @@ class Mxfp8Method:
         self._started = False
 
     def _create(
-        self, layer: nn.Module, name: str, shape: tuple[int, ...], loader: Callable[..., None]
+        self,
+        layer: nn.Module,
+        shapes: dict[str, tuple[int, ...]],
+        loader: Callable[..., None],
+        activation: Activation = SWIGLU,
+        has_bias: bool = False,
     ) -> None:
+        """Make the layer's weights, which `shapes` holds by name. The rest describes experts."""
+        state, options = self.state, (self.weight_format, activation, has_bias)
         try:
-            plan = self.state.plan(self.kind, shape, self.weight_format)
+            plans = plan_layer(state, self.kind, list(shapes.values()), *options)
         except ValueError as error:
             raise ValueError(f"{self.name}: {error}") from None
-        BACKENDS[plan.backend].part_for(self.kind).start_building(self.state.dtype)
-        unpadded = self.state.unpadded_sizes
-        weight_format = self.weight_format.within(shape[-1])  # a rank may keep only part of a group
-        self.weights.append(
-            QuantizedWeight(layer, name, shape, plan, loader, unpadded, weight_format)
-        )
+        for (name, shape), plan in zip(shapes.items(), plans, strict=True):
+            BACKENDS[plan.backend].part_for(self.kind).start_building(state.dtype)
+            kept = self.weight_format.within(shape[-1])  # a rank may keep only part of a group
+            self.weights.append(
+                QuantizedWeight(layer, name, shape, plan, loader, state.unpadded_sizes, kept)
+            )
 
     def _leave_unquantized(self, layer: Any, method: Any, *args: Any, **kwargs: Any) -> None:
         """Give the layer SGLang's method. K per rank is first known in `create_weights`."""

@@ -25,12 +25,12 @@ class Origin(NamedTuple):
 
 def new_state(origin: Origin | None, rename: Callable[[str], str]) -> ModelState:
     """`rename` maps a checkpoint's weight name to SGLang's. Lone layers have no origin."""
-    settings, flags = read_settings(), compat.get("get_exec")()
+    settings, typed = read_settings(), compat.get("server_args")()
     state = ModelState(
         settings,
         settings.compute,
-        {"dense": flags.kernel.fp8_gemm_runner_backend, "MoE": flags.moe.moe_runner_backend},
-        flags.deterministic.enable_deterministic_inference,
+        {"dense": typed.fp8_gemm_runner_backend, "MoE": typed.moe_runner_backend},
+        compat.get("get_exec")().deterministic.enable_deterministic_inference,
         Coverage(Policy(ignore=settings.ignore, online=True)),
     )
     if origin is not None:

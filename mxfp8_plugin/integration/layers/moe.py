@@ -43,6 +43,11 @@ class Mxfp8MoEMethod(Mxfp8Method, FusedMoEMethodBase):
                 layer, UnquantizedFusedMoEMethod(), *sizes, params_dtype, **extra
             )
             return
+        if getattr(layer, "use_flashinfer_trtllm_moe", False):  # flags.py hides the target's flag
+            raise ValueError(
+                f"{self.name}: SGLang would route these experts for its own FlashInfer runner. "
+                "Drop --speculative-moe-runner-backend: an MXFP8 draft follows --moe-runner-backend"
+            )
         upstream_loader, with_bias = extra["weight_loader"], bool(extra.get("with_bias"))
         whole_stacks = upstream_loader != layer.weight_loader
         try:
@@ -57,8 +62,8 @@ class Mxfp8MoEMethod(Mxfp8Method, FusedMoEMethodBase):
         self.weight_format = self.state.coverage.weight_format(self.name)
         load = partial(self._load, layer, upstream_loader)
         rows = (2 if self.activation.gated else 1) * intermediate
-        self._create(layer, "w13_weight", (num_experts, rows, hidden), load)
-        self._create(layer, "w2_weight", (num_experts, hidden, intermediate), load)
+        w13, w2 = (num_experts, rows, hidden), (num_experts, hidden, intermediate)
+        self._create(layer, {"w13_weight": w13, "w2_weight": w2}, load, self.activation, with_bias)
         for name, width in zip(_BIASES, (rows, hidden), strict=True) if with_bias else ():
             bias = torch.zeros((num_experts, width), dtype=torch.float32)
             layer.register_parameter(name, nn.Parameter(bias, requires_grad=False))

@@ -78,6 +78,10 @@ def _resolve_backends(server_args: Any, previous: Callable[[Any], None]) -> None
     declare = compat.get("declare_resolution")
     declare(server_args, "mxfp8 plugin", moe_runner_backend="triton")
     previous(server_args)
+    if typed["moe_runner_backend"].startswith("flashinfer"):
+        # Under these values SGLang's layers skip top-k or keep global expert ids, for a runner that
+        # the plugin replaces. The plugin itself reads what was typed.
+        del typed["moe_runner_backend"]
     declare(server_args, "mxfp8 plugin", **typed)
 
 
