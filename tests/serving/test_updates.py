@@ -1,6 +1,5 @@
 """Every route for weights through the real server, with CUDA graphs if there is a GPU."""
 
-import importlib.util
 import json
 import os
 import random
@@ -20,13 +19,12 @@ from support import dialects, loaders
 from support.models import seeded_checkpoint
 from support.pushing import Trainer
 from support.server import serve
-from support.targets import ON_GPU, launches
+from support.targets import MEMORY_SAVER, ON_GPU, launches
 from support.updates import DAMAGE, MATRIX_DAMAGE, random_update, save, spoil, tensors_of
 
 PROMPTS = torch.randint(2, 512, (24, 40), generator=torch.Generator().manual_seed(0)).tolist()
 DETERMINISTIC = "--enable-deterministic-inference"
-RELEASES = ON_GPU and importlib.util.find_spec("torch_memory_saver") is not None
-SAVER = "--enable-memory-saver" if RELEASES else ""
+SAVER = " ".join(MEMORY_SAVER)
 if ON_GPU:
     LAUNCHES = {
         "dense": ("dense", SAVER),
@@ -418,7 +416,7 @@ def test_paths_round_the_loaders_work_or_are_refused(s):
 
 
 def test_release_resume_and_update_equal_a_fresh_start(s):
-    if not RELEASES or DETERMINISTIC in s.flags:  # nothing is really freed, so play the part
+    if not SAVER or DETERMINISTIC in s.flags:  # nothing is really freed, so play the part
         s.server.ask_text("/release_memory_occupation")
         s.server.ask("/begin_weight_update")
         assert s.trainer.tensors({}, "support.loaders.poison").ok

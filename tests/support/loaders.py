@@ -8,7 +8,9 @@ import psutil
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-NAMES = [f"support.loaders.{name}" for name in ("polite", "raw", "probe", "poison")]
+_LOADERS = ("polite", "raw", "probe", "poison", "let_sglang_compare")
+NAMES = [f"support.loaders.{name}" for name in _LOADERS]
+AS_JSON = json.dumps(NAMES)  # for launchers.py
 
 
 def polite(model, tensors):
@@ -37,3 +39,9 @@ def poison(model, _):
     with _disable_current_modes():
         for parameter in model.parameters():
             parameter.data.view(-1).view(torch.uint8).fill_(0xFF)
+
+
+def let_sglang_compare(model, _):
+    """SGLang's weight checker moves every tensor to a GPU."""
+    if not torch.cuda.is_available():
+        torch.Tensor.cuda = lambda tensor: tensor

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import torch
+from sglang.srt.model_executor.model_runner_components.weight_updater import LocalSerializedTensor
 from sglang.srt.utils import MultiprocessingSerializer, init_custom_process_group
 from sglang.srt.weight_sync.tensor_bucket import FlattenedTensorBucket
 
@@ -40,9 +41,16 @@ class Trainer:
         if load_format == "flattened_bucket":
             bucket = _bucket(payload)
             payload = {"flattened_tensor": bucket.flattened_tensor, "metadata": bucket.metadata}
-        # GPU tensors travel as handles. Handles to host memory work only within a process family.
-        serialize = MultiprocessingSerializer.serialize if ON_GPU else _by_value
-        copies = [base64.b64encode(serialize(payload)).decode() for _ in range(self.ranks)]
+        return self._post(payload, load_format, **more)
+
+    def copy_for_each_rank(self, tensors):
+        """As `sglang.srt.weight_sync.utils.update_weights` sends them."""
+        named = _on_device(tensors)
+        copies = ([_serialize(tensor) for _ in range(self.ranks)] for _, tensor in named)
+        return self._post(list(zip(tensors, map(LocalSerializedTensor, copies), strict=True)))
+
+    def _post(self, payload, load_format=None, **more):
+        copies = [base64.b64encode(_serialize(payload)).decode() for _ in range(self.ranks)]
         return self.server.post(
             "/update_weights_from_tensor",
             serialized_named_tensors=copies,
@@ -107,7 +115,10 @@ class _ByValue(pickle.Pickler):
         return NotImplemented
 
 
-def _by_value(payload):
+def _serialize(payload):
+    """GPU tensors travel as handles. Handles to host memory work only within a process family."""
+    if ON_GPU:
+        return MultiprocessingSerializer.serialize(payload)
     stream = io.BytesIO()
     _ByValue(stream).dump(payload)
     return stream.getvalue()

@@ -5,8 +5,10 @@ import os
 import signal
 import socket
 import subprocess
+import sys
 import time
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import requests
 
@@ -16,6 +18,14 @@ from support.targets import ON_GPU
 _CPU_FLAGS = ["--device", "cpu"]
 _GPU_FLAGS = ["--mem-fraction-static", "0.95", "--max-total-tokens", "16384"]
 _GPU_FLAGS += ["--cuda-graph-max-bs-decode", "16", "--chunked-prefill-size", "1024"]
+
+_LAUNCHERS = [sys.executable, "-P", str(Path(__file__).with_name("launchers.py"))]
+WAYS = {
+    "launch_server": [sys.executable, "-m", "sglang.launch_server"],
+    "serve": [str(Path(sys.executable).with_name("sglang")), "serve"],
+    "one_batch": [sys.executable, "-m", "sglang.benchmark.one_batch"],
+    **{way: [*_LAUNCHERS, way] for way in ("python", "engine", "ray")},
+}
 
 
 class Server:
@@ -30,6 +40,9 @@ class Server:
     def summary(self):
         (line,) = [line for line in self.log.splitlines() if "] mxfp8:" in line]
         return line
+
+    def get(self, route):
+        return requests.get(self.url + route, timeout=60)
 
     def post(self, route, **body):
         headers = {"Authorization": "Bearer admin"}
@@ -92,11 +105,12 @@ def environment(folder):
 
 
 @contextmanager
-def launch(folder, model, *flags, env=None):
+def launch(folder, model, *flags, env=None, way="launch_server"):
     """Start a server with `folder` as its working directory. Yields (process, Server) at once."""
     folder.mkdir(exist_ok=True)
     port, log_path = _free_port(), folder / "server.log"
-    command = [*servers.command(model, port), "--admin-api-key", "admin"]
+    command = [*WAYS[way], "--model-path", str(model), "--host", "127.0.0.1", "--port", str(port)]
+    command += ["--admin-api-key", "admin"] * ("--tokenizer-worker-num" not in flags)
     command += ["--sleep-on-idle"]  # else an idle server spins on a core that the test needs
     command += [*(_GPU_FLAGS if ON_GPU else _CPU_FLAGS), *flags]
     variables = {**environment(folder), **(env or {})}
@@ -113,8 +127,8 @@ def launch(folder, model, *flags, env=None):
 
 
 @contextmanager
-def serve(folder, model, *flags, env=None):
-    with launch(folder, model, *flags, env=env) as (process, server):
+def serve(folder, model, *flags, **options):
+    with launch(folder, model, *flags, **options) as (process, server):
         deadline = time.monotonic() + 900
         while "ready to roll" not in server.log:
             assert process.poll() is None and time.monotonic() < deadline, server.log[-6000:]
@@ -122,9 +136,9 @@ def serve(folder, model, *flags, env=None):
         yield server
 
 
-def refusal(folder, model, *flags, env=None):
+def refusal(folder, model, *flags, **options):
     """The log of a launch that must fail."""
-    with launch(folder, model, *flags, env=env) as (process, server):
+    with launch(folder, model, *flags, **options) as (process, server):
         deadline = time.monotonic() + 600
         while process.poll() is None:
             assert "ready to roll" not in server.log and time.monotonic() < deadline

@@ -3,6 +3,7 @@
 With TEST_AS=sm80, sm86 or sm89, a newer GPU runs the instructions and tiles of that architecture.
 """
 
+import importlib.util
 import os
 from dataclasses import replace
 
@@ -16,6 +17,8 @@ from mxfp8_kernels.formats import COMPUTE_MODES
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 ON_GPU = torch.cuda.is_available() and not INTERPRETED
 DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
+_HAS_SAVER = ON_GPU and importlib.util.find_spec("torch_memory_saver") is not None
+MEMORY_SAVER = ["--enable-memory-saver"] * _HAS_SAVER
 
 if ON_GPU and (older := os.environ.get("TEST_AS")):
     os.environ["TRITON_OVERRIDE_ARCH"] = older

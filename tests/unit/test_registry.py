@@ -83,8 +83,11 @@ def test_a_new_backend_is_offered_refused_warmed_up_and_checked(calls):
 
 
 def test_what_the_flags_accept():
-    assert registry.flag_values("dense") == ("auto", "triton", "cutlass", "deep_gemm")
-    assert registry.flag_values("MoE") == (*registry.flag_values("dense"), "marlin")
+    both = ("auto", "triton", "cutlass", "deep_gemm")
+    dense = ("flashinfer_cutedsl", "flashinfer_cutlass", "flashinfer_trtllm")
+    moe = ("marlin", "flashinfer_trtllm", "flashinfer_trtllm_routed")
+    assert registry.flag_values("dense") == (*both, *dense)
+    assert registry.flag_values("MoE") == (*both, *moe)
     assert registry.flag_values(deterministic=True) == ("auto", "triton")
     others = filter(registry.runs_other_formats, registry.flag_values())
     assert list(others) == ["auto", "triton", "marlin"]

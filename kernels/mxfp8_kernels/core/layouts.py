@@ -118,6 +118,8 @@ class FoldedBlocks(Plain):
 class _Scattered(Plain):
     """E8M0 bytes in 4-byte words along K, zero-padded to whole words. Subclasses order them."""
 
+    _padded_to: int  # the multiple of rows that each expert's scales have
+
     def _words(self, scales: Tensor, expert: Tensor, row: Tensor) -> tuple[Tensor, Any]:
         """A view of `scales`, and an index into it that gives those rows as [rows, words, 4]."""
         raise NotImplementedError
@@ -132,6 +134,14 @@ class _Scattered(Plain):
     def _store_scales(self, data: Tensor, scales: Tensor, place: slice, new: Tensor) -> None:
         view, index = self._find(data, scales, place)
         view[index] = F.pad(new, (0, -new.shape[1] % 4)).view(len(new), -1, 4).to(view.device)
+        # Released memory and SGLang's weight check leave noise in the padding, and that check
+        # then compares it. The write of an expert's last row therefore clears it.
+        n, where = data.shape[-2], scales.device
+        if n % self._padded_to and place.start // n < place.stop // n:
+            experts = torch.arange(place.start // n, place.stop // n, device=where)[:, None]
+            padding = torch.arange(n, n + -n % self._padded_to, device=where)
+            view, index = self._words(scales if data.ndim == 3 else scales[None], experts, padding)
+            view[index] = 0
 
     def _load_scales(self, data: Tensor, scales: Tensor, place: slice) -> Tensor:
         view, index = self._find(data, scales, place)
@@ -140,6 +150,8 @@ class _Scattered(Plain):
 
 class Swizzled(_Scattered):
     """Scales for Blackwell's tensor cores: [..., N / 128, K / 128, row % 32, row // 32, 4]."""
+
+    _padded_to = TILE
 
     def new_scales(self, shape: tuple[int, ...], where: torch.device) -> Tensor:
         *experts, n, k = shape
@@ -183,6 +195,8 @@ class Shuffled(Swizzled):
 
 class Transposed(_Scattered):
     """Scales for DeepGEMM on Blackwell: [..., K / 128, N, 4], with N padded to 16 bytes."""
+
+    _padded_to = 4
 
     def new_scales(self, shape: tuple[int, ...], where: torch.device) -> Tensor:
         *experts, n, k = shape
