@@ -59,7 +59,7 @@ def _refuse_mxfp8(reason: str) -> None:
     except Exception as error:
         raise SystemExit(
             f"{reason}. It cannot keep MXFP8 checkpoints from this SGLang either ({error}), so "
-            "uninstall sglang-mxfp8 or leave it out of SGLANG_PLUGINS"
+            "uninstall sglang-mxfp8 or set MXFP8_DISABLE=1"
         ) from error
 
 

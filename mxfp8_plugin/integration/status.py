@@ -16,8 +16,8 @@ from mxfp8_plugin.integration.contract.table import TABLE
 def why_inactive() -> str | None:
     if "mxfp8" not in metadata.entry_points(group="sglang.srt.plugins").names:
         return "sglang-mxfp8 is not installed in this environment"
-    if reason := why_disabled():
-        return reason
+    if disabled := why_disabled():
+        return disabled
     load_plugins()
     config = get_quantization_config("mxfp8")
     if not config.__module__.startswith("mxfp8_plugin."):

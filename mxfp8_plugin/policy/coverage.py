@@ -58,7 +58,7 @@ class Coverage:
         For a speculative draft, `draft_from` is the target model's number of layers.
         """
         self.unused_patterns = set(policy.ignore.texts)
-        self._policy = policy
+        self.policy = policy
         self._stored: dict[tuple[str, ...], dict[str, list[Matrix]]] = defaultdict(dict)
         modules = [(module_of(rename(matrix.name)), matrix) for matrix in matrices]
         self.serialized = any(matrix.quantized for _, matrix in modules)
@@ -74,15 +74,15 @@ class Coverage:
 
     def decide(self, layer: Layer) -> Decision:
         """Decide for one served layer. Raises ValueError if its parts disagree."""
-        self.unused_patterns -= self._policy.patterns_matching(layer)
+        self.unused_patterns -= self.policy.patterns_matching(layer)
         stored = self._find(layer)
         if self.serialized:
             quantized = {matrix.module: matrix.quantized for matrix in stored}
             is_quantized = not stored or all_or_none(layer.name, "quantized", quantized)
-            decision = self._policy.decide(layer._replace(stored_quantized=is_quantized))
+            decision = self.policy.decide(layer._replace(stored_quantized=is_quantized))
             return decision._replace(is_final=bool(stored) or not decision.quantized)
         # A config's lists use the checkpoint's names, but the user's patterns use SGLang's.
-        return self._policy.decide(layer._replace(stored_as=[matrix.module for matrix in stored]))
+        return self.policy.decide(layer._replace(stored_as=[matrix.module for matrix in stored]))
 
     def weight_format(self, experts: str) -> WeightFormat:
         """The stored format of an MoE layer, with a group size that divides every expert's."""

@@ -16,7 +16,8 @@ from mxfp8_kernels import pack, quantize, reference
 from mxfp8_kernels.backends import flashinfer as ours
 from mxfp8_kernels.core import device
 from mxfp8_kernels.core.operands import SWIGLU, Activation, Experts
-from mxfp8_kernels.host import Plan, moe_forward, self_check
+from mxfp8_kernels.host import Plan, moe_forward, select, self_check
+from mxfp8_kernels.ops import packing
 from mxfp8_plugin.runtime import planning
 from mxfp8_plugin.runtime.state import ModelState
 from support.flashinfer_on_cpu import FlashInferOnCpu, block_scale_interleave
@@ -42,7 +43,9 @@ def on(model, library, monkeypatch):
         monkeypatch.setattr(module, "block_scale_interleave", block_scale_interleave)
 
     def enter(arch, **flags):
-        monkeypatch.setattr(ModelState, "device", property(lambda _: device.imagine(arch)))
+        gpu = device.imagine(arch)
+        monkeypatch.setattr(ModelState, "device", property(lambda _: gpu))
+        monkeypatch.setattr(packing, "select", lambda _, *request: select(gpu, *request))
         return on_rank(model, **flags)
 
     return enter

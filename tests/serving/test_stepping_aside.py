@@ -15,9 +15,9 @@ import json, os, sys
 from importlib import metadata
 
 if os.environ.get("UNINSTALLED"):
-    found = metadata.entry_points
-    metadata.entry_points = lambda **which: metadata.EntryPoints(
-        each for each in found(**which) if not each.value.startswith("mxfp8_plugin")
+    listed = metadata.Distribution.entry_points.fget
+    metadata.Distribution.entry_points = property(
+        lambda package: [each for each in listed(package) if "mxfp8_plugin" not in each.value]
     )
 
 import torch

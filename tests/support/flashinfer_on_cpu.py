@@ -87,9 +87,8 @@ def _experts(given):
         w13 = _weight(given.gemm1_weights[expert], given.gemm1_weights_scale[expert], True, gated)
         w2 = _weight(given.gemm2_weights[expert], given.gemm2_weights_scale[expert], True)
         q = reference.quantize(_activate(x @ w13.T, given, expert).float())
-        total += (shares * (ids == expert)).sum(1, keepdim=True) * (
-            _values(q.data, q.scales) @ w2.T
-        )
+        share = (shares * (ids == expert)).sum(1, keepdim=True)
+        total += share * (_values(q.data, q.scales) @ w2.T)
     return given.output.copy_(total)
 
 

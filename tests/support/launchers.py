@@ -60,6 +60,8 @@ def ray(flags):
     from sglang.launch_server import run_server
     from sglang.srt.server_args import prepare_server_args
 
+    # Even with the dashboard and usage statistics off, this process asks cloud metadata servers.
+    ray._private.node.Node.start_api_server = lambda *args, **kwargs: None
     ray.init(
         address="local",
         num_gpus=1,

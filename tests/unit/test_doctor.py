@@ -26,14 +26,17 @@ def working(report):
     return {choice["backend"]: choice["kernels"] for choice in default if choice["works"]}
 
 
+FLASHINFER = "flashinfer_cutedsl flashinfer_cutlass flashinfer_trtllm flashinfer_trtllm_routed"
+
+
 @pytest.mark.parametrize(
     ("arch", "compute", "backends"),
     [
         ("sm80", "weight-only", "auto triton marlin"),
         ("SM_89", "folded", "auto triton"),
         ("sm90a", "folded", "auto triton cutlass deep_gemm"),
-        ("sm103", "exact", "auto triton cutlass deep_gemm"),
-        ("sm121", "exact", "auto triton cutlass"),
+        ("sm103", "exact", f"auto triton cutlass deep_gemm {FLASHINFER}"),
+        ("sm121", "exact", "auto triton cutlass flashinfer_cutlass"),
         ("xpu", "weight-only", "auto triton marlin"),
     ],
 )

@@ -16,6 +16,7 @@ from support.numerics import as_bytes, decode, weights, worst_row_error
 CPU = torch.device("cpu")
 SWIZZLED, BLOCKS = Plan("exact", "triton-mx"), Plan("folded", "deep_gemm")
 PLANS = [SWIZZLED, BLOCKS, Plan("exact", "deep_gemm"), Plan("weight-only", "triton-a16")]
+SHUFFLED = [Plan("exact", "flashinfer-trtllm"), Plan("exact", "flashinfer-gated")]
 
 
 def write(packed, q, rows):
@@ -29,14 +30,17 @@ def laid_out(q, plan):
     return packed
 
 
-@pytest.mark.parametrize("plan", PLANS, ids="/".join)
+@pytest.mark.parametrize("plan", PLANS + SHUFFLED, ids="/".join)
 @pytest.mark.parametrize("shape", [(400, 256), (3, 256, 128), (3, 130, 160)], ids=str)
 def test_rewriting_in_parts_gives_a_fresh_weights_bytes_in_the_same_place(plan, shape):
     if plan.backend == "deep_gemm" and shape[-1] % 128:
         shape = (130, 384)
+    if plan in SHUFFLED:
+        shape = (*shape[:-2], shape[-2] // 32 * 32 + 32, shape[-1])
     old, new = (quantize(weights(*shape, seed=seed)) for seed in (1, 9))
     live, rng, rows = laid_out(old, plan), random.Random(0), new.shape[:-1].numel()
     addresses, step = (live.data.data_ptr(), live.scales.data_ptr()), layout_for(live).row_multiple
+    live.scales.view(torch.uint8).fill_(0xFF)  # as released memory may come back, padding and all
     inner = range(step, rows, step)
     cuts = [0, *sorted(rng.sample(inner, min(5, len(inner)))), rows]
     for index in rng.sample(range(len(cuts) - 1), len(cuts) - 1):

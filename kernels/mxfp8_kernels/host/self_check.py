@@ -118,7 +118,8 @@ class _Problems:
         plain = experts(_CPU, REFERENCE.name, REFERENCE.name)
         for tokens in (1, 12, 40, 600):
             x, (shares, ids) = self._uneven(tokens, 512), self._normal(tokens, 7).softmax(1).topk(3)
-            got = moe_forward(x.to(self._where), tried, *self._moved(shares, ids - 1))
+            moved = self._moved(x, shares, ids - 1)
+            got = moe_forward(moved[0], tried, moved[1], moved[2])
             want = moe_forward(x, plain, shares, ids - 1).double()
             yield _Case(f"a MoE layer of {tokens} tokens", _CHAINED_TOLERANCE, got, want)
 

@@ -113,7 +113,7 @@ class Fields:
         kind = MixedFormatsError if block == MX_BLOCK else CheckpointError
         return kind(
             f"{self.file}: {other.upper()} is used for {layers}, and mxfp8 does not serve it "
-            "beside MXFP8. SGLANG_PLUGINS=none leaves the checkpoint to SGLang's own methods"
+            "beside MXFP8. MXFP8_DISABLE=1 leaves the checkpoint to SGLang's own methods"
         )
 
 

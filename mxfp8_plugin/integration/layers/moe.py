@@ -43,7 +43,7 @@ class Mxfp8MoEMethod(Mxfp8Method, FusedMoEMethodBase):
                 layer, UnquantizedFusedMoEMethod(), *sizes, params_dtype, **extra
             )
             return
-        if getattr(layer, "use_flashinfer_trtllm_moe", False):  # flags.py hides the target's flag
+        if getattr(layer, "use_flashinfer_trtllm_moe", False):  # only a draft's flag sets this
             raise ValueError(
                 f"{self.name}: SGLang would route these experts for its own FlashInfer runner. "
                 "Drop --speculative-moe-runner-backend: an MXFP8 draft follows --moe-runner-backend"
