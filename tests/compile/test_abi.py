@@ -54,7 +54,7 @@ def test_a_changed_field_does_not_compile(before, after, message):
 )
 def test_the_checks_are_in_each_build_and_in_its_cache_key(call, build, monkeypatch):
     sources = {}
-    monkeypatch.setattr(jit, "_compile", lambda _, files, *rest: sources.update(files))
+    monkeypatch.setattr(jit, "_compile", lambda nvcc, target, files, *rest: sources.update(files))
     first = build(BF16)
     (name,) = call.checks()
     assert name in sources and any(f'#include "{name}"' in text for text in sources.values())

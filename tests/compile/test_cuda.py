@@ -1,13 +1,12 @@
 """The CUDA and CUTLASS libraries, built without a GPU."""
 
-import io
 import json
+import os
 import re
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import redirect_stdout
 from pathlib import Path
 
 import pytest
@@ -21,6 +20,8 @@ from mxfp8_kernels.cuda.hopper import library
 from mxfp8_kernels.tiles import hopper_grouped
 from mxfp8_kernels.tiles.hopper_dense import KERNELS, kernels_for
 from mxfp8_plugin.cli.main import main
+from support.fork import ahead_on_path
+from support.wheel import install_wheel
 
 CUOBJDUMP = Path(triton.__file__).parent / "backends" / "nvidia" / "bin" / "cuobjdump"
 EMPTY = {"a.cu": 'extern "C" int answer() { return 42; }'}
@@ -37,13 +38,31 @@ def machine_code(path):
     return subprocess.check_output([CUOBJDUMP, "-sass", path], text=True, env=environment)
 
 
-@pytest.fixture(scope="module")
-def built(tmp_path_factory):
-    """The files that `mxfp8 build` makes, as for an image."""
-    with pytest.MonkeyPatch.context() as patch, redirect_stdout(io.StringIO()) as output:
-        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("built")))
-        assert main(["build", "--dtype", "bfloat16", "--json"]) == 0
-    return [Path(name) for name in json.loads(output.getvalue())["files"]]
+# As in an image with no CUDA toolkit: only programs that pip installed are found.
+WITHOUT_TOOLKIT = """
+import shutil, sys
+which = shutil.which
+shutil.which = lambda name: which(name) if name.startswith(sys.prefix) else None
+from mxfp8_plugin.cli.main import main
+import mxfp8_kernels
+assert mxfp8_kernels.__file__.startswith(sys.argv[1])
+sys.exit(main(["build", "--dtype", "bfloat16", "--json"]))
+"""
+
+
+@pytest.fixture(scope="module", params=["wheel", pytest.param("toolkit", marks=pytest.mark.slow)])
+def built(request, tmp_path_factory):
+    """The files that `mxfp8 build` makes, from a wheel with pip's nvcc, or with the toolkit's."""
+    folder = tmp_path_factory.mktemp("built")
+    command = [Path(sys.executable).with_name("mxfp8"), "build", "--dtype", "bfloat16", "--json"]
+    env = {**os.environ, "XDG_CACHE_HOME": str(folder)}
+    if request.param == "wheel":
+        site = install_wheel(folder)
+        command, env = [sys.executable, "-c", WITHOUT_TOOLKIT, site], env | ahead_on_path(site)
+    result = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert (f"with {sys.prefix}" in result.stderr) == (request.param == "wheel")
+    return [Path(name) for name in json.loads(result.stdout)["files"]]
 
 
 def test_what_was_built_ahead_is_found_without_a_compiler(built, monkeypatch):
@@ -158,13 +177,6 @@ def test_the_first_compiler_that_is_new_enough_is_chosen(tmp_path, monkeypatch):
         jit.build("x", EMPTY, sm=121)
     with pytest.raises(toolchain.BuildError, match="no CUDA kernels for SM80"):
         jit.build("x", EMPTY, sm=80)
-
-
-def test_the_compiler_that_pip_installs_is_the_last_resort_and_works(monkeypatch):
-    last = toolchain.compilers()[-1]
-    assert Path(last).is_relative_to(sys.prefix)
-    monkeypatch.setattr(toolchain, "compilers", lambda: [last])
-    assert "code for sm_90a" in machine_code(jit.build("x", {"a.cu": "__global__ void f() {}"}))
 
 
 def test_a_library_that_builds_in_the_background_is_waited_for(cache, caplog):

@@ -2,10 +2,8 @@
 
 import json
 import os
-import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -13,8 +11,8 @@ from support import dialects, drift
 from support.fork import ahead_on_path, fork
 from support.models import seeded_checkpoint
 from support.server import refusal, serve
+from support.wheel import ROOT, install_wheel
 
-ROOT = Path(__file__).parents[2]
 MXFP8 = ["--quantization", "mxfp8", "--skip-tokenizer-init"]
 PROMPTS = [list(range(start, start + 200)) for start in (2, 300)]
 FOLDED = {"MXFP8_COMPUTE": "folded"}
@@ -32,13 +30,7 @@ def model(tmp_path_factory):
 
 
 def test_a_wheel_serves_outside_the_checkout_on_a_later_sglang(model, tmp_path):
-    source, site = tmp_path / "source", tmp_path / "site"
-    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info"))
-    pip, offline = [sys.executable, "-m", "pip", "-q"], ["--no-deps", "--no-index"]
-    build = ["wheel", *offline, "--no-build-isolation", "-w", tmp_path, source]
-    subprocess.run([*pip, *build], check=True)
-    subprocess.run([*pip, "install", *offline, "-t", site, *tmp_path.glob("*.whl")], check=True)
-    shutil.rmtree(source)
+    site = install_wheel(tmp_path)
     for root in (ROOT, ROOT / "kernels", ROOT / "configs", ROOT / "evals"):
         for file in (*root.glob("mxfp8_*/**/*.py"), *root.glob("mxfp8_*/**/*.json")):
             assert (site / file.relative_to(root)).is_file()

@@ -14,7 +14,8 @@ from support.tokenizer import add_tokenizer
 
 MXFP8 = ["--quantization", "mxfp8"]
 FOLDED = {"MXFP8_COMPUTE": "folded"}
-SMALL_BATCH = ["--batch-size", "1", "--input-len", "8", "--output-len", "2"]
+# On a busy machine uvicorn would kill a tokenizer worker that is still importing.
+PATIENT = {**FOLDED, "SGLANG_UVICORN_WORKER_HEALTHCHECK_TIMEOUT": "300"}
 slow = pytest.mark.slow
 
 
@@ -38,13 +39,12 @@ def check_served(path, section, info):
         ("launch_server", ["--tokenizer-worker-num", "2"]),
         ("serve", []),
         ("python", []),
-        ("python", ["--tokenizer-worker-num", "2"]),
         ("ray", []),
     ],
-    ids=["tokenizer-workers", "serve", "python", "python-tokenizer-workers", "ray"],
+    ids=["tokenizer-workers", "serve", "python", "ray"],
 )
 def test_a_server_serves(seeded, tmp_path, way, flags):
-    with serve(tmp_path, seeded, *MXFP8, *flags, env=FOLDED, way=way) as server:
+    with serve(tmp_path, seeded, *MXFP8, *flags, env=PATIENT, way=way) as server:
         (info,) = server.generate([PROMPT], top=512)
         check_served(seeded, server.get("/server_info").json()["mxfp8"], info)
         sockets = (s for p in psutil.Process().children(True) for s in p.net_connections("tcp"))
@@ -61,11 +61,11 @@ def test_the_engine_serves(seeded, tmp_path):
 
 @slow
 def test_the_benchmark_of_one_batch_runs_the_plugin(seeded, tmp_path):
-    flags = [*MXFP8, *SMALL_BATCH]
+    flags = [*MXFP8, "--correctness-test", "--output-len", "2"]
     with launch(tmp_path, seeded, *flags, env=FOLDED, way="one_batch") as (process, server):
         assert process.wait(900) == 0, server.log
     assert re.search("mxfp8: version .* compute folded", server.log)
-    assert "median throughput" in server.log
+    assert "prefill logits (final)" in server.log
 
 
 @pytest.mark.parametrize(

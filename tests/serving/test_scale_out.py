@@ -83,6 +83,8 @@ def test_online_and_then_serialized_weights_match(tmp_path, launch):
     env = {**EXACTLY, **(standing_in(tmp_path, STAND_INS[launch]) if launch in STAND_INS else {})}
     with serve(tmp_path, path, *flags, env=env) as server:
         assert f"quantized {layers}" in server.log
+        described = server.get("/server_info").json()["mxfp8"]["layers"]
+        assert {f"model.layers.{i}.self_attn.o_proj" for i in (0, 1)} <= set(described)
         # One by one too, so that each replica gets the long prompt and a rank goes idle.
         online = [Replies.of(server), *(Replies.of(server, PROMPTS[:1]) for _ in range(2))]
         server.ask("/update_weights_from_disk", model_path=str(converted))

@@ -1,5 +1,6 @@
 import json
 import re
+from importlib import metadata
 
 import pytest
 
@@ -86,3 +87,9 @@ def test_wrong_results_are_faults(capsys, monkeypatch):
     assert not working(report)
     assert "linear of 1 rows is off by 0.02" in report["faults"][0]
     assert report["faults"][-1] == "no backend works on CPU"
+
+
+def test_the_version_is_the_installed_one(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"sglang-mxfp8 {metadata.version('sglang-mxfp8')}\n"

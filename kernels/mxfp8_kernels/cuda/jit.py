@@ -123,4 +123,6 @@ def type_flags(dtype: torch.dtype, w8a16: bool = False) -> list[str]:
 
 def build_with_headers(name: str, files: Mapping[str, str], flags: list[str], sm: int) -> Path:
     """`build` with CUTLASS's headers on the include path."""
+    # pip installs the newest nvcc of a major release beside the older runtime that torch pins.
+    flags = ["-DCCCL_DISABLE_CTK_COMPATIBILITY_CHECK", *flags]
     return build(name, files, ["--expt-relaxed-constexpr", *flags], find_headers(), sm)
