@@ -25,9 +25,16 @@ serve: setup
 test: setup
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
+QUICK := $(patsubst %,tests/layers/test_%.py,checkpoint_loading contract fusion moe_loading)
+QUICK += tests/checkpoints tests/ops tests/unit --ignore tests/unit/test_doctor.py
+
+test-quick: setup
+	$(MAKE) test ARGS="$(QUICK) $(ARGS)"
+
+SERVERS := tests/serving/test_seeded_models.py tests/serving/test_trainers.py
+
 test-sglang: setup .venv/sglang/$(SGLANG)/.ready
-	PYTHONPATH=$(CURDIR)/.venv/sglang/$(SGLANG) \
-		$(MAKE) test ARGS="tests/serving/test_seeded_models.py tests/layers $(ARGS)"
+	PYTHONPATH=$(CURDIR)/.venv/sglang/$(SGLANG) $(MAKE) test ARGS="$(SERVERS) tests/layers $(ARGS)"
 
 # Another release shares the environment's torch. Releases from 1.0 on import two more packages.
 .venv/sglang/%/.ready: | .venv/.ready
