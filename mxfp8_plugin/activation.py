@@ -5,7 +5,7 @@ import os
 import torch
 
 # The accelerators on which SGLang runs and the plugin has no kernels, by torch's device type.
-_OTHER_ACCELERATORS = ("hpu", "musa", "npu")
+_OTHER_ACCELERATORS = ("hpu", "mps", "musa", "npu")
 
 
 def why_disabled() -> str | None:

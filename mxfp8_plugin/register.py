@@ -5,7 +5,7 @@ is turned into a refusal that fires if, and only if, the launch uses mxfp8.
 """
 
 import logging
-import multiprocessing
+import os
 import sys
 from functools import cache
 from itertools import pairwise
@@ -14,6 +14,8 @@ from mxfp8_plugin.activation import why_disabled
 from mxfp8_plugin.integration.startup.early import before_flags_resolve
 
 logger = logging.getLogger(__name__)
+
+_WARNED = "_MXFP8_WARNED"  # workers inherit this variable, so a launch logs one line
 
 
 def register_early() -> None:
@@ -39,7 +41,8 @@ def register() -> None:
 
 
 def _step_aside(reason: str) -> None:
-    if multiprocessing.parent_process() is None:  # one line, not one for each worker
+    if _WARNED not in os.environ:
+        os.environ[_WARNED] = "1"
         logger.warning(
             "The mxfp8 plugin is off, because %s. SGLang's own code serves mxfp8, without the "
             "plugin's checkpoint dialects and checked weight updates",

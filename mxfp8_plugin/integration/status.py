@@ -21,7 +21,8 @@ def why_inactive() -> str | None:
     load_plugins()
     config = get_quantization_config("mxfp8")
     if not config.__module__.startswith("mxfp8_plugin."):
-        return f"SGLang skips it, with SGLANG_PLUGINS={os.environ.get('SGLANG_PLUGINS')!r}"
+        name = "SGLANG_PLATFORM" if os.environ.get("SGLANG_PLATFORM") else "SGLANG_PLUGINS"
+        return f"SGLang skips it, with {name}={os.environ.get(name)!r}"
     reason: str | None = getattr(config, "mxfp8_refusal", None)
     return reason
 

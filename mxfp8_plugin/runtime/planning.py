@@ -1,6 +1,7 @@
 """Chooses each layer's kernels: a library's where it is wanted and passes a check, else ours."""
 
 import logging
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from functools import cache
@@ -11,7 +12,6 @@ from mxfp8_kernels.host import (
     MXFP8,
     SWIGLU,
     Activation,
-    Backend,
     Plan,
     WeightFormat,
     library_backend,
@@ -22,11 +22,15 @@ from mxfp8_plugin.runtime.state import ModelState
 
 logger = logging.getLogger(__name__)
 
+# Takes this rank's value, and returns those of all tensor-parallel ranks.
+Gather = Callable[[str | None], list[str | None]]
+
 
 def plan_layer(
     state: ModelState,
     kind: str,
     shapes: list[tuple[int, ...]],
+    gather: Gather,
     weight_format: WeightFormat = MXFP8,
     activation: Activation = SWIGLU,
     has_bias: bool = False,
@@ -45,7 +49,7 @@ def plan_layer(
         reason = backend.why_not(state.device, plans[0].compute, shapes[0])
     if state.dtype not in backend.dtypes:
         reason = f"it does not take {state.dtype}"
-    reason = reason or _why_not_trusted(state, backend, plans[-1], kind, activation)
+    reason = reason or _why_not_trusted(state, plans[-1], kind, activation, gather)
     if reason is None:
         return plans
     line = f"mxfp8 runs {kind} layers on {ours[0].backend}, not {backend.name}, because {reason}"
@@ -56,23 +60,31 @@ def plan_layer(
 
 
 def _why_not_trusted(
-    state: ModelState, backend: Backend, plan: Plan, kind: str, activation: Activation
+    state: ModelState, plan: Plan, kind: str, activation: Activation, gather: Gather
 ) -> str | None:
     """The self-check runs before any weight is stored in the library's layout."""
-    if (failure := _failure(state.torch_device, plan, kind, state.dtype, activation)) is None:
+    failure = _failure(state.torch_device, plan, kind, state.dtype, activation, gather)
+    if failure is None:
         return None
     if state.backends[kind] == "auto":
         return f"it failed its self-check: {failure}"
     raise ValueError(
-        f"mxfp8 will not serve {kind} layers with backend {backend.name} on {state.device}: "
+        f"mxfp8 will not serve {kind} layers with backend {plan.backend} on {state.device}: "
         f"{failure}. With backend auto, Triton runs in its place"
     )
 
 
 @cache
 def _failure(
-    where: torch.device, plan: Plan, kind: str, dtype: torch.dtype, activation: Activation
+    where: torch.device,
+    plan: Plan,
+    kind: str,
+    dtype: torch.dtype,
+    activation: Activation,
+    gather: Gather,
 ) -> str | None:
+    """The first rank's failure, if any. FlashInfer's autotuner hangs unless all ranks use it."""
+
     def check() -> None:
         with torch.cuda.device(where) if where.type == "cuda" else nullcontext():
             self_check.check(where, plan, kind, dtype, activation)
@@ -81,7 +93,7 @@ def _failure(
     # release the library's workspaces with them.
     with ThreadPoolExecutor(1) as thread:
         error = thread.submit(check).exception()  # a compiler or a download may fail in any way
-    if error is None:
+    own = None if error is None else " ".join(str(error).split())[:300] or type(error).__name__
+    if (failure := next(filter(None, gather(own)), None)) is None:
         logger.info("mxfp8 backend %s passed its self-check for %s layers", plan.backend, kind)
-        return None
-    return " ".join(str(error).split())[:300] or type(error).__name__
+    return failure

@@ -18,6 +18,7 @@ from mxfp8_kernels.core import device
 from mxfp8_kernels.core.operands import SWIGLU, Activation, Experts
 from mxfp8_kernels.host import Plan, moe_forward, select, self_check
 from mxfp8_kernels.ops import packing
+from mxfp8_plugin.integration.layers import method
 from mxfp8_plugin.runtime import planning
 from mxfp8_plugin.runtime.state import ModelState
 from support.flashinfer_on_cpu import FlashInferOnCpu, block_scale_interleave
@@ -103,8 +104,8 @@ def test_dense_bytes_are_those_that_sglang_prepares(on, family):
     with on("sm100", fp8_gemm_runner_backend=f"flashinfer_{family}") as config:
         send_qkv(layer := qkv(config), w)
     theirs, backend = holding(weight=w), Mxfp8DenseGemmBackend(f"flashinfer_{family}")
-    method = SimpleNamespace(use_mxfp8=True, mxfp8_dense_backend=backend)
-    Fp8LinearMethod._process_mxfp8_linear_weight_scale(method, theirs)
+    stock = SimpleNamespace(use_mxfp8=True, mxfp8_dense_backend=backend)
+    Fp8LinearMethod._process_mxfp8_linear_weight_scale(stock, theirs)
     scales = getattr(theirs, f"weight_scale_inv_{'shuffled' if family == 'trtllm' else 'swizzled'}")
     assert backends(layer) == [f"flashinfer-{family}"]
     assert_same(stored(layer), [theirs.weight, scales])
@@ -195,6 +196,13 @@ def test_a_failed_check_falls_to_triton_only_under_auto(on, library, caplog, bui
     flags = dict.fromkeys(["fp8_gemm_runner_backend", "moe_runner_backend"], "flashinfer_trtllm")
     with on("sm100", **flags) as config, pytest.raises(ValueError, match=r"off by .* auto, Triton"):
         build(config)
+
+
+def test_a_check_that_fails_on_another_rank_moves_this_one_to_triton(on, monkeypatch):
+    monkeypatch.setattr(method, "_from_all_ranks", lambda own: [own, "rank 1 ran out of memory"])
+    with on("sm100") as config:
+        assert backends(qkv(config)) == ["triton-mx"]
+        assert "rank 1 ran out of memory" in config.state.fallbacks[0]
 
 
 def test_a_library_that_cannot_build_falls_to_triton(on, library):

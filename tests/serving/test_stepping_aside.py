@@ -11,7 +11,7 @@ from mxfp8_plugin.activation import why_disabled
 
 # Prints the resolved flags, the class behind "mxfp8", and the plugin's modules that were imported.
 LAUNCH = """
-import json, os, sys
+import json, os, subprocess, sys
 from importlib import metadata
 
 if os.environ.get("UNINSTALLED"):
@@ -30,6 +30,8 @@ arguments = ServerArgs(model_path=sys.argv[1], quantization="mxfp8", device="cpu
 torch.version.hip = os.environ.get("HIP") or None  # earlier, SGLang would import AMD's libraries
 arguments.resolve_once()
 load_plugins()
+if os.environ.get("MXFP8_DISABLE") and not os.environ.get("UNINSTALLED"):  # a worker is silent
+    subprocess.run([sys.executable, "-c", "import mxfp8_plugin.register as r; r.register()"])
 view = resolving_view(arguments)
 flags = {name: repr(getattr(view, name)) for name in ServerArgs.__struct_fields__}
 modules = sorted(name for name in sys.modules if name.startswith("mxfp8_kernels"))

@@ -33,10 +33,16 @@ def library() -> Any:
     return importlib.import_module("flashinfer")
 
 
+def _quantize(x: Tensor, swizzled: bool) -> tuple[Tensor, Tensor]:
+    """The CuTe DSL kernel is the one that SGLang uses, and it needs no nvcc."""
+    values, scales = library().mxfp8_quantize(x.contiguous(), swizzled, backend="cute-dsl")
+    return values, scales
+
+
 class FlashInferQuantizer(Quantizer):
     def operand(self, x: Tensor, compute: str, activation: Activation | None = None) -> Operand:
         assert activation is None  # only a grouped GEMM asks for one
-        return Operand(*library().mxfp8_quantize(x.contiguous(), is_sf_swizzled_layout=True))
+        return Operand(*_quantize(x, swizzled=True))
 
 
 class FlashInferDense(DenseGemm):
@@ -106,7 +112,7 @@ class FlashInferMoe(MoeKernel):
     def run(self, x: Tensor, experts: Experts, weights: Tensor, ids: Tensor) -> Tensor:
         moe, activation = library().fused_moe, experts.activation
         (count, _, intermediate), (tokens, top_k) = experts.w2.shape, ids.shape
-        values, scales = library().mxfp8_quantize(x.contiguous(), is_sf_swizzled_layout=False)
+        values, scales = _quantize(x, swizzled=False)
         # With finished routes the kernel ignores its `routed_scaling_factor`.
         weights = weights.float() if experts.scale == 1 else weights.float() * experts.scale
         y = torch.empty(x.shape, dtype=x.dtype, device=x.device)

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from mxfp8_kernels.host import BACKENDS, MXFP8, SWIGLU, Activation
+from mxfp8_plugin.integration import compat
 from mxfp8_plugin.integration.layers.parameters import QuantizedWeight
 from mxfp8_plugin.policy.rules import Reason
 from mxfp8_plugin.runtime.planning import plan_layer
@@ -19,6 +20,11 @@ logger = logging.getLogger(__name__)
 def mark_left_out(layer: nn.Module, reason: Reason) -> None:
     """Note on the layer why it stays unquantized, for the start-up log line."""
     vars(layer)["mxfp8_left_out"] = reason
+
+
+def _from_all_ranks(value: str | None) -> list[str | None]:
+    parallel = compat.get("get_parallel")()
+    return list(parallel.tp_group.all_gather_object(value)) if parallel.tp_size > 1 else [value]
 
 
 class Mxfp8Method:
@@ -45,7 +51,7 @@ class Mxfp8Method:
         """Make the layer's weights, which `shapes` holds by name. The rest describes experts."""
         state, options = self.state, (self.weight_format, activation, has_bias)
         try:
-            plans = plan_layer(state, self.kind, list(shapes.values()), *options)
+            plans = plan_layer(state, self.kind, list(shapes.values()), _from_all_ranks, *options)
         except ValueError as error:
             raise ValueError(f"{self.name}: {error}") from None
         for (name, shape), plan in zip(shapes.items(), plans, strict=True):
