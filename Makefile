@@ -45,7 +45,7 @@ test-compile: setup
 	$(MAKE) test ARGS="-m slow tests/compile $(ARGS)"
 
 test-slow: setup
-	$(MAKE) test ARGS="-m slow --ignore tests/compile $(ARGS)"
+	$(MAKE) test ARGS="-m slow tests/serving $(ARGS)"
 
 lint: setup
 	$(BIN)/ruff check .
