@@ -30,7 +30,7 @@ class Stored(Enum):
     UNKNOWN = auto()
 
 
-def declared_dialect(config: Fields, folder: Path | None) -> Dialect | None:
+def declared_dialect(config: Fields, folder: Path | None, any_fp8: bool = False) -> Dialect | None:
     """The checkpoint's dialect, or None if it is unquantized.
 
     Raises CheckpointError for a format that the plugin does not serve.
@@ -39,14 +39,14 @@ def declared_dialect(config: Fields, folder: Path | None) -> Dialect | None:
     side_file = folder and folder / SIDE_FILE
     dialect, refusal = None, None
     try:
-        dialect = read_dialect(first, side_file)
+        dialect = read_dialect(first, side_file, any_fp8)
     except OtherFormatError as error:
         refusal = error
     if dialect is not None and dialect.block == storage.MX_BLOCK:
         return dialect
     stored = Stored.UNKNOWN if folder is None else stored_format(folder)
     if stored is Stored.FLOATS:
-        return dialect
+        return None if dialect is not None and dialect.plain_fp8 else dialect
     # Unless the headers rule MXFP8 out, look for it in the other configs. The headers cannot tell
     # if the scales are floats, or if the files are not downloaded yet.
     if stored is not Stored.OTHER:
@@ -58,7 +58,9 @@ def declared_dialect(config: Fields, folder: Path | None) -> Dialect | None:
     if stored is Stored.MXFP8 and (
         refusal is None or first.word("quant_method") in _SOURCE_METHODS
     ):
-        return replace(dialect or Dialect(UNDECLARED), name=UNDECLARED, block=storage.MX_BLOCK)
+        return replace(
+            dialect or Dialect(UNDECLARED), name=UNDECLARED, block=storage.MX_BLOCK, plain_fp8=False
+        )
     if refusal is not None:
         raise refusal
     return dialect

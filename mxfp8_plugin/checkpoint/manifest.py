@@ -105,12 +105,15 @@ class Manifest:
             raise CheckpointError(self.errors[0] + rest)
 
 
-def read_manifest(folder: Path) -> Manifest:
+def read_manifest(folder: Path, any_fp8: bool = False) -> Manifest:
+    """With `any_fp8`, FP8 that no server takes is no error, and its scales are not checked."""
     manifest, config_file = Manifest(folder), folder / "config.json"
     manifest.stamps = {path: files.stamp(path) for path in (config_file, folder / SIDE_FILE)}
     try:
         manifest.config = files.read_json(config_file)
-        manifest.dialect = declared_dialect(Fields(manifest.config, str(config_file)), folder)
+        manifest.dialect = declared_dialect(
+            Fields(manifest.config, str(config_file)), folder, any_fp8
+        )
     except CheckpointError as error:
         manifest.errors.append(str(error))
     read_tensors(manifest)
@@ -222,6 +225,8 @@ def _scale_error(matrix: Matrix, dialect: Dialect | None) -> str | None:
                 if dialect is None or dialect.four_bit
                 else _UNDECLARED.format(matrix.weight_format)
             )
+        if dialect is not None and dialect.plain_fp8:
+            return None
         layout = storage.scale_layout(matrix.shape, matrix.scales.dtype, matrix.scales.shape)
     except ValueError as error:
         return str(error)

@@ -21,7 +21,7 @@ from mxfp8_plugin.checkpoint.model_facts import ModelFacts
 logger = logging.getLogger(__name__)
 
 _MAX_LAYERS = 1024
-_QUANTIZATION_KEYS = ("quantization_config", "compression_config")
+_QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization")  # the last: MLX
 # transformers' conversion operations that only split a tensor evenly, by rows or by experts.
 _SPLITTING_OPS = {"Chunk", "SplitModulelist"}
 

@@ -39,6 +39,11 @@ _SCALE_NAMES = (
 _SHORT_SCALE_NAME = re.compile(r"(.*)\.scales?")
 _TORCHAO_WEIGHT = re.compile(r"(.*\.)_(\w+)_qdata")
 
+# The names that ModelOpt, Quark, compressed-tensors and vLLM give a KV-cache scale.
+KV_SCALE = re.compile(
+    r"(.*?)\.(?:attn\.)??(?:([kv])_proj\.(?:[kv]_|output_|output_quantizer\.)|([kv]|kv)_)scale"
+)
+
 # Routed experts may be 4-bit: MXFP4 packed in any of these byte types, or INT4 packed in int32.
 _FOUR_BIT_TYPES = (torch.uint8, torch.int8, torch.float4_e2m1fn_x2, torch.int32)
 _ASYMMETRIC_OR_REORDERED = (".weight_zero_point", ".weight_g_idx")
@@ -81,6 +86,10 @@ def quantized_name(name: str, dtype: torch.dtype, shape: Sequence[int]) -> str |
     if packed and name.endswith(("weight", "_proj", "_packed", "_qdata", "_blocks")):
         raise ValueError(f"is {dtype}, which is another quantization format than MXFP8")
     return None
+
+
+def is_kv_scale(name: str) -> bool:
+    return "scale" in name and KV_SCALE.fullmatch(name) is not None
 
 
 def is_redundant(name: str) -> bool:
@@ -139,6 +148,48 @@ def scale_layout(weight: Sequence[int], dtype: torch.dtype, shape: Sequence[int]
     raise ValueError(
         f"has shape {list(shape)}, but a weight of {list(weight)} "
         f"needs {[*experts, n, ceil(k / BLOCK)]}"
+    )
+
+
+def fp8_layout(
+    weight: Sequence[int],
+    dtype: torch.dtype,
+    shape: Sequence[int],
+    declared: tuple[int, int],
+    transposed: bool,
+) -> Layout:
+    """Identify the scales of plain FP8: one for each tensor, row, or block of the `declared` size.
+
+    The block is returned as for [N, K], even if the weight is `transposed`. Raises ValueError.
+    """
+    if dtype not in (*_BYTE_SCALES, *FLOAT_DTYPES):
+        raise ValueError(f"is {dtype}, but scales must be floats or E8M0 bytes")
+    *experts, rows, columns = weight
+    n, k = (columns, rows) if transposed else (rows, columns)
+
+    def fits(*sizes: int) -> bool:  # producers differ in which sizes of 1 they write
+        return [size for size in shape if size != 1] == [size for size in sizes if size != 1]
+
+    grid = [ceil(rows / declared[0]), ceil(columns / declared[1])] if min(declared) > 0 else None
+    is_flat = len(shape) < len(weight)
+    # In a square stack, only the side on which the 1 stands says that the scales go by rows.
+    by_rows = fits(*experts, n) and (
+        is_flat or shape[-2 if transposed else -1] == 1 or (transposed and n != k)
+    )
+    if grid and fits(*experts, *grid) and (not by_rows or list(shape[-2:]) == grid):
+        block = (declared[1], declared[0]) if transposed else declared
+        if block[1] % BLOCK:
+            raise ValueError(f"has blocks {block[1]} columns wide, which is no multiple of 32")
+        return Layout(block)
+    if fits() or fits(*experts):
+        return Layout((n, k))
+    if by_rows and is_flat and grid and fits(*experts, *grid):
+        raise ValueError(f"has shape {list(shape)}, which fits both rows and blocks")
+    if by_rows:
+        return Layout((1, k))
+    raise ValueError(
+        f"has shape {list(shape)}, which for a weight of {list(weight)} is one scale neither for "
+        "the tensor, for each row, nor for each block of the config's size"
     )
 
 

@@ -1,12 +1,13 @@
-"""Writes quantized safetensors files piece by piece, so that memory does not grow with the model.
+"""Writes converted safetensors files piece by piece, so that memory does not grow with the model.
 
-Every output's file offset follows from the headers, so threads can read, quantize and write their
+Every output's file offset follows from the headers, so threads can read, convert and write their
 pieces independently.
 """
 
 import json
 import os
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
@@ -18,39 +19,53 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mxfp8_kernels.host import BLOCK, E4M3, E8M0_NAN, reference
-from mxfp8_plugin.checkpoint.files import DTYPES, CheckpointError, Entry
+from mxfp8_kernels.host import BLOCK, E4M3, E8M0_NAN, Rows, dequantize_rows, reference
+from mxfp8_plugin.checkpoint.files import DTYPES, CheckpointError
+from mxfp8_plugin.checkpoint.parts import Part
+from mxfp8_plugin.checkpoint.source import PlainTensor
 
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
-# Source bytes per piece: small enough for the CPU's cache, or large enough to keep a GPU busy.
+# Bytes of floats per piece: small enough for the CPU's cache, or large enough to keep a GPU busy.
 _PIECE_BYTES = {"cpu": 1 << 20, "cuda": 16 << 20}
-# A transposed piece takes K reads, one system call each, so a larger piece makes fewer calls.
+# A transposed piece takes K system calls, so a larger piece makes fewer calls.
 _TRANSPOSED_PIECE_BYTES = 4 << 20
 _MAX_THREADS = 8
+_SAMPLED_ROWS = 16  # measuring the error on every row would double the time
 
 
 class Output(NamedTuple):
-    """A tensor to write, made from a contiguous range of a source tensor's elements."""
+    """A tensor to write: `source` as it is, or with a `scale_name`, its `parts` in MXFP8."""
 
     name: str
     shape: tuple[int, ...]
-    source: Entry
-    first_element: int = 0
-    scale_name: str | None = None  # None means that the tensor is copied unquantized
-    # N, if the source holds [K, N] matrices that must be transposed. Otherwise 0.
-    source_columns: int = 0
+    source: PlainTensor
+    parts: Sequence[Part]
+    scale_name: str | None = None
+
+    @classmethod
+    def plain(cls, source: PlainTensor) -> "Output":
+        parts = () if source.is_stored else source.parts
+        return cls(source.entry.name, source.entry.shape, source, parts)
 
     def tensors(self) -> list[tuple[str, torch.dtype, tuple[int, ...]]]:
         if self.scale_name is None:
-            return [(self.name, self.source.dtype, self.shape)]
+            return [(self.name, self.source.entry.dtype, self.shape)]
         scale_shape = (*self.shape[:-1], self.shape[-1] // BLOCK)
         return [(self.name, E4M3, self.shape), (self.scale_name, torch.uint8, scale_shape)]
+
+    @property
+    def is_transposed(self) -> bool:
+        return self.scale_name is None and self.source.transposed
+
+    @property
+    def source_bytes(self) -> int:
+        return sum(part.nbytes for part in self.parts) if self.parts else self.source.entry.nbytes
 
 
 class _Piece(NamedTuple):
     output: Output
-    first: int  # the index of its first element in the output
-    length: int
+    part: Part | None  # None for bytes that are copied
+    place: range  # those bytes, or the part's rows among all of the output's
     file: Path
     offsets: list[int]  # of the output's tensors in the file
 
@@ -78,7 +93,8 @@ class Writer:
         """`advance` is called with the number of source bytes in each finished piece."""
         self._device, self._rounding, self._advance = device, rounding, advance
         self._piece_bytes = _PIECE_BYTES[device.type]
-        self._buffer_bytes = max(self._piece_bytes, _TRANSPOSED_PIECE_BYTES)
+        # For each quantized weight that changed, the sums of its squared changes and values.
+        self.squares: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
         self._lock = threading.Lock()
         self._stopped = False
 
@@ -105,69 +121,109 @@ class Writer:
     def _pieces_of(self, path: Path, outputs: list[Output]) -> Iterator[_Piece]:
         offsets = _start_file(path, outputs)
         for output in outputs:
-            size, total = output.source.dtype.itemsize, prod(output.shape)
-            places = [offsets[name] for name, _, _ in output.tensors()]
-            matrix, step = max(1, total), self._piece_bytes // size
-            if output.source_columns:  # each piece is whole rows of one expert
-                matrix, k = prod(output.shape[-2:]), output.shape[-1]
-                step = k * max(1, self._buffer_bytes // (k * size))
-            for start in range(0, total, matrix):
-                for first in range(start, start + matrix, step):
-                    yield _Piece(output, first, min(step, start + matrix - first), path, places)
+            places, first = [offsets[name] for name, _, _ in output.tensors()], 0
+            if not output.parts:
+                content = range(output.source.entry.nbytes)
+                for start in content[:: self._piece_bytes]:
+                    yield _Piece(output, None, content[start:][: self._piece_bytes], path, places)
+            for part in output.parts:
+                size = self._piece_bytes
+                if part.transposed or output.is_transposed:
+                    size = max(size, _TRANSPOSED_PIECE_BYTES)
+                step = max(1, size // (part.sizes[1] * output.source.entry.dtype.itemsize))
+                for start in range(0, len(part.rows), step):
+                    piece = part._replace(rows=part.rows[start:][:step])
+                    place = range(first, first := first + len(piece.rows))
+                    yield _Piece(output, piece, place, path, places)
 
     def _work(self, pieces: Iterator[_Piece]) -> None:
         on_gpu = self._device.type == "cuda"
         try:
-            buffer = torch.empty(self._buffer_bytes, dtype=torch.uint8, pin_memory=on_gpu)
             with torch.cuda.stream(torch.cuda.Stream(self._device)) if on_gpu else nullcontext():
                 while not self._stopped:
                     with self._lock:
                         piece = next(pieces, None)
                     if piece is None:
                         return
-                    self._write_piece(piece, buffer)
+                    self._write_piece(piece)
         except BaseException:
             self._stopped = True
             raise
 
-    def _write_piece(self, piece: _Piece, buffer: Tensor) -> None:
-        source = piece.output.source
-        size = source.dtype.itemsize
-        raw, first = buffer[: piece.length * size], piece.output.first_element + piece.first
-        if columns := piece.output.source_columns:
-            k = piece.output.shape[-1]
-            expert, row = divmod(first // k, columns)
-            start = (expert * k * columns + row) * size
-            source.read_runs_into(raw.view(k, -1), start, columns * size)
-        else:
-            source.read_into(raw, first * size)
-        if piece.output.scale_name is None:
-            results = [(raw, piece.first * size)]
-        else:
-            data, scales = self._quantize(raw, piece.output)
-            results = [(data, piece.first), (scales, piece.first // BLOCK)]
+    def _write_piece(self, piece: _Piece) -> None:
         with piece.file.open("r+b") as file:
-            for (content, within), offset in zip(results, piece.offsets, strict=True):
-                file.seek(offset + within)
-                file.write(content.numpy().data)
+            for offset, content in self._contents(piece):
+                file.seek(offset)
+                file.write(content)
         with self._lock:
-            self._advance(len(raw))
+            self._advance(len(piece.place) if piece.part is None else piece.part.nbytes)
 
-    def _quantize(self, raw: Tensor, output: Output) -> tuple[Tensor, Tensor]:
-        """Quantize a piece, and return its elements and scales as views of `raw`.
+    def _contents(self, piece: _Piece) -> Iterator[tuple[int, memoryview]]:
+        """Each run of bytes that the piece writes, after its offset in the file."""
+        output, part, first = piece.output, piece.part, piece.place.start
+        if part is None:
+            raw = torch.empty(len(piece.place), dtype=torch.uint8)
+            output.source.entry.read_into(raw, first)
+            yield piece.offsets[0] + first, raw.numpy().data
+            return
+        stored = part.read(self._device)
+        if output.is_transposed:
+            values, (_, k, n) = self._as_floats(output, part, stored), output.shape
+            (expert, row), size = divmod(first, n), values.itemsize
+            for column, run in enumerate(self._on_host(values.t()).numpy()):
+                yield piece.offsets[0] + ((expert * k + column) * n + row) * size, run.data
+            return
+        results: Sequence[Tensor] = (
+            [self._as_floats(output, part, stored)]
+            if output.scale_name is None
+            else self._as_mxfp8(output, part, stored)
+        )
+        for offset, result in zip(piece.offsets, map(self._on_host, results), strict=True):
+            yield offset + first * result.shape[1], result.numpy().data
 
-        `raw` is reused because it is pinned when the device is a GPU.
-        """
+    def _on_host(self, matrix: Tensor) -> Tensor:
+        raw = matrix.contiguous().view(-1).view(torch.uint8).view(len(matrix), -1)
+        return (
+            raw if raw.is_cpu else torch.empty_like(raw, device="cpu", pin_memory=True).copy_(raw)
+        )
+
+    def _as_floats(self, output: Output, part: Part, stored: Tensor | Rows) -> Tensor:
+        exact, dtype = part.values(stored).float(), output.source.entry.dtype
+        values = exact.to(dtype)
+        if not torch.stack(values.aminmax()).isfinite().all():
+            raise CheckpointError(
+                f"{part.matrix.weight} holds NaN, or a value too large for {dtype}"
+            )
+        self._measure(output, exact, lambda rows: values[rows].float())
+        return values
+
+    def _as_mxfp8(self, output: Output, part: Part, stored: Tensor | Rows) -> Rows:
+        if isinstance(stored, Rows) and (stored.data.dtype, stored.scales.dtype) == (
+            E4M3,
+            torch.uint8,
+        ):
+            return stored
         # The reference quantizer runs on the GPU too: it needs no compiling, and file I/O is the
         # bottleneck.
-        source = output.source
-        values = raw.view(source.dtype).to(self._device, non_blocking=True)
-        if output.source_columns:
-            values = values.view(output.shape[-1], -1).t().flatten()
+        values = part.values(stored)
         q = reference.quantize(values, self._rounding)
-        data, scales, _ = raw.tensor_split([len(values), len(values) + len(q.scales)])
-        data.copy_(q.data.view(torch.uint8), non_blocking=True)
-        scales.copy_(q.scales)
-        if scales.numpy().max() == E8M0_NAN:
-            raise CheckpointError(f"{source} holds NaN or Inf")
-        return data, scales
+        if q.scales.max() == E8M0_NAN:
+            raise CheckpointError(f"{part.matrix.weight} holds NaN or Inf")
+        if part.matrix.quantized:
+            self._measure(
+                output, values, lambda at: dequantize_rows(Rows(q.data[at], q.scales[at]))
+            )
+        return Rows(q.data, q.scales)
+
+    def _measure(self, output: Output, before: Tensor, after: Callable[[slice], Tensor]) -> None:
+        """`after` gives some rows' new values. Only all rows can show that nothing changed."""
+        rows = slice(None, None, _SAMPLED_ROWS)
+        if torch.equal(new := after(rows), before[rows]):
+            rows = slice(None)
+            if torch.equal(new := after(rows), before):
+                return
+        norms = (torch.linalg.vector_norm(t.double()) for t in (new - before[rows], before[rows]))
+        sums = [float(norm) ** 2 * len(before) / len(new) for norm in norms]
+        with self._lock:
+            total = self.squares[output.name]
+            total[:] = map(sum, zip(total, sums, strict=True))

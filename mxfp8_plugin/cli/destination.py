@@ -88,6 +88,16 @@ def _replace(target: Path, new: Path) -> None:
     shutil.rmtree(old)
 
 
+def check_destination(
+    destination: Path, source: Path, files: Sequence[Path], overwrite: bool
+) -> Path:
+    """Its real path. Raises ValueError if it may not be replaced, or holds any of `files`."""
+    target = Path(os.path.expanduser(destination)).resolve()
+    _check_apart(target, source, files)
+    _check_replaceable(target, overwrite)
+    return target
+
+
 @contextmanager
 def staged(
     destination: Path, source: Path, files: Sequence[Path], overwrite: bool, nbytes: int
@@ -97,9 +107,7 @@ def staged(
     `files` are all the source's files. The destination is refused if replacing it would delete any
     of them, or if its file system has fewer than `nbytes` free.
     """
-    target = Path(os.path.expanduser(destination)).resolve()
-    _check_apart(target, source, files)
-    _check_replaceable(target, overwrite)
+    target = check_destination(destination, source, files, overwrite)
     target.parent.mkdir(parents=True, exist_ok=True)
     if (free := shutil.disk_usage(target.parent).free) < nbytes:
         raise ValueError(f"{target.parent} has {free:,} bytes free, and {nbytes:,} are needed")
@@ -111,8 +119,7 @@ def staged(
         yield new
         with ThreadPoolExecutor(_SYNC_THREADS) as pool:
             list(pool.map(_sync, [*new.rglob("*"), new]))
-        _check_apart(target, source, files)  # something may have changed meanwhile
-        _check_replaceable(target, overwrite)
+        check_destination(target, source, files, overwrite)  # something may have changed meanwhile
         with uninterrupted():
             _replace(target, new)
     finally:

@@ -16,7 +16,8 @@ from mxfp8_plugin.version import version
 
 # Imported by name, so that the plugin's package does not depend on the evaluation tools.
 _COMMANDS = {
-    "quantize": "mxfp8_plugin.cli.quantize",
+    "quantize": "mxfp8_evals.quantize",  # which adds --budget to cli/quantize.py
+    "dequantize": "mxfp8_plugin.cli.dequantize",
     "inspect": "mxfp8_plugin.cli.inspect",
     "doctor": "mxfp8_plugin.cli.doctor",
     "eval": "mxfp8_evals.accuracy",

@@ -1,4 +1,4 @@
-"""Decides whether `mxfp8 quantize` copies or leaves out each file that it does not convert."""
+"""Decides whether the converter copies or leaves out each file that it does not convert."""
 
 import os
 import re
@@ -17,6 +17,7 @@ from mxfp8_plugin.checkpoint.weight_files import INDEX
 # quantized ones.
 _OTHER_WEIGHTS = (".bin", ".pt", ".pth", ".ckpt", ".gguf", ".h5", ".msgpack", ".onnx", ".onnx_data")
 _TRAINING_STATE = re.compile(r"checkpoint-\d+|global_step_?\d+|iter_\d+|optimizer\.safetensors")
+_QUANTIZATION_FILES = (SIDE_FILE, "quantization_config.json", "quantize_config.json", "recipe.yaml")
 _REWRITTEN = ("config.json", INDEX)
 
 
@@ -74,7 +75,7 @@ def _reason_to_leave_out(manifest: Manifest, path: Path) -> str | None:
         return "another copy of the weights" if has_copy else None
     if not path.is_file():
         return "a broken link, or no regular file"
-    if path == manifest.folder / SIDE_FILE:
+    if path.parent == manifest.folder and name in _QUANTIZATION_FILES:
         return "the source's quantization config"
     is_index = name.endswith(".index.json") and (name != INDEX or path.parent == manifest.folder)
     if name.startswith("consolidated") or name.endswith(_OTHER_WEIGHTS) or is_index:

@@ -38,7 +38,6 @@ def test_nothing_is_replaced_unasked(mxfp8, source, tmp_path):
         ((source, other, "--overwrite"), "is no checkpoint"),
         ((source, source, "--overwrite"), "overlap"),
         ((source, tmp_path, "--overwrite"), "overlap"),
-        ((out, tmp_path / "again"), "quantized already"),
         ((tmp_path / "nowhere", tmp_path / "again"), "no such folder"),
     ]:
         assert message in mxfp8("quantize", *arguments, status=1)["error"]

@@ -202,7 +202,7 @@ def rounded(model, kept=None):
     model = copy.deepcopy(model)
     for name, tensor in model.state_dict().items():
         if tensor.ndim > 1 and re.search(_PROJECTION, name) and not re.search(kept, name):
-            transposed = model.config.model_type == "gpt_oss" and tensor.ndim == 3
+            transposed = model.config.model_type in ("gpt_oss", "llama4") and tensor.ndim == 3
             matrix = tensor.mT if transposed else tensor
             padded = F.pad(matrix, (0, -matrix.shape[-1] % 32))
             matrix.copy_(quantize(padded).dequantize()[..., : matrix.shape[-1]])

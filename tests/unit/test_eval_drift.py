@@ -4,6 +4,7 @@ import itertools
 import json
 import random
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -42,8 +43,8 @@ def evaluate(tmp_path, model, monkeypatch, capsys):
 
 
 def load(folder):
-    model = pretrained.model(folder, torch.float32, CPU)
-    names = simulation.chosen(pretrained.unquantized(folder), Patterns())
+    source = pretrained.unquantized(folder)
+    model, names = pretrained.model(source, CPU), simulation.chosen(source.stored, Patterns())
     return model, simulation.layers(model, names)
 
 
@@ -198,3 +199,38 @@ def test_a_layer_whose_inputs_folding_damages_is_named_and_cured(evaluate, tmp_p
     exact, folded = (result["modes"][mode]["kl"] for mode in ("exact", "folded"))
     assert result["suggested"]["kl"] < exact < folded / 1.5
     assert "whatever the budget" in drift.render(result)
+
+
+def test_a_converted_checkpoint_is_judged_against_its_original(evaluate, mxfp8):
+    online = evaluate()["modes"]
+    mxfp8("quantize", "model", "good", "--dialect", "modelopt")
+    result = evaluate("--model", "good", "--against", "model")
+    assert result["modes"] == online and result["kl_excess"] == 0
+
+    def damage(tensors):
+        tensors["model.layers.0.self_attn.o_proj.weight_scale"] += 1
+
+    edit_tensors(shutil.copytree(Path("good"), Path("bad")), damage)
+    result = evaluate("--model", "bad", "--against", "model")
+    assert result["online"] == online["folded"]
+    assert result["kl_excess"] > max(online["folded"]["kl"], 2 * result["kl_excess_standard_error"])
+    assert "no clear difference" not in drift.render(result)
+
+    add_tokenizer(seeded_checkpoint(Path("other"), "dense"))
+    for flags, message in [
+        (("--model", "good", "--against", "other"), "other is not the original of good"),
+        (("--model", "good", "--against", "bad"), "--against bad is quantized"),
+        (("--against", "model"), "holds no quantized weight"),
+        (("--model", "good", "--against", "model", "--budget", "1%"), "--budget needs"),
+    ]:
+        assert message in evaluate(*flags, status=1)["error"]
+
+
+def test_quantize_keeps_the_layers_that_drift_suggests(evaluate, mxfp8):
+    suggested = evaluate("--budget", "30%")["suggested"]
+    text = "--text", "text", "--tokens", "512", "--context", "32"
+    report = mxfp8("quantize", "model", "out", *text, "--budget", "30%")
+    assert report["kept_by_budget"] == [f"model.{name}" for name in suggested["ignore"]] != []
+    got = evaluate("--model", "out", "--against", "model")["modes"]["folded"]
+    assert got["kl"] == suggested["kl"]
+    assert "needs --text" in mxfp8("quantize", "model", "new", "--budget", "5%", status=1)["error"]

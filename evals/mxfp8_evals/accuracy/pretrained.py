@@ -8,17 +8,15 @@ from typing import Any
 
 import torch
 
-from mxfp8_plugin.checkpoint.completeness import check_whole
-from mxfp8_plugin.checkpoint.manifest import Manifest, read_manifest
+from mxfp8_plugin.checkpoint.source import Source
+from mxfp8_plugin.checkpoint.storage import is_kv_scale
+from mxfp8_plugin.cli import console
 
 
-def unquantized(folder: Path) -> Manifest:
-    manifest = read_manifest(folder)
-    check_whole(manifest)
-    manifest.raise_errors()
-    if any(matrix.quantized for matrix in manifest.matrices):
-        raise ValueError(f"{folder} is quantized already; give the checkpoint that it came from")
-    return manifest
+def unquantized(folder: Path) -> Source:
+    if (source := Source(folder)).is_quantized:
+        raise ValueError(f"{folder} is quantized already; name its original with --against")
+    return source
 
 
 def tokenizer(folder: Path) -> Any:
@@ -34,19 +32,29 @@ def tokenizer(folder: Path) -> Any:
     return loaded
 
 
-def model(folder: Path, dtype: torch.dtype, device: torch.device) -> Any:
-    from transformers import AutoConfig, AutoModelForCausalLM
+def model(source: Source, device: torch.device) -> Any:
+    """The model in floats: float32 on the CPU, and bf16 on a GPU."""
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 
+    folder, weights = source.stored.folder, None
+    if source.is_quantized:
+        tensors = [tensor for tensor in source.tensors if not is_kv_scale(tensor.entry.name)]
+        weights = {t.entry.name: t.read() for t in console.steps("dequantizing", tensors)}
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        for part in (config, config.get_text_config()):  # the weights are known to be unquantized
+        for part in (config, config.get_text_config()):  # the weights are floats
             vars(part).pop("quantization_config", None)
-        loaded, report = AutoModelForCausalLM.from_pretrained(
-            folder,
+        if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+            raise ValueError(f"it has no language model of the type {config.model_type}")
+        model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+        if model_class.config_class is type(config.get_text_config()):  # a class without the tower
+            config = config.get_text_config()
+        loaded, report = model_class.from_pretrained(
+            None if weights else folder,
+            state_dict=weights,
             config=config,
-            dtype=dtype,
+            dtype=torch.float32 if device.type == "cpu" else torch.bfloat16,
             use_safetensors=True,
-            trust_remote_code=False,
             # A config could otherwise name kernels to download.
             attn_implementation="eager",
             experts_implementation="eager",

@@ -28,6 +28,7 @@ class Layer(NamedTuple):
     """The modules that SGLang serves as one, and so quantizes or ignores together."""
 
     name: str  # a pattern for MXFP8_IGNORE
+    stored_as: str  # the whole name, as the checkpoint has it
     modules: list[Any]
 
 
@@ -78,7 +79,7 @@ def layers(model: nn.Module, names: Iterable[str]) -> list[Layer]:
                 f"{name} is neither a linear layer nor plain gated experts in transformers, so it "
                 "cannot be simulated; MXFP8_IGNORE can leave it out"
             )
-        result.append(Layer(_pattern(name), modules))
+        result.append(Layer(_pattern(name), name, modules))
     return result
 
 

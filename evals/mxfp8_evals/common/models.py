@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from safetensors.torch import save_file
 
 from mxfp8_plugin.checkpoint import files
@@ -118,15 +119,33 @@ def _random(shape: tuple[int, ...]) -> torch.Tensor:
     return torch.randn(shape).mul_(0.02).add_(len(shape) == 1).bfloat16()
 
 
-def write_model(folder: Path, layers: int) -> None:
+def as_fp8(w: torch.Tensor, block: tuple[int, int]) -> tuple[torch.Tensor, torch.Tensor]:
+    """Elements, and a float scale for each block. A size of 0 stands for the whole axis."""
+    (n, k), (rows, columns) = (
+        w.shape,
+        (size or whole for size, whole in zip(block, w.shape, strict=True)),
+    )
+    tiles = F.pad(w.float(), (0, -k % columns, 0, -n % rows))
+    tiles = tiles.unflatten(1, (-1, columns)).unflatten(0, (-1, rows))
+    scales = tiles.abs().amax((1, 3), keepdim=True).clamp(min=1e-12) / 448
+    elements = (tiles / scales).flatten(2).flatten(0, 1)[:n, :k]
+    return elements.to(torch.float8_e4m3fn).contiguous(), scales.squeeze((1, 3))
+
+
+def write_model(folder: Path, layers: int, fp8_block: tuple[int, int] | None = None) -> None:
     """Writes a checkpoint with Qwen3-4B's shapes, `layers` layers and random weights."""
     folder.mkdir()
     config = {**CONFIGS["qwen3-4b"], "num_hidden_layers": layers}
+    layer = {f"{name}.weight": _random(shape) for name, shape in _LAYER.items()}
+    if fp8_block is not None:
+        declared = fp8_block if min(fp8_block) else None
+        config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": declared}
+        for name in [name for name in layer if "_proj" in name]:
+            layer[name], layer[f"{name}_scale_inv"] = as_fp8(layer[name], fp8_block)
     (folder / "config.json").write_text(json.dumps(config))
-    layer = {name: _random(shape) for name, shape in _LAYER.items()}
     for first in range(0, layers, _LAYERS_PER_SHARD):
         shard = {
-            f"model.layers.{number}.{name}.weight": weight.clone()
+            f"model.layers.{number}.{name}": weight.clone()
             for number in range(first, min(first + _LAYERS_PER_SHARD, layers))
             for name, weight in layer.items()
         }

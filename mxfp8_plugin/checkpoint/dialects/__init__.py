@@ -13,6 +13,7 @@ from mxfp8_plugin.checkpoint.dialects import (
     fp8,
     mlx,
     modelopt,
+    plain_fp8,
     quark,
     torchao,
 )
@@ -43,8 +44,11 @@ def inline_configs(config: Fields) -> list[Fields]:
     return [fields for fields in candidates if fields.values] or [candidates[0]]
 
 
-def read_dialect(inline: Fields, side_file: Path | None) -> Dialect | None:
-    """The declared dialect, or None. Raises CheckpointError for a format that is not served."""
+def read_dialect(inline: Fields, side_file: Path | None, any_fp8: bool = False) -> Dialect | None:
+    """The declared dialect, or None. Raises CheckpointError for a format that is not served.
+
+    With `any_fp8`, it also reads the FP8 formats that the converter takes.
+    """
     fields = inline
     # ModelOpt may write only its name into config.json, and the rest into its side file.
     stub = not inline.values or (
@@ -57,7 +61,7 @@ def read_dialect(inline: Fields, side_file: Path | None) -> Dialect | None:
             raise _not_served(str(description), "modelslim")
     if not fields.values:
         return None
-    for read in _READERS:
+    for read in (*_READERS, plain_fp8.read) if any_fp8 else _READERS:
         if (dialect := read(fields)) is not None:
             return dialect
     algorithm = fields.word("quant_algo") or fields.child("quantization").word("quant_algo")
@@ -68,5 +72,6 @@ def read_dialect(inline: Fields, side_file: Path | None) -> Dialect | None:
 def _not_served(file: str, name: str) -> CheckpointError:
     return OtherFormatError(
         f"{file}: the checkpoint is quantized as {name}, which mxfp8 does not serve. "
-        f"It serves unquantized checkpoints, and MXFP8 in these dialects: {_SERVED}"
+        f"It serves unquantized checkpoints, and MXFP8 in these dialects: {_SERVED}. "
+        "`mxfp8 quantize` also converts FP8 with a scale for each tensor, row or block"
     )

@@ -22,6 +22,7 @@ class Dialect:
     weight_only: bool = False
     fp8_kv_cache: bool = False
     four_bit: bool = False  # whether routed experts may be MXFP4 or INT4
+    plain_fp8: bool = False  # whether it is FP8 of a kind that only the converter reads
 
     def quantizes(self, *names: str) -> bool:
         """Whether the config quantizes a layer. `names` are all the names of that one layer."""

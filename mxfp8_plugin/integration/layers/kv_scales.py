@@ -1,7 +1,6 @@
 """Loads KV-cache scales, which many of SGLang's models would drop because of their names."""
 
 import logging
-import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -9,18 +8,11 @@ from sglang.srt.layers.radix_attention import RadixAttention
 from torch import Tensor, nn
 
 from mxfp8_plugin.checkpoint.layer_names import in_prediction_head, in_tower, layer_number
+from mxfp8_plugin.checkpoint.storage import KV_SCALE
 
 logger = logging.getLogger(__name__)
 
-# The names that ModelOpt, Quark, compressed-tensors and vLLM give a KV-cache scale.
-_NAME = re.compile(
-    r"(.*?)\.(?:attn\.)??(?:([kv])_proj\.(?:[kv]_|output_|output_quantizer\.)|([kv]|kv)_)scale"
-)
 _ATTENTION = ("attn", "attn_mqa")  # what models call the layer that owns the cache
-
-
-def is_scale(name: str) -> bool:
-    return "scale" in name and _NAME.fullmatch(name) is not None
 
 
 class KvScales:
@@ -43,7 +35,7 @@ class KvScales:
                     self._layers.setdefault(key, []).append(layer)
 
     def _parameters_for(self, name: str) -> list[Tensor]:
-        match = _NAME.fullmatch(name) if "scale" in name else None
+        match = KV_SCALE.fullmatch(name) if "scale" in name else None
         if match is None or in_tower(name):
             return []
         layers = self._layers.get(match[1], [])

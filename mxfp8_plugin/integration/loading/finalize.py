@@ -11,8 +11,8 @@ from torch import nn
 
 from mxfp8_plugin.checkpoint.arrangement import Arrangement, joined_parts
 from mxfp8_plugin.checkpoint.layer_names import is_separate_expert
+from mxfp8_plugin.checkpoint.storage import is_kv_scale
 from mxfp8_plugin.integration import compat
-from mxfp8_plugin.integration.layers import kv_scales
 from mxfp8_plugin.integration.layers.config import Mxfp8Config, decide
 from mxfp8_plugin.integration.layers.linear import Mxfp8LinearMethod
 from mxfp8_plugin.integration.layers.method import quantized_layers
@@ -68,7 +68,7 @@ def finalize_layers(model: nn.Module, config: Mxfp8Config) -> None:
     for name, layer, _ in quantized_layers(model):
         guard.guard_weights(layer, name)
     stored = config.state.architecture.shapes
-    if config.kv_cache_quant_algo or any(map(kv_scales.is_scale, stored)):
+    if config.kv_cache_quant_algo or any(map(is_kv_scale, stored)):
         for layer in model.modules():  # some models build attention without the config
             if isinstance(layer, RadixAttention) and layer.quant_method is None:
                 layer.quant_method = Fp8KVCacheMethod(config)

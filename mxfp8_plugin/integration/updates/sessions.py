@@ -9,7 +9,7 @@ from functools import partial
 
 from mxfp8_plugin.checkpoint.completeness import missing_tensors, some
 from mxfp8_plugin.checkpoint.layer_names import in_tower
-from mxfp8_plugin.integration.layers import kv_scales
+from mxfp8_plugin.checkpoint.storage import is_kv_scale
 from mxfp8_plugin.integration.updates.ranks import Vote
 from mxfp8_plugin.integration.updates.transaction import Transaction
 from mxfp8_plugin.runtime.state import ModelState
@@ -79,9 +79,7 @@ def _agree(transaction: Transaction, may_lift: bool) -> None:
     stored = set(_pieces(state, state.architecture.shapes)) if ledger.owed else set()
 
     def is_weight(name: str) -> bool:
-        return (
-            name in stored or name in ledger.accepted or in_tower(name) or kv_scales.is_scale(name)
-        )
+        return name in stored or name in ledger.accepted or in_tower(name) or is_kv_scale(name)
 
     ledger.forgive_misnamed(is_weight)
     is_whole = may_lift and bool(ledger.accepted) and _has_all(transaction)
