@@ -111,11 +111,12 @@ def test_each_producer_by_each_dialect_gives_what_its_library_decodes(
     check_round_trip(mxfp8, dialects.PRODUCED / producer, tmp_path, dialect, want)
 
 
+@pytest.mark.parametrize("dialect", WRITTEN)
 @pytest.mark.parametrize("name", dialects.EXAMPLES)
-def test_each_described_dialect_keeps_its_values(mxfp8, model, tmp_path, name):
+def test_each_described_dialect_keeps_its_values(mxfp8, model, tmp_path, name, dialect):
     want = dialects.write(model, tmp_path / "source", dialects.EXAMPLES[name])
     dialects.shard(tmp_path / "source")
-    check_round_trip(mxfp8, tmp_path / "source", tmp_path, WRITTEN[len(name) % 3], want)
+    check_round_trip(mxfp8, tmp_path / "source", tmp_path, dialect, want)
 
 
 @pytest.mark.parametrize("name", FP8)
