@@ -20,8 +20,8 @@ _EPILOGUE_ROWS = 128
 
 
 def block_scale_interleave(scales):
-    """FlashInfer's own is a CUDA kernel."""
-    return swizzled(scales[None]).flatten()
+    """FlashInfer's own is a CUDA kernel. It takes one matrix of scales, or one for each expert."""
+    return swizzled(scales if scales.ndim == 3 else scales[None]).flatten()
 
 
 def _unswizzled(flat, rows, k):
