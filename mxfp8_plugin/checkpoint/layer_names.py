@@ -32,6 +32,9 @@ _EXPERT_PARTS = (
     ("up_proj", "w3", "gate_up_proj"),
     ("down_proj", "w2", "down_proj"),
 )
+_ROW_PARALLEL = re.compile(
+    r"(o|out|down|c)_proj|dense(_4h_to_h)?|fc_?(2|out)|w2|wo(_b)?|output_linear"
+)
 _EXPERTS = re.compile(r"(.*)\.(?:experts(?:\..*)?|switch_mlp\..*|(?:in|out)put_linear)")
 
 # The name suffix of each kind of stack, and the projections that it holds, in order of rows.
@@ -93,6 +96,11 @@ def is_separate_expert(name: str) -> bool:
     Models that build their experts this way tend to restack the weights themselves.
     """
     return re.search(r"(^|\.)experts\.\d+\.", name) is not None
+
+
+def is_row_parallel(module: str) -> bool:
+    """Whether tensor parallelism splits this projection along K. It splits the others along N."""
+    return _ROW_PARALLEL.fullmatch(module.rpartition(".")[2]) is not None
 
 
 def linear_parts(name: str, fused: Mapping[str, Sequence[str]]) -> list[Part]:

@@ -31,14 +31,20 @@ class Family:
     transposed_linear: bool = False
     # Patterns, as in MXFP8_IGNORE, of the projections that SGLang's class builds in 16 bits.
     sixteen_bit: tuple[str, ...] = ()
+    # SGLang's class is known to build its vision tower in 16 bits.
+    sixteen_bit_tower: bool = False
+    # SGLang's name for the module around the experts, where transformers 5 has renamed it `mlp`.
+    moe_block: str = "mlp"
 
 
 _FAMILIES = {
     "gpt_oss": Family(Stacks.TRANSPOSED, takes_only_stacks=True, sixteen_bit=("self_attn",)),
     "llama4": Family(Stacks.TRANSPOSED, unstacked_by_transformers=True),
-    "qwen3_vl_moe": Family(Stacks.EITHER),
+    **dict.fromkeys(("qwen3_vl", "qwen3_5"), Family(sixteen_bit_tower=True)),
+    "qwen3_vl_moe": Family(Stacks.EITHER, sixteen_bit_tower=True),
     "qwen3_omni_moe": Family(Stacks.EITHER),
-    "qwen3_5_moe": Family(takes_one_form=True),
+    "qwen3_5_moe": Family(takes_one_form=True, sixteen_bit_tower=True),
+    **dict.fromkeys(("mixtral", "minimax_m2", "phimoe"), Family(moe_block="block_sparse_moe")),
     **dict.fromkeys(("gpt2", "openai-gpt", "imagegpt"), Family(transposed_linear=True)),
     "olmo": Family(sixteen_bit=("self_attn",)),
     **dict.fromkeys(("step3p5", "step3p7"), Family(sixteen_bit=("g_proj",))),

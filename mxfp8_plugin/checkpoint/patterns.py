@@ -128,3 +128,9 @@ class Patterns:
 def split_patterns(text: str) -> list[str]:
     """Split at commas, but not at one in a regular expression's {m,n}."""
     return [part.strip() for part in regex.split(r",(?!\d*})", text) if part.strip()]
+
+
+def ignore_patterns(ignore: str | Iterable[str]) -> Patterns:
+    """The patterns in a value of MXFP8_IGNORE, or in several."""
+    text = ignore if isinstance(ignore, str) else ",".join(ignore)
+    return Patterns.of_parts(split_patterns(text))

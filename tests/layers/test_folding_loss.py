@@ -9,7 +9,7 @@ from sglang.srt.model_loader.loader import ShardedStateLoader
 from mxfp8_kernels import quantize
 from mxfp8_plugin.integration.monitoring.report import summarize
 from mxfp8_plugin.integration.updates.transaction import Refused
-from mxfp8_plugin.trainer import quantize_weights
+from mxfp8_plugin.trainer import fake_quantize, quantize_weights
 from support import zoo
 from support.additions import LARGE_COLUMNS, rescaled
 from support.layers import differences, load, loaded_model, served_weights, update
@@ -46,6 +46,24 @@ def test_it_is_served_with_its_block_scales(tmp_path, monkeypatch, kind, caplog)
     monkeypatch.setenv("MXFP8_COMPUTE", "exact")
     exact, _ = distance()
     assert served < 1.15 * exact and damaged > 1.5 * exact
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3_moe"])
+def test_a_prepared_trainer_keeps_its_block_scales_too(tmp_path, monkeypatch, kind):
+    model = rescaled(zoo.build(kind))
+    path = zoo.save(model, kind, tmp_path, served="float32")
+    with running(path, quantization="mxfp8", dtype="float32") as runner:
+        served = served_logprobs(runner)
+
+    def distance():
+        handle = fake_quantize(model)
+        got = reference_logprobs(model)
+        handle.remove()
+        return typical_distance(got, served)
+
+    kept = distance()
+    monkeypatch.setattr("mxfp8_kernels.ops.folding.MAX_LOSS", 2.0)
+    assert kept < distance() / 100
 
 
 def test_every_part_of_such_a_layer_keeps_its_values_by_every_route(tmp_path):

@@ -1,5 +1,6 @@
 """Each architecture of docs/models.md through SGLang's runner, against transformers in float32."""
 
+import copy
 from contextlib import contextmanager
 from types import SimpleNamespace
 from unittest import mock
@@ -11,6 +12,7 @@ from sglang.srt.model_loader.loader import ShardedStateLoader
 from mxfp8_kernels import quantize
 from mxfp8_kernels.core.operands import Activation
 from mxfp8_plugin.integration.layers.method import quantized_layers
+from mxfp8_plugin.trainer import fake_quantize
 from support import zoo
 from support.layers import differences, loaded_model, update
 from support.models import convert
@@ -91,7 +93,10 @@ def test_online_matches_and_would_not_with_anything_dropped(case, weight_only):
                 got = served_logprobs(runner, SEQUENCES[2:3])
             assert not error(got, case.want[2:3]) < 30 * TOLERANCE, (layer, what)
             dropped.add(what)
-        assert error(served_logprobs(runner), case.want) < TOLERANCE
+        served = served_logprobs(runner)
+    assert error(served, case.want) < TOLERANCE
+    fake_quantize(trainer := copy.deepcopy(case.model), compute="weight-only")
+    assert error(served, reference_logprobs(trainer)) < TOLERANCE
     assert dropped - {"bias"} == {"scales", *OPTIONS.get(case.name, ())}
     assert ("bias" in dropped) == (
         case.name in ("qwen2", "qwen3", "phi", "qwen2_moe", "glm4_moe", "gpt_oss")
@@ -117,6 +122,18 @@ def check_near(name, model, path, **flags):
 def test_folded_in_bfloat16_is_near(case, tmp_path, monkeypatch):
     monkeypatch.setenv("MXFP8_COMPUTE", "folded")
     check_near(case.name, case.model, zoo.save(case.model, case.name, tmp_path))
+
+
+@pytest.mark.parametrize("name", ["qwen2", "qwen3_moe", "gpt_oss"])
+def test_a_prepared_trainer_rounds_activations_as_the_server_does(tmp_path, compute, name):
+    """By the median, because a last bit now and then changes how an activation rounds."""
+    model = zoo.build(name)
+    path = zoo.save(model, name, tmp_path, served="float32")
+    with running(path, quantization="mxfp8", dtype="float32", **zoo.KINDS[name].flags) as runner:
+        served = served_logprobs(runner)
+    weights_alone = typical_distance(reference_logprobs(zoo.rounded(model)), served)
+    fake_quantize(model, compute=compute)
+    assert typical_distance(reference_logprobs(model), served) < weights_alone / 100
 
 
 @pytest.mark.parametrize("name", ["qwen2", "qwen3_moe", "deepseek_v3"])

@@ -7,11 +7,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from mxfp8_evals.accuracy.gap import disagreements
 from mxfp8_kernels import quantize
 from mxfp8_plugin.checkpoint.layer_names import in_tower
 from mxfp8_plugin.checkpoint.mapped import MappedCheckpoint
-from mxfp8_plugin.trainer import quantize_weights
-from support import more_models
+from mxfp8_plugin.trainer import fake_quantize, quantize_weights
+from support import more_models, zoo
 from support.layers import load, loaded_model, served_weights, update
 from support.models import convert
 from support.updates import tensors_of
@@ -62,6 +63,15 @@ def test_online_holds_the_upstream_weights_with_the_right_layers_rounded(case):
     leaves = {name.rpartition(".")[2] for name in case.quantized if not in_tower(name)}
     assert leaves >= {*QUANTIZED.get(case.name, ())} and leaves.isdisjoint(KEPT.get(case.name, ()))
     assert any(map(in_tower, case.quantized)) == (case.name in TOWER_ONLINE)
+
+
+def test_a_prepared_trainer_quantizes_the_same_layers(case):
+    towers = {"qwen2_5_vl": "visual", "llama4": "vision_model,multi_modal_projector"}
+    handle = fake_quantize(case.model, ignore=towers.get(case.name, ()))
+    handle.remove()
+    assert disagreements(case.quantized, handle.layers) == []
+    if case.name in zoo.KINDS:  # the patterns of MXFP8_IGNORE match these names
+        assert set(handle.layers) == case.quantized
 
 
 def test_converted(case, tmp_path, caplog):

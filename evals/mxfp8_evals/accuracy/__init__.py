@@ -3,10 +3,10 @@
 import argparse
 from typing import Any
 
-from mxfp8_evals.accuracy import compare, drift, gsm8k, table
+from mxfp8_evals.accuracy import compare, drift, gap, gsm8k, table
 from mxfp8_plugin.cli import console
 
-_TASKS = {"gsm8k": gsm8k, "compare": compare, "drift": drift, "table": table}
+_TASKS = {"gsm8k": gsm8k, "compare": compare, "drift": drift, "gap": gap, "table": table}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -103,6 +103,10 @@ class Client:
         """Raises RequestFailed."""
         return (await self._request(route, None, ()))[0]
 
+    async def post(self, route: str, body: Any) -> Any:
+        """Raises RequestFailed."""
+        return (await self._request(route, body, ()))[0]
+
     async def first_model(self) -> str:
         try:
             return str((await self.get("/v1/models"))["data"][0]["id"])

@@ -32,6 +32,7 @@ def describe(model: nn.Module) -> Section:
         "source": state.source,
         "device": str(state.device),
         "compute": state.plan("dense", None).compute,
+        "ignore": list(state.settings.ignore.texts),
         "backends": {kind: sorted(names) for kind, names in summary.backends.items()},
         "fallbacks": fallbacks,
         "quantizers": state.fusion.words,

@@ -1,4 +1,4 @@
-"""Public helpers for trainers that push weights. They need torch and Triton, but not SGLang."""
+"""Quantizes a trainer's weights before it pushes them, which halves the bytes to send."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -17,12 +17,10 @@ from mxfp8_plugin.checkpoint.layer_names import (
     stacked_projections,
 )
 from mxfp8_plugin.checkpoint.model_facts import ModelFacts, Stacks
-from mxfp8_plugin.checkpoint.patterns import Patterns, split_patterns
+from mxfp8_plugin.checkpoint.patterns import ignore_patterns
 from mxfp8_plugin.policy.rules import Layer, Policy, is_projection
 from mxfp8_plugin.policy.stored import matrix_shape
 from mxfp8_plugin.weights.live import check_quantizable
-
-__all__ = ["quantize_weights"]
 
 # Without a config, any of these tensors identifies the model as GPT-OSS.
 _OF_GPT_OSS = (".self_attn.sinks", ".experts.gate_up_proj_bias", ".experts.down_proj_bias")
@@ -52,8 +50,7 @@ def quantize_weights(
     """
     if tp_size < 1:
         raise ValueError(f"tp_size must be 1 or more, not {tp_size}")
-    texts = ignore if isinstance(ignore, str) else ",".join(ignore)
-    model = _Model(Policy(ignore=Patterns.of_parts(split_patterns(texts)), tp_size=tp_size), config)
+    model = _Model(Policy(ignore=ignore_patterns(ignore), tp_size=tp_size), config)
     items = named_tensors.items() if isinstance(named_tensors, Mapping) else named_tensors
     # Look ahead only in plain containers. Any other iterable may be single-use, or may materialize
     # each tensor on access.

@@ -1,0 +1,67 @@
+"""The forward passes that replace those of a model's linear layers and experts.
+
+They are objects and not closures, so that a deep copy of a model uses its own weights.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mxfp8_plugin.trainer.projection import Projection
+from mxfp8_plugin.trainer.selection import is_llama4_experts
+
+
+@dataclass
+class Forward:
+    module: Any
+    projections: dict[str, Projection]  # by the name of the module's parameter
+
+
+class _Linear(Forward):
+    def __call__(self, input: Tensor) -> Tensor:
+        projection = self.projections["weight"]
+        x = projection.round_input(input.reshape(-1, input.shape[-1]))
+        y = projection.multiply(x, self.module.bias)
+        return y.view(*input.shape[:-1], y.shape[-1])
+
+
+class _Experts(Forward):
+    """Stands in for whichever of transformers' `experts_implementation`s the model has."""
+
+    def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        module, down = self.module, self.projections["down_proj"]
+        up = self.projections["gate_up_proj" if module.has_gate else "up_proj"]
+        experts, order = top_k_index.flatten().sort(stable=True)
+        every_expert = torch.arange(len(module.down_proj), device=experts.device)
+        ends = torch.searchsorted(experts, every_expert, right=True, out_int32=True)
+
+        def bias(projection: Projection) -> Tensor | None:
+            name = f"{projection.matrix.attribute}_bias"
+            return getattr(module, name)[experts] if module.has_bias else None
+
+        x = up.round_input(hidden_states)[order // top_k_index.shape[1]]
+        hidden = up.multiply(x, bias(up), ends)
+        hidden = module._apply_gate(hidden) if module.has_gate else module.act_fn(hidden)
+        y = down.multiply(down.round_input(hidden), bias(down), ends)
+        y = y[order.argsort()].view(*top_k_index.shape, y.shape[-1])
+        return (y * top_k_weights.float()[..., None]).sum(1).to(hidden_states.dtype)
+
+
+class _Llama4Experts(Forward):
+    """Llama 4 gives each expert every token, already scaled by the router."""
+
+    def __call__(self, hidden_states: Tensor) -> Tensor:
+        up, down = self.projections["gate_up_proj"], self.projections["down_proj"]
+        count = len(self.module.down_proj)
+        ends = torch.arange(1, count + 1, dtype=torch.int32, device=hidden_states.device)
+        ends *= len(hidden_states) // count
+        gate, linear = up.multiply(up.round_input(hidden_states), None, ends).chunk(2, -1)
+        return down.multiply(down.round_input(linear * self.module.act_fn(gate)), None, ends)
+
+
+def forward_of(module: Any, projections: dict[str, Projection]) -> Forward:
+    if "weight" in projections:
+        return _Linear(module, projections)
+    return (_Llama4Experts if is_llama4_experts(module) else _Experts)(module, projections)

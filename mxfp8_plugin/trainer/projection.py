@@ -1,0 +1,163 @@
+"""One quantized GEMM of a trainer, with straight-through gradients to its master weight."""
+
+import logging
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+from torch.distributed.tensor import DTensor
+
+from mxfp8_kernels import MXTensor
+from mxfp8_kernels.host import folding
+from mxfp8_plugin.trainer.rounding import (
+    fake_quantize_activations,
+    quantized_shards,
+    rounded_weight,
+)
+from mxfp8_plugin.trainer.selection import Matrix
+from mxfp8_plugin.weights.live import check_quantizable
+
+logger = logging.getLogger(__name__)
+
+
+class WeightCache:
+    """Rounded weights by name, each with the master weight and its version that it came from."""
+
+    def __init__(self) -> None:
+        self.enabled = False
+        self.entries: dict[str, tuple[Tensor, int, Tensor]] = {}
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return WeightCache, ()  # nothing would empty the cache of a copied model
+
+
+@dataclass
+class ServedWeight:
+    """The matrices that the server holds as one weight, and so computes in one mode."""
+
+    matrices: list[Matrix]
+    shards: int
+    requested: str
+    _compute: str | None = field(default=None, init=False)
+
+    @property
+    def compute(self) -> str:
+        """The mode, which is fixed at the first forward pass as the server's is at its first load.
+
+        Before that pass, the model may not have its values yet.
+        """
+        if self._compute is None:
+            self._compute = self._choose() if self.requested == "folded" else self.requested
+        return self._compute
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @torch.no_grad()
+    def _choose(self) -> str:
+        for matrix in self.matrices:
+            if (loss := self._folding_loss(matrix)) > folding.MAX_LOSS:
+                logger.warning("%s runs in exact mode: %s", matrix.name, folding.describe(loss))
+                return "exact"
+        return "folded"
+
+    def _folding_loss(self, matrix: Matrix) -> float:
+        weight = getattr(matrix.module, matrix.attribute)
+        if isinstance(weight, DTensor):  # FSDP2 has gathered only the module that is running
+            weight = weight.full_tensor()
+        check_quantizable(matrix.name, weight)
+        q = quantized_shards(weight.mT if matrix.is_transposed else weight, self.shards)
+        errors = folding.row_errors(MXTensor(q.data.flatten(0, -2), q.scales.flatten(0, -2)))
+        # The server measures each rank's part of each expert's gate and up projection by itself.
+        rows = matrix.shape[0] // (2 if matrix.name.endswith("gate_up_proj") else 1)
+        return folding.loss(errors.view(-1, rows, self.shards, 2).transpose(1, 2))
+
+
+@dataclass
+class Projection:
+    matrix: Matrix
+    served: ServedWeight
+    cache: WeightCache
+
+    def round_input(self, x: Tensor) -> Tensor:
+        if torch.is_autocast_enabled(x.device.type):
+            x = x.to(torch.get_autocast_dtype(x.device.type))
+        return fake_quantize_activations(x, self.served.compute, self.served.shards)
+
+    def multiply(self, x: Tensor, bias: Tensor | None, ends: Tensor | None = None) -> Tensor:
+        """x [M, K], from `round_input`, times the rounded weight's transpose.
+
+        For a stack, x is sorted by expert, `ends` has the end of each expert's rows, and `bias` has
+        a row for each of x's.
+        """
+        master = getattr(self.matrix.module, self.matrix.attribute)
+        if isinstance(master, DTensor):
+            raise ValueError(
+                f"{self.matrix.name} is still sharded in the forward pass. fake_quantize works "
+                "under FSDP2, but not under the trainer's own tensor parallelism"
+            )
+        bias = None if bias is None else bias.to(x.dtype)
+        y: Tensor = _Gemm.apply(x, master, bias, ends, self)
+        return y
+
+    def round_weight(self, master: Tensor, dtype: torch.dtype) -> Tensor:
+        weight = master.mT if self.matrix.is_transposed else master
+        return rounded_weight(weight, self.served.compute, self.served.shards, dtype)
+
+    def cached_weight(self, master: Tensor, dtype: torch.dtype) -> Tensor | None:
+        """The rounded weight, or None unless it is to be kept."""
+        if not self.cache.enabled or not isinstance(master, nn.Parameter):
+            return None
+        if entry := self.cache.entries.get(self.matrix.name):
+            source, version, rounded = entry
+            if source is master and version == master._version and rounded.dtype == dtype:
+                return rounded
+        rounded = self.round_weight(master, dtype)
+        self.cache.entries[self.matrix.name] = master, master._version, rounded
+        return rounded
+
+
+def _matmul(a: Tensor, b: Tensor, ends: Tensor | None) -> Tensor:
+    return a @ b if ends is None else F.grouped_mm(a, b, offs=ends)
+
+
+class _Gemm(torch.autograd.Function):
+    """Saves the master weight for the backward pass, and rounds it again there.
+
+    Saving the rounded weight would keep a whole copy of the model on each of FSDP's ranks.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        master: Tensor,
+        bias: Tensor | None,
+        ends: Tensor | None,
+        projection: Projection,
+    ) -> Tensor:
+        ctx.save_for_backward(x, master, ends)
+        ctx.projection, ctx.cached = projection, projection.cached_weight(master, x.dtype)
+        weight = projection.round_weight(master, x.dtype) if ctx.cached is None else ctx.cached
+        if ends is None:
+            return F.linear(x, weight, bias)
+        y = _matmul(x, weight.mT, ends)
+        return y if bias is None else y.add_(bias)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x, master, ends), projection, grad = ctx.saved_tensors, ctx.projection, grad.contiguous()
+        # The graph may outlive this pass, and must not keep the cache's memory.
+        weight, ctx.cached = ctx.cached, None
+        x_grad = master_grad = bias_grad = None
+        if ctx.needs_input_grad[0]:
+            weight = projection.round_weight(master, x.dtype) if weight is None else weight
+            x_grad = _matmul(grad, weight, ends)
+        if ctx.needs_input_grad[1]:
+            left, right = (x, grad) if projection.matrix.is_transposed else (grad, x)
+            master_grad = _matmul(left.mT, right, ends)
+        if ctx.needs_input_grad[2]:
+            bias_grad = grad.sum(0) if ends is None else grad
+        return x_grad, master_grad, bias_grad, None, None

@@ -1,0 +1,40 @@
+"""`mxfp8 eval gap`, and with it `fake_quantize`, against the real server in float32."""
+
+import pytest
+
+from support import zoo
+from support.models import SMOLLM, download
+from support.server import serve
+from support.targets import ON_GPU
+from support.tokenizer import add_tokenizer
+
+pytestmark = pytest.mark.skipif(ON_GPU, reason="only the CPU serves float32")
+
+FLAGS = ["--quantization", "mxfp8", "--dtype", "float32"]
+WEIGHT_ONLY = {"MXFP8_COMPUTE": "weight-only"}
+
+
+def check(mxfp8, server, path, *flags):
+    sizes = "--samples", 4, "--max-tokens", 12
+    result = mxfp8("eval", "gap", "--model", path, "--url", server.url, *sizes, *flags)
+    scorers = result["scorers"]
+    assert result["compute"] == "weight-only" and result["faults"] == []
+    assert scorers["prepared"]["largest"] < 1e-4 and scorers["prefill"]["largest"] < 1e-4
+    assert scorers["plain"]["mean"] > 3e-3
+
+
+def test_smollm(tmp_path, mxfp8):
+    path, plot = download(SMOLLM), tmp_path / "gap.svg"
+    with serve(tmp_path, path, *FLAGS, env=WEIGHT_ONLY) as server:
+        check(mxfp8, server, path, "--plot", plot)
+    assert "a prepared trainer" in plot.read_text()
+
+
+@pytest.mark.slow
+def test_experts_on_two_ranks_with_layers_left_out(tmp_path, mxfp8):
+    model = zoo.build("qwen3_moe", vocab_size=320)
+    path = zoo.save(model, "qwen3_moe", tmp_path / "model", served="float32")
+    add_tokenizer(path)
+    env = WEIGHT_ONLY | {"MXFP8_IGNORE": "layers.0.self_attn.qkv_proj"}
+    with serve(tmp_path, path, *FLAGS, "--tp", "2", env=env) as server:
+        check(mxfp8, server, path)
