@@ -5,6 +5,7 @@ They are objects and not closures, so that a deep copy of a model uses its own w
 
 from dataclasses import dataclass
 from typing import Any
+from uuid import UUID
 
 import torch
 from torch import Tensor
@@ -17,6 +18,7 @@ from mxfp8_plugin.trainer.selection import is_llama4_experts
 class Forward:
     module: Any
     projections: dict[str, Projection]  # by the name of the module's parameter
+    owner: UUID  # of the handle that removes this, and any copy of it
 
 
 class _Linear(Forward):
@@ -61,7 +63,6 @@ class _Llama4Experts(Forward):
         return down.multiply(down.round_input(linear * self.module.act_fn(gate)), None, ends)
 
 
-def forward_of(module: Any, projections: dict[str, Projection]) -> Forward:
-    if "weight" in projections:
-        return _Linear(module, projections)
-    return (_Llama4Experts if is_llama4_experts(module) else _Experts)(module, projections)
+def forward_of(module: Any, projections: dict[str, Projection], owner: UUID) -> Forward:
+    experts = _Llama4Experts if is_llama4_experts(module) else _Experts
+    return (_Linear if "weight" in projections else experts)(module, projections, owner)

@@ -3,6 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
+from uuid import UUID, uuid4
 
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -24,7 +26,7 @@ def _check_unchanged(matrix: Matrix) -> None:
     module = matrix.module
     forward = getattr(module, _slot(module))
     if isinstance(forward, Forward):
-        raise ValueError(f"{matrix.name} is fake-quantized already; call remove() on that handle")
+        raise ValueError(f"{matrix.name} is fake-quantized already, or copied from a layer that is")
     if getattr(forward, "__func__", None) is not type(module).forward:
         raise ValueError(f"cannot fake-quantize {matrix.name}: its forward pass has been replaced")
 
@@ -32,37 +34,48 @@ def _check_unchanged(matrix: Matrix) -> None:
 class FakeQuantization:
     """The handle that `fake_quantize` returns. `layers` names the quantized layers, as served."""
 
-    def __init__(self, layers: Sequence[str], forwards: list[Forward], cache: WeightCache) -> None:
+    def __init__(
+        self, model: nn.Module, layers: Sequence[str], owner: UUID, cache: WeightCache
+    ) -> None:
         self.layers = tuple(layers)
-        self._forwards, self._cache = forwards, cache
+        self._model, self._owner, self._cache = model, owner, cache
+
+    def _modules(self) -> Iterator[Any]:
+        """These are looked up anew, because PEFT copies some modules within a model."""
+        for module in self._model.modules():
+            forward = vars(module).get(_slot(module))
+            if isinstance(forward, Forward) and forward.owner == self._owner:
+                yield module
 
     def remove(self) -> None:
         """Give the model its own forward pass back. A second call does nothing."""
-        for forward in self._forwards:
-            module = forward.module
+        for module in self._modules():
             if _slot(module) == "forward":
                 del module.forward
             else:
                 module._old_forward = type(module).forward.__get__(module)
-        self._forwards = []
-        self._cache.entries.clear()
+        self._cache.clear()
 
     @contextmanager
     def cached(self) -> Iterator[None]:
         """In this context each weight is rounded once per optimizer step, and not in every pass.
 
         Each rank then holds a whole rounded copy of the quantized weights. Inside the context, only
-        a torch optimizer may change the weights, because a write through `.data` cannot be seen.
+        a torch optimizer or `load_state_dict` may change them, because other writes can go unseen.
         """
         cache, was_enabled = self._cache, self._cache.enabled
-        hook = register_optimizer_step_post_hook(lambda *_: cache.entries.clear())
+        hooks = [
+            module.register_load_state_dict_post_hook(cache.clear) for module in self._modules()
+        ]
+        hooks.append(register_optimizer_step_post_hook(cache.clear))
         cache.enabled = True
         try:
             yield
         finally:
-            hook.remove()
+            for hook in hooks:
+                hook.remove()
             cache.enabled = was_enabled
-            cache.entries.clear()
+            cache.clear()
 
 
 def fake_quantize(
@@ -98,7 +111,7 @@ def fake_quantize(
             served = ServedWeight(parts, setup.shards(parts[0]), compute)
             for matrix in parts:
                 projections[matrix.module][matrix.attribute] = Projection(matrix, served, cache)
-    forwards = [forward_of(module, own) for module, own in projections.items()]
-    for forward in forwards:
-        setattr(forward.module, _slot(forward.module), forward)
-    return FakeQuantization(list(layers), forwards, cache)
+    owner = uuid4()
+    for module, own in projections.items():
+        setattr(module, _slot(module), forward_of(module, own, owner))
+    return FakeQuantization(model, list(layers), owner, cache)

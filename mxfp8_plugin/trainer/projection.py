@@ -30,6 +30,10 @@ class WeightCache:
         self.enabled = False
         self.entries: dict[str, tuple[Tensor, int, Tensor]] = {}
 
+    def clear(self, *_: object) -> None:
+        """Takes any arguments, so that it can be a hook."""
+        self.entries.clear()
+
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return WeightCache, ()  # nothing would empty the cache of a copied model
 
@@ -64,6 +68,8 @@ class ServedWeight:
 
     def _folding_loss(self, matrix: Matrix) -> float:
         weight = getattr(matrix.module, matrix.attribute)
+        if weight.is_meta:
+            raise ValueError(f"{matrix.name} is offloaded or unloaded, so folded mode cannot run")
         if isinstance(weight, DTensor):  # FSDP2 has gathered only the module that is running
             weight = weight.full_tensor()
         check_quantizable(matrix.name, weight)
@@ -97,8 +103,15 @@ class Projection:
                 f"{self.matrix.name} is still sharded in the forward pass. fake_quantize works "
                 "under FSDP2, but not under the trainer's own tensor parallelism"
             )
+        if hasattr(self.matrix.module, "parametrizations"):  # PEFT adds these during each pass
+            raise ValueError(
+                f"{self.matrix.name} is parametrized, as by LoRA on experts, which no server "
+                "applies to a quantized layer. Name it in `ignore` and in MXFP8_IGNORE"
+            )
         bias = None if bias is None else bias.to(x.dtype)
-        y: Tensor = _Gemm.apply(x, master, bias, ends, self)
+        # torch.compile can trace neither the cache nor a grouped GEMM of another type.
+        is_traceable = not self.cache.enabled and (ends is None or x.dtype == torch.bfloat16)
+        y: Tensor = (_Gemm.apply if is_traceable else _eager_gemm)(x, master, bias, ends, self)
         return y
 
     def round_weight(self, master: Tensor, dtype: torch.dtype) -> Tensor:
@@ -109,12 +122,13 @@ class Projection:
         """The rounded weight, or None unless it is to be kept."""
         if not self.cache.enabled or not isinstance(master, nn.Parameter):
             return None
+        now = 0 if master.is_inference() else master._version
         if entry := self.cache.entries.get(self.matrix.name):
             source, version, rounded = entry
-            if source is master and version == master._version and rounded.dtype == dtype:
+            if source is master and version == now and rounded.dtype == dtype:
                 return rounded
         rounded = self.round_weight(master, dtype)
-        self.cache.entries[self.matrix.name] = master, master._version, rounded
+        self.cache.entries[self.matrix.name] = master, now, rounded
         return rounded
 
 
@@ -161,3 +175,8 @@ class _Gemm(torch.autograd.Function):
         if ctx.needs_input_grad[2]:
             bias_grad = grad.sum(0) if ends is None else grad
         return x_grad, master_grad, bias_grad, None, None
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _eager_gemm(*arguments: Any) -> Any:
+    return _Gemm.apply(*arguments)

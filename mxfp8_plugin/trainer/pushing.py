@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from mxfp8_kernels import quantize
 from mxfp8_kernels.host import FLOAT_DTYPES
@@ -46,7 +47,7 @@ def quantize_weights(
     `tp_size`, and the model's `config`, as transformers' object or a dict. Without a config, the
     kind of model is inferred from the tensors, and an ambiguous weight passes through.
 
-    Raises ValueError if a weight to be quantized holds NaN or Inf.
+    Raises ValueError for a DTensor, or if a weight to be quantized holds NaN or Inf.
     """
     if tp_size < 1:
         raise ValueError(f"tp_size must be 1 or more, not {tp_size}")
@@ -57,6 +58,8 @@ def quantize_weights(
     for name, tensor in items if isinstance(named_tensors, dict | list | tuple) else ():
         model.learn(name, tensor.shape)
     for name, tensor in items:
+        if isinstance(tensor, DTensor):
+            raise ValueError(f"{name} is sharded; pass its full_tensor()")
         weight = model.weight_to_quantize(name, tensor.detach())
         model.learn(name, tensor.shape)
         if weight is None:

@@ -67,7 +67,7 @@ def fake_quantize_weight(weight: Tensor, *, compute: str = "folded", shards: int
     The gradient passes straight through to `weight`. If the server splits this tensor's K among
     several ranks, as it does a row-parallel layer's, give their number as `shards`.
 
-    Raises ValueError unless each shard's K is a multiple of 32.
+    Raises ValueError for a DTensor, and unless each shard's K is a multiple of 32.
     """
     check_settings(compute, shards=shards)
     if weight.ndim < 2 or weight.shape[-1] % (BLOCK * shards):

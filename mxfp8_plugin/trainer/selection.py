@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from torch import nn
 from torch.nn.modules.conv import _ConvNd
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
+from torch.nn.utils.parametrize import is_parametrized
 
 from mxfp8_kernels.host import BLOCK, FLOAT_DTYPES
 from mxfp8_plugin.checkpoint.layer_names import (
@@ -64,10 +65,24 @@ def is_llama4_experts(module: nn.Module) -> bool:
     return any(base.__name__ == "Llama4TextExperts" for base in type(module).__mro__)
 
 
+def _served_part(model: nn.Module) -> nn.Module:
+    """transformers' model without its wrappers, whose layers, such as a value head, stay plain."""
+    found: list[str] = []
+    for name, module in model.named_modules():
+        is_inner = any(outer == "" or name.startswith(f"{outer}.") for outer in found)
+        if hasattr(type(module), "base_model_prefix") and not is_inner:
+            found.append(name)
+    if len(found) > 1:
+        raise ValueError(
+            f"{type(model).__name__} holds several models, {found[0]} and {found[1]}; pass the "
+            "one that is served"
+        )
+    return model.get_submodule(found[0]) if found else model
+
+
 def _facts(model: nn.Module) -> ModelFacts:
-    configs = (getattr(module, "config", None) for module in model.modules())
-    config: Any = next((config for config in configs if hasattr(config, "to_dict")), None)
-    return ModelFacts() if config is None else ModelFacts.of(config.to_dict())
+    config: Any = getattr(model, "config", None)
+    return ModelFacts.of(config.to_dict()) if hasattr(config, "to_dict") else ModelFacts()
 
 
 def _modules(model: nn.Module, facts: ModelFacts) -> dict[str, nn.Module]:
@@ -76,8 +91,7 @@ def _modules(model: nn.Module, facts: ModelFacts) -> dict[str, nn.Module]:
     for name, module in model.named_modules():
         parts = [part for part in name.split(".") if part not in _WRAPPERS]
         if not any(part.startswith("lora_") for part in parts):  # adapters are served in 16 bits
-            name = ".".join(parts).removeprefix("module.").removeprefix("base_model.model.")
-            modules[name.replace(".mlp.", f".{facts.family.moe_block}.")] = module
+            modules[".".join(parts).replace(".mlp.", f".{facts.family.moe_block}.")] = module
     return modules
 
 
@@ -85,8 +99,9 @@ def _matrices(modules: dict[str, nn.Module]) -> Iterator[Matrix]:
     for name, module in modules.items():
         if isinstance(module, nn.Embedding | _ConvNd):
             continue
-        for attribute, parameter in module.named_parameters(recurse=False):
-            if parameter.ndim < 2 or attribute.endswith("bias"):
+        own = [attribute for attribute, _ in module.named_parameters(recurse=False)]
+        for attribute in (*own, *getattr(module, "parametrizations", ())):
+            if getattr(module, attribute).ndim < 2 or attribute.endswith("bias"):
                 continue
             if attribute == "weight":
                 yield Matrix(name, module, attribute)
@@ -116,6 +131,8 @@ def _obstacle(matrix: Matrix, modules: dict[str, nn.Module]) -> str | None:
     module, (parent, _, leaf) = matrix.module, matrix.name.rpartition(".")
     if in_tower(matrix.name):
         return "is in a vision or audio tower, which a server may quantize"
+    if is_parametrized(module, matrix.attribute):
+        return "is parametrized"
     if getattr(module, matrix.attribute).dtype not in FLOAT_DTYPES:
         return "holds no 16-bit or 32-bit floats"
     if matrix.attribute == "weight":
@@ -132,27 +149,40 @@ def _obstacle(matrix: Matrix, modules: dict[str, nn.Module]) -> str | None:
     return None
 
 
+def _layers(modules: dict[str, nn.Module]) -> dict[str, list[Matrix]]:
+    layers = defaultdict(list)
+    for matrix in _matrices(modules):
+        layers[_served_as(matrix.name, modules)].append(matrix)
+    return layers
+
+
+def unused_patterns(model: nn.Module, ignore: Patterns) -> set[str]:
+    """The patterns that match none of the model's modules, under any of their names."""
+    facts = _facts(model := _served_part(model))
+    policy, modules = Policy(facts, ignore), _modules(model, facts)
+    layers = (_layer(name, matrices, facts) for name, matrices in _layers(modules).items())
+    unused = set(ignore.texts).difference(*map(ignore.matching, (*modules, "lm_head")))
+    return unused.difference(*map(policy.patterns_matching, layers))
+
+
 def select(model: nn.Module, setup: ServerSetup) -> dict[str, list[Matrix]]:
     """The matrices of each served layer that is quantized.
 
     Raises ValueError if the server would quantize a layer that cannot be imitated.
     """
+    model = _served_part(model)
     facts, title = _facts(model), type(model).__name__
+    # Such a pattern may match a layer under SGLang's name, which the server would then leave out.
+    if unused := unused_patterns(model, setup.ignore):
+        raise ValueError(f"the ignore pattern {min(unused)!r} matches no layer of {title}")
     policy, modules = Policy(facts, setup.ignore, online=True), _modules(model, facts)
-    layers = defaultdict(list)
-    for matrix in _matrices(modules):
-        layers[_served_as(matrix.name, modules)].append(matrix)
-    unused = set(setup.ignore.texts).difference(*map(setup.ignore.matching, (*modules, "lm_head")))
     chosen = {}
-    for name, matrices in layers.items():
-        layer = _layer(name, matrices, facts)
-        unused -= policy.patterns_matching(layer)
+    for name, matrices in _layers(modules).items():
+        decision = policy.decide(_layer(name, matrices, facts))
         splits_a_block = any(m.shape[1] % (BLOCK * setup.shards(m)) for m in matrices)
         is_plain_tower = in_tower(name) and facts.family.sixteen_bit_tower
-        if policy.decide(layer).quantized and not splits_a_block and not is_plain_tower:
+        if decision.quantized and not splits_a_block and not is_plain_tower:
             chosen[name] = matrices
-    if unused:  # it may match a layer under SGLang's name, which the server would then leave out
-        raise ValueError(f"the ignore pattern {min(unused)!r} matches no layer of {title}")
     for matrix in (matrix for matrices in chosen.values() for matrix in matrices):
         if obstacle := _obstacle(matrix, modules):
             raise ValueError(

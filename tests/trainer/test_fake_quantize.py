@@ -15,6 +15,7 @@ import transformers
 from accelerate.hooks import ModelHook, add_hook_to_module
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.nn.utils.parametrize import register_parametrization
 
 from mxfp8_kernels.formats import COMPUTE_MODES
 from mxfp8_plugin.trainer import fake_quantize, fake_quantize_weight, projection, quantize_weights
@@ -142,12 +143,23 @@ def test_experts_train_under_autocast():
     assert not torch.equal(low[0], full[0])
 
 
-def test_torch_compile_changes_nothing():
-    model = build("qwen3", num_hidden_layers=1)
+@pytest.mark.parametrize("cached", [False, True])
+def test_torch_compile_changes_nothing(cached):
+    model = build(num_hidden_layers=1)
     want = gradients(straight_through.prepared(copy.deepcopy(model), "folded"))
-    fake_quantize(model)
+    handle = fake_quantize(model)
+    torch.compiler.reset()
     model.model.layers[0].mlp.compile(backend="aot_eager")
-    assert_near(gradients(model), want)
+    with handle.cached() if cached else nullcontext():
+        assert_near(gradients(model), want)
+
+
+def test_a_model_that_was_made_for_inference_can_be_cached():
+    with torch.inference_mode():
+        handle = fake_quantize(model := build())
+        want = logits(model)
+        with handle.cached():
+            assert torch.equal(logits(model), want)
 
 
 def test_the_backward_pass_keeps_no_rounded_weight():
@@ -246,6 +258,34 @@ def test_wrappers_and_device_hooks_change_nothing():
     assert torch.equal(logits(wrapped), plain)
 
 
+def test_a_wrappers_own_layers_stay_plain():
+    head = nn.Sequential(nn.Sequential(nn.Linear(128, 128)))
+    wrapper = nn.ModuleDict({"pretrained_model": build(), "v_head": head})
+    ignore = r"re:model\.layers\.0\."
+    assert (
+        fake_quantize(wrapper, ignore=ignore).layers == fake_quantize(build(), ignore=ignore).layers
+    )
+
+
+def test_remove_reaches_a_layer_that_was_copied_within_the_model():
+    plain = logits(model := build())
+    handle, attention = fake_quantize(model), model.model.layers[0].self_attn
+    attention.o_proj = copy.deepcopy(attention.o_proj)
+    handle.remove()
+    assert torch.equal(logits(model), plain)
+
+
+def test_what_shows_only_in_the_forward_pass_is_refused_there():
+    fake_quantize(adapted := build())
+    register_parametrization(adapted.model.layers[1].mlp.experts, "down_proj", nn.Identity())
+    with pytest.raises(ValueError, match=r"layers\.1\.mlp\.experts\.\w+ is parametrized"):
+        logits(adapted)
+    fake_quantize(offloaded := build())
+    offloaded.model.layers[0].self_attn.k_proj.to("meta")
+    with pytest.raises(ValueError, match="k_proj is offloaded"):
+        logits(offloaded)
+
+
 def test_a_model_may_get_its_values_afterwards():
     model = build()
     with torch.device("meta"):
@@ -269,6 +309,12 @@ def _falcon():
     return transformers.FalconForCausalLM(transformers.FalconConfig(**SIZES))
 
 
+def _parametrized():
+    model = build()
+    register_parametrization(model.model.layers[1].self_attn.o_proj, "weight", nn.Identity())
+    return model
+
+
 def _patched():
     model = build()
     model.model.layers[1].self_attn.o_proj.forward = torch.relu
@@ -281,6 +327,8 @@ def _patched():
         (_gpt2, {}, r"GPT2LMHeadModel: transformer\.h\.0\.attn\.c_attn is in a Conv1D"),
         (_falcon, {}, "query_key_value is in a FalconLinear"),
         (_mamba, {}, r"mixer\.out_proj has its weight read directly"),
+        (_parametrized, {}, "o_proj is parametrized"),
+        (lambda: nn.ModuleDict({"actor": build(), "critic": build()}), {}, "actor and critic"),
         (_patched, {}, r"layers\.1\.self_attn\.o_proj: its forward pass has been replaced"),
         (lambda: more_models.build("qwen2_5_vl"), {}, r"visual\.blocks\.0\.attn\.qkv is in a vis"),
         (lambda: nn.Linear(32, 32), {}, "Linear: it has no layer that a server quantizes"),

@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
-from mxfp8_plugin.trainer import fake_quantize
+from mxfp8_plugin.trainer import fake_quantize, fake_quantize_weight, quantize_weights
 from support import zoo
 
 IDS = torch.randint(3, 250, (2, 12), generator=torch.Generator().manual_seed(0))
@@ -68,6 +68,24 @@ def _whole(tensor):
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor.clone()
 
 
+@torch.no_grad()
+def check_sharded_weights():
+    """The cache follows `load_state_dict`, and no function takes a shard for a whole weight."""
+    models = [zoo.build("llama", seed) for seed in (0, 1)]
+    handle, _ = (fake_quantize(model) for model in models)
+    for model in models:
+        fully_shard(model, mesh=init_device_mesh("cpu", (2,)), reshard_after_forward=True)
+    ours, other = models
+    with handle.cached():
+        assert not torch.equal(ours(IDS).logits, other(IDS).logits)
+        ours.load_state_dict(other.state_dict())
+        assert torch.equal(ours(IDS).logits, other(IDS).logits)
+    with pytest.raises(ValueError, match="cannot quantize a DTensor"):
+        fake_quantize_weight(ours.model.layers[0].mlp.up_proj.weight)
+    with pytest.raises(ValueError, match=r"embed_tokens\.weight is sharded"):
+        list(quantize_weights(ours.named_parameters()))
+
+
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
     folder = tmp_path_factory.mktemp("fsdp")
@@ -97,5 +115,6 @@ if __name__ == "__main__":
     rank, folder = int(sys.argv[1]), Path(sys.argv[2])
     dist.init_process_group("gloo", f"file://{folder}/meet", rank=rank, world_size=2)
     results = {case: train(rank, **options) for case, options in CASES.items()}
+    check_sharded_weights()
     torch.save(results, folder / f"{rank}.pt")
     dist.destroy_process_group()

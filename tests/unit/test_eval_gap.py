@@ -3,6 +3,7 @@
 import json
 import math
 import threading
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
@@ -17,9 +18,10 @@ TOKENS, LOG_RATIOS = [5, 6, 7, 8], [0.0, 0.1, -0.2, 0.5]
 
 class Handler(BaseHTTPRequestHandler):
     def send(self, body):
-        self.send_response(200)
-        self.end_headers()
-        self.wfile.write(json.dumps(body).encode())
+        with suppress(OSError):  # the client hangs up once another request has failed
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(json.dumps(body).encode())
 
     def do_GET(self):
         self.send(self.server.info)
@@ -77,7 +79,7 @@ def test_the_figures_of_an_unquantized_server(server, mxfp8, tmp_path):
 
 
 def test_the_trainer_is_prepared_as_the_server_says(server, capsys):
-    serve_mxfp8(server, "self_attn.qkv_proj", "self_attn.o_proj", ignore=["mlp"])
+    serve_mxfp8(server, "self_attn.qkv_proj", "self_attn.o_proj", ignore=["mlp", "visual"])
     assert main(server.command) == 0
     assert "a prepared trainer" in capsys.readouterr().out
 

@@ -4,11 +4,11 @@ import argparse
 import asyncio
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import aclosing
 from itertools import cycle, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -18,9 +18,13 @@ from mxfp8_evals.accuracy.client import Client
 from mxfp8_evals.accuracy.rollouts import Rollout, Setup
 from mxfp8_plugin.checkpoint import files
 from mxfp8_plugin.checkpoint.layer_names import in_tower, layer_number, served_as
+from mxfp8_plugin.checkpoint.patterns import ignore_patterns
 from mxfp8_plugin.checkpoint.source import Source
 from mxfp8_plugin.cli import console
-from mxfp8_plugin.trainer import fake_quantize
+from mxfp8_plugin.trainer import FakeQuantization, fake_quantize
+from mxfp8_plugin.trainer.selection import unused_patterns
+
+T = TypeVar("T")
 
 _LOW, _HIGH = 0.8, 1.2  # PPO's usual clipping range
 _MAX_CHARACTERS = 16 << 20
@@ -76,12 +80,22 @@ def _token_ids(tokenizer: Any, prompt: str) -> list[int]:
     return list(tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"])
 
 
-async def _ask(
-    args: argparse.Namespace, prompts: Sequence[list[int]]
-) -> tuple[Setup | None, list[Rollout]]:
-    async with aclosing(Client(endpoint.choose(args.url, args.api_key), args.timeout)) as client:
-        setup = await rollouts.read_setup(client)
-        return setup, await rollouts.sample(client, prompts, args.max_tokens)
+def _ask(args: argparse.Namespace, question: Callable[[Client], Awaitable[T]]) -> T:
+    async def ask() -> T:
+        async with aclosing(
+            Client(endpoint.choose(args.url, args.api_key), args.timeout)
+        ) as client:
+            return await question(client)
+
+    return asyncio.run(ask())
+
+
+def _prepare(model: Any, setup: Setup, more_to_ignore: str) -> FakeQuantization:
+    # The server's patterns may name a vision tower, which is not loaded here.
+    unused = unused_patterns(model, ignore_patterns(setup.ignore))
+    ignore = [*(pattern for pattern in setup.ignore if pattern not in unused), more_to_ignore]
+    sizes = {"tp_size": setup.tp_size, "ep_size": setup.ep_size}
+    return fake_quantize(model, compute=setup.compute, ignore=ignore, **sizes)
 
 
 @torch.no_grad()
@@ -158,20 +172,16 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         raise ValueError(f"{folder} is quantized; --model takes the weights that a trainer holds")
     tokenizer = pretrained.tokenizer(folder)
     prompts = [_token_ids(tokenizer, text) for text in islice(cycle(texts), args.samples)]
-    setup, samples = asyncio.run(_ask(args, prompts))
+    setup, model = _ask(args, rollouts.read_setup), pretrained.model(source, device)
+    handle = None if setup is None else _prepare(model, setup, args.ignore)
+    samples = _ask(args, lambda client: rollouts.sample(client, prompts, args.max_tokens))
 
-    model, faults = pretrained.model(source, device), []
-    scores = {"plain": _score(model, samples, "plain")}
-    if setup is not None:
-        handle = fake_quantize(
-            model,
-            compute=setup.compute,
-            ignore=[*setup.ignore, args.ignore],
-            tp_size=setup.tp_size,
-            ep_size=setup.ep_size,
-        )
+    prepared, faults = {}, []
+    if setup is not None and handle is not None:
         faults = disagreements(setup.layers, handle.layers)
-        scores["prepared"] = _score(model, samples, "prepared")
+        prepared["prepared"] = _score(model, samples, "prepared")
+        handle.remove()
+    scores = {"plain": _score(model, samples, "plain"), **prepared}
     scores["prefill"] = torch.tensor([p for s in samples for p in s.prefilled], dtype=torch.float64)
     sampled = torch.tensor([p for s in samples for p in s.decoded], dtype=torch.float64)
     differences = {scorer: score - sampled for scorer, score in scores.items()}

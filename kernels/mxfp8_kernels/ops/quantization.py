@@ -17,6 +17,8 @@ def has_kernel(x: Tensor) -> bool:
 
 
 def _check_floats(x: Tensor, multiple: int) -> None:
+    if hasattr(x, "device_mesh"):  # importing DTensor itself would be slow
+        raise ValueError("cannot quantize a DTensor; pass its full_tensor() or to_local()")
     if x.dtype not in FLOAT_DTYPES:
         raise ValueError(f"can quantize bfloat16, float16 or float32, not {x.dtype}")
     if x.ndim == 0 or x.shape[-1] == 0 or x.shape[-1] % multiple:
