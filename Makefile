@@ -26,6 +26,7 @@ test: setup
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 QUICK := $(patsubst %,tests/layers/test_%.py,checkpoint_loading contract fusion moe_loading)
+QUICK += tests/trainer/test_pushing.py
 QUICK += tests/checkpoints tests/ops tests/unit --ignore tests/unit/test_doctor.py
 
 test-quick: setup

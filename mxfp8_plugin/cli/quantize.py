@@ -10,7 +10,7 @@ from mxfp8_plugin.checkpoint.conversion import Conversion
 from mxfp8_plugin.checkpoint.layer_names import experts_of, layer_number
 from mxfp8_plugin.checkpoint.manifest import by_served_layer
 from mxfp8_plugin.checkpoint.output_dialects import OUTPUT_DIALECTS
-from mxfp8_plugin.checkpoint.patterns import Patterns, split_patterns
+from mxfp8_plugin.checkpoint.patterns import ignore_patterns
 from mxfp8_plugin.checkpoint.skeleton import without_quantization
 from mxfp8_plugin.checkpoint.source import Source
 from mxfp8_plugin.cli import console, converter, model_card
@@ -46,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _decide(source: Source, args: argparse.Namespace) -> dict[str, str | None]:
     """For each served layer, the reason why it is left unquantized, or None."""
-    ignore = Patterns.of_parts(split_patterns(",".join(args.ignore)))
+    ignore = ignore_patterns(args.ignore)
     decisions, reasons = decide_layers(source.plain, ignore, "--ignore"), dict[str, str | None]()
     numbers = [layer_number(layer) or 0 for layer in decisions if decisions[layer].quantized]
     layers = source.plain.facts.depth or max(numbers, default=0) + 1

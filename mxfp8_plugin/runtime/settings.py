@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mxfp8_kernels.host import COMPUTE_MODES, tables
-from mxfp8_plugin.checkpoint.patterns import Patterns, split_patterns
+from mxfp8_plugin.checkpoint.patterns import Patterns, ignore_patterns
 
 logger = logging.getLogger(__name__)
 
@@ -32,11 +32,9 @@ def read_settings(environ: Mapping[str, str] = os.environ) -> Settings:
             f"MXFP8_COMPUTE={compute!r} is unknown; use auto, {', '.join(COMPUTE_MODES)}"
         )
     # SGLang's own mxfp8 honours the second, and launch scripts have it.
-    texts = ",".join(
-        environ.get(name, "") for name in ("MXFP8_IGNORE", "SGLANG_FP8_IGNORED_LAYERS")
-    )
+    texts = [environ.get(name, "") for name in ("MXFP8_IGNORE", "SGLANG_FP8_IGNORED_LAYERS")]
     try:
-        ignore = Patterns.of_parts(split_patterns(texts))
+        ignore = ignore_patterns(texts)
     except ValueError as error:
         raise ValueError(f"MXFP8_IGNORE: {error}") from None
     fuse = environ.get("MXFP8_FUSE", "").strip() or "1"

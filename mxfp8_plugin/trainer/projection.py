@@ -9,9 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.distributed.tensor import DTensor
+from torch.nn.utils.parametrize import is_parametrized
 
 from mxfp8_kernels import MXTensor
-from mxfp8_kernels.host import folding
+from mxfp8_kernels.host import folding, never_compiled
 from mxfp8_plugin.trainer.rounding import (
     fake_quantize_activations,
     quantized_shards,
@@ -57,7 +58,7 @@ class ServedWeight:
             self._compute = self._choose() if self.requested == "folded" else self.requested
         return self._compute
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @never_compiled
     @torch.no_grad()
     def _choose(self) -> str:
         for matrix in self.matrices:
@@ -103,7 +104,7 @@ class Projection:
                 f"{self.matrix.name} is still sharded in the forward pass. fake_quantize works "
                 "under FSDP2, but not under the trainer's own tensor parallelism"
             )
-        if hasattr(self.matrix.module, "parametrizations"):  # PEFT adds these during each pass
+        if is_parametrized(self.matrix.module):  # PEFT adds these during each pass
             raise ValueError(
                 f"{self.matrix.name} is parametrized, as by LoRA on experts, which no server "
                 "applies to a quantized layer. Name it in `ignore` and in MXFP8_IGNORE"
@@ -177,6 +178,6 @@ class _Gemm(torch.autograd.Function):
         return x_grad, master_grad, bias_grad, None, None
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
+@never_compiled
 def _eager_gemm(*arguments: Any) -> Any:
     return _Gemm.apply(*arguments)

@@ -35,11 +35,7 @@ class Matrix(NamedTuple):
     name: str  # such as `model.layers.0.self_attn.q_proj` or `model.layers.0.mlp.experts.down_proj`
     module: Any
     attribute: str
-
-    @property
-    def is_transposed(self) -> bool:
-        """Whether the stack is [experts, K, N]."""
-        return is_llama4_experts(self.module) or getattr(self.module, "is_transposed", False)
+    is_transposed: bool  # whether a stack is [experts, K, N]
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -99,14 +95,15 @@ def _matrices(modules: dict[str, nn.Module]) -> Iterator[Matrix]:
     for name, module in modules.items():
         if isinstance(module, nn.Embedding | _ConvNd):
             continue
+        is_transposed = is_llama4_experts(module) or getattr(module, "is_transposed", False)
         own = [attribute for attribute, _ in module.named_parameters(recurse=False)]
         for attribute in (*own, *getattr(module, "parametrizations", ())):
             if getattr(module, attribute).ndim < 2 or attribute.endswith("bias"):
                 continue
             if attribute == "weight":
-                yield Matrix(name, module, attribute)
+                yield Matrix(name, module, attribute, is_transposed)
             elif experts_of(f"{name}.{attribute}"):
-                yield Matrix(f"{name}.{attribute}", module, attribute)
+                yield Matrix(f"{name}.{attribute}", module, attribute, is_transposed)
 
 
 def _served_as(name: str, modules: dict[str, nn.Module]) -> str:
@@ -149,20 +146,22 @@ def _obstacle(matrix: Matrix, modules: dict[str, nn.Module]) -> str | None:
     return None
 
 
-def _layers(modules: dict[str, nn.Module]) -> dict[str, list[Matrix]]:
-    layers = defaultdict(list)
-    for matrix in _matrices(modules):
-        layers[_served_as(matrix.name, modules)].append(matrix)
-    return layers
+class ServedModel:
+    """A trainer's model, under SGLang's names and grouped into SGLang's layers."""
 
+    def __init__(self, model: nn.Module) -> None:
+        model = _served_part(model)
+        self.title, self.facts = type(model).__name__, _facts(model)
+        self.modules = _modules(model, self.facts)
+        self.layers: dict[str, list[Matrix]] = defaultdict(list)
+        for matrix in _matrices(self.modules):
+            self.layers[_served_as(matrix.name, self.modules)].append(matrix)
 
-def unused_patterns(model: nn.Module, ignore: Patterns) -> set[str]:
-    """The patterns that match none of the model's modules, under any of their names."""
-    facts = _facts(model := _served_part(model))
-    policy, modules = Policy(facts, ignore), _modules(model, facts)
-    layers = (_layer(name, matrices, facts) for name, matrices in _layers(modules).items())
-    unused = set(ignore.texts).difference(*map(ignore.matching, (*modules, "lm_head")))
-    return unused.difference(*map(policy.patterns_matching, layers))
+    def unused_patterns(self, ignore: Patterns) -> set[str]:
+        """The patterns that match none of the modules, under any of their names."""
+        layers = (_layer(name, matrices, self.facts) for name, matrices in self.layers.items())
+        unused = set(ignore.texts).difference(*map(ignore.matching, (*self.modules, "lm_head")))
+        return unused.difference(*map(Policy(self.facts, ignore).patterns_matching, layers))
 
 
 def select(model: nn.Module, setup: ServerSetup) -> dict[str, list[Matrix]]:
@@ -170,21 +169,21 @@ def select(model: nn.Module, setup: ServerSetup) -> dict[str, list[Matrix]]:
 
     Raises ValueError if the server would quantize a layer that cannot be imitated.
     """
-    model = _served_part(model)
-    facts, title = _facts(model), type(model).__name__
+    served = ServedModel(model)
+    facts, title = served.facts, served.title
     # Such a pattern may match a layer under SGLang's name, which the server would then leave out.
-    if unused := unused_patterns(model, setup.ignore):
+    if unused := served.unused_patterns(setup.ignore):
         raise ValueError(f"the ignore pattern {min(unused)!r} matches no layer of {title}")
-    policy, modules = Policy(facts, setup.ignore, online=True), _modules(model, facts)
+    policy = Policy(facts, setup.ignore, online=True)
     chosen = {}
-    for name, matrices in _layers(modules).items():
+    for name, matrices in served.layers.items():
         decision = policy.decide(_layer(name, matrices, facts))
         splits_a_block = any(m.shape[1] % (BLOCK * setup.shards(m)) for m in matrices)
         is_plain_tower = in_tower(name) and facts.family.sixteen_bit_tower
         if decision.quantized and not splits_a_block and not is_plain_tower:
             chosen[name] = matrices
     for matrix in (matrix for matrices in chosen.values() for matrix in matrices):
-        if obstacle := _obstacle(matrix, modules):
+        if obstacle := _obstacle(matrix, served.modules):
             raise ValueError(
                 f"cannot fake-quantize {title}: {matrix.name} {obstacle}. To leave such layers in "
                 "16 bits, name them both in `ignore` and in the server's MXFP8_IGNORE"

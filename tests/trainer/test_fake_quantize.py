@@ -35,10 +35,9 @@ def logits(model):
     return model(IDS).logits
 
 
-def gradients(model, context=nullcontext):
+def gradients(model):
     model.zero_grad()
-    with context():
-        loss = model(IDS, labels=IDS, use_cache=False).loss
+    loss = model(IDS, labels=IDS, use_cache=False).loss
     loss.backward()
     return {"loss": loss} | {n: p.grad for n, p in model.named_parameters() if p.grad is not None}
 

@@ -22,7 +22,7 @@ from mxfp8_plugin.checkpoint.patterns import ignore_patterns
 from mxfp8_plugin.checkpoint.source import Source
 from mxfp8_plugin.cli import console
 from mxfp8_plugin.trainer import FakeQuantization, fake_quantize
-from mxfp8_plugin.trainer.selection import unused_patterns
+from mxfp8_plugin.trainer.selection import ServedModel
 
 T = TypeVar("T")
 
@@ -82,9 +82,8 @@ def _token_ids(tokenizer: Any, prompt: str) -> list[int]:
 
 def _ask(args: argparse.Namespace, question: Callable[[Client], Awaitable[T]]) -> T:
     async def ask() -> T:
-        async with aclosing(
-            Client(endpoint.choose(args.url, args.api_key), args.timeout)
-        ) as client:
+        target = endpoint.choose(args.url, args.api_key)
+        async with aclosing(Client(target, args.timeout)) as client:
             return await question(client)
 
     return asyncio.run(ask())
@@ -92,7 +91,7 @@ def _ask(args: argparse.Namespace, question: Callable[[Client], Awaitable[T]]) -
 
 def _prepare(model: Any, setup: Setup, more_to_ignore: str) -> FakeQuantization:
     # The server's patterns may name a vision tower, which is not loaded here.
-    unused = unused_patterns(model, ignore_patterns(setup.ignore))
+    unused = ServedModel(model).unused_patterns(ignore_patterns(setup.ignore))
     ignore = [*(pattern for pattern in setup.ignore if pattern not in unused), more_to_ignore]
     sizes = {"tp_size": setup.tp_size, "ep_size": setup.ep_size}
     return fake_quantize(model, compute=setup.compute, ignore=ignore, **sizes)

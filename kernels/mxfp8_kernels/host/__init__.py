@@ -21,6 +21,7 @@ from mxfp8_kernels.backends.registry import (
     unfolded,
 )
 from mxfp8_kernels.core import device
+from mxfp8_kernels.core.contexts import never_compiled
 from mxfp8_kernels.core.layouts import Rows, elements_per_item, layout_of
 from mxfp8_kernels.core.operands import SWIGLU, Activation, Experts, Norm, Operand
 from mxfp8_kernels.core.packed import (
@@ -106,6 +107,7 @@ __all__ = [  # noqa: RUF022 (grouped by subject)
     "Operand",
     "SWIGLU",
     "moe_forward",
+    "never_compiled",
     # Start-up
     "BuildError",
     "build_libraries",
