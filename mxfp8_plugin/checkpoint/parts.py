@@ -14,6 +14,7 @@ from mxfp8_kernels.host import (
     FLOAT_DTYPES,
     Rows,
     check_finite,
+    decode_scales,
     dequantize_rows,
 )
 from mxfp8_plugin.checkpoint import storage
@@ -75,11 +76,13 @@ class Part(NamedTuple):
         if isinstance(stored, Tensor):
             return stored
         data, scales = stored
-        if data.dtype == E4M3 and data.is_cpu:  # a table is five times as fast as torch's cast
-            data = _E4M3_VALUES.index_select(0, data.view(torch.uint8).flatten().int()).view_as(
-                data
-            )
-        return dequantize_rows(Rows(data, scales))[:, : self.sizes[1]]
+        if data.dtype != E4M3 or not data.is_cpu:
+            return dequantize_rows(stored)[:, : self.sizes[1]]
+        # A table is five times as fast as torch's cast, and its result can be scaled in place.
+        values = _E4M3_VALUES.index_select(0, data.view(torch.uint8).flatten().int())
+        factors = decode_scales(scales) if scales.dtype == torch.uint8 else scales
+        values.view(*scales.shape, BLOCK).mul_(factors[..., None])
+        return values.view_as(data)[:, : self.sizes[1]]
 
     def _elements(self, device: torch.device) -> Tensor:
         entry, (n, k), pinned = self.matrix.weight, self.sizes, device.type == "cuda"

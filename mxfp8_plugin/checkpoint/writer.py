@@ -30,6 +30,7 @@ _PIECE_BYTES = {"cpu": 1 << 20, "cuda": 16 << 20}
 # A transposed piece takes K system calls, so a larger piece makes fewer calls.
 _TRANSPOSED_PIECE_BYTES = 4 << 20
 _MAX_THREADS = 8
+_HEAP_BYTES = 16 << 20
 _SAMPLED_ROWS = 16  # measuring the error on every row would double the time
 
 
@@ -101,6 +102,9 @@ class Writer:
     def write(self, files: dict[Path, list[Output]]) -> None:
         threads = min(_MAX_THREADS, len(os.sched_getaffinity(0)))
         pieces = self._pieces(files)
+        # glibc keeps free memory up to twice the largest block that was ever freed. Without this
+        # one, each piece's temporaries go back to the kernel, and the next piece faults them in.
+        torch.empty(_HEAP_BYTES, dtype=torch.uint8)
         with ThreadPoolExecutor(threads) as pool:
             try:
                 for worker in [pool.submit(self._work, pieces) for _ in range(threads)]:
