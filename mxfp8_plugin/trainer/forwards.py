@@ -10,7 +10,7 @@ from uuid import UUID
 import torch
 from torch import Tensor
 
-from mxfp8_plugin.trainer.projection import Projection
+from mxfp8_plugin.trainer.projection import Projection, autocast
 from mxfp8_plugin.trainer.selection import is_llama4_experts
 
 
@@ -23,9 +23,8 @@ class Forward:
 
 class _Linear(Forward):
     def __call__(self, input: Tensor) -> Tensor:
-        projection = self.projections["weight"]
-        x = projection.round_input(input.reshape(-1, input.shape[-1]))
-        y = projection.multiply(x, self.module.bias)
+        x = input.reshape(-1, input.shape[-1])
+        y = self.projections["weight"].multiply(x, self.module.bias)
         return y.view(*input.shape[:-1], y.shape[-1])
 
 
@@ -43,10 +42,10 @@ class _Experts(Forward):
             name = f"{projection.matrix.attribute}_bias"
             return getattr(module, name)[experts] if module.has_bias else None
 
-        x = up.round_input(hidden_states)[order // top_k_index.shape[1]]
+        x = autocast(hidden_states)[order // top_k_index.shape[1]]
         hidden = up.multiply(x, bias(up), ends)
         hidden = module._apply_gate(hidden) if module.has_gate else module.act_fn(hidden)
-        y = down.multiply(down.round_input(hidden), bias(down), ends)
+        y = down.multiply(hidden, bias(down), ends)
         y = y[order.argsort()].view(*top_k_index.shape, y.shape[-1])
         return (y * top_k_weights.float()[..., None]).sum(1).to(hidden_states.dtype)
 
@@ -59,8 +58,8 @@ class _Llama4Experts(Forward):
         count = len(self.module.down_proj)
         ends = torch.arange(1, count + 1, dtype=torch.int32, device=hidden_states.device)
         ends *= len(hidden_states) // count
-        gate, linear = up.multiply(up.round_input(hidden_states), None, ends).chunk(2, -1)
-        return down.multiply(down.round_input(linear * self.module.act_fn(gate)), None, ends)
+        gate, linear = up.multiply(hidden_states, None, ends).chunk(2, -1)
+        return down.multiply(linear * self.module.act_fn(gate), None, ends)
 
 
 def forward_of(module: Any, projections: dict[str, Projection], owner: UUID) -> Forward:

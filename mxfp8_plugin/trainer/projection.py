@@ -11,13 +11,9 @@ from torch.autograd.function import once_differentiable
 from torch.distributed.tensor import DTensor
 from torch.nn.utils.parametrize import is_parametrized
 
-from mxfp8_kernels import MXTensor
-from mxfp8_kernels.host import folding, never_compiled
-from mxfp8_plugin.trainer.rounding import (
-    fake_quantize_activations,
-    quantized_shards,
-    rounded_weight,
-)
+from mxfp8_kernels import FoldedTensor, MXTensor
+from mxfp8_kernels.host import E4M3, folding, never_compiled, training
+from mxfp8_plugin.trainer.rounding import quantized_shards, rounded_input, rounded_weight
 from mxfp8_plugin.trainer.selection import Matrix
 from mxfp8_plugin.weights.live import check_quantizable
 
@@ -25,11 +21,11 @@ logger = logging.getLogger(__name__)
 
 
 class WeightCache:
-    """Rounded weights by name, each with the master weight and its version that it came from."""
+    """Rounded weights by name and type, each with its master weight and that one's version."""
 
     def __init__(self) -> None:
         self.enabled = False
-        self.entries: dict[str, tuple[Tensor, int, Tensor]] = {}
+        self.entries: dict[tuple[str, torch.dtype], tuple[Tensor, int, Any]] = {}
 
     def clear(self, *_: object) -> None:
         """Takes any arguments, so that it can be a hook."""
@@ -87,13 +83,8 @@ class Projection:
     served: ServedWeight
     cache: WeightCache
 
-    def round_input(self, x: Tensor) -> Tensor:
-        if torch.is_autocast_enabled(x.device.type):
-            x = x.to(torch.get_autocast_dtype(x.device.type))
-        return fake_quantize_activations(x, self.served.compute, self.served.shards)
-
     def multiply(self, x: Tensor, bias: Tensor | None, ends: Tensor | None = None) -> Tensor:
-        """x [M, K], from `round_input`, times the rounded weight's transpose.
+        """x [M, K] times the weight's transpose, both rounded as the server rounds them.
 
         For a stack, x is sorted by expert, `ends` has the end of each expert's rows, and `bias` has
         a row for each of x's.
@@ -109,28 +100,39 @@ class Projection:
                 f"{self.matrix.name} is parametrized, as by LoRA on experts, which no server "
                 "applies to a quantized layer. Name it in `ignore` and in MXFP8_IGNORE"
             )
+        x, compute = autocast(x), self.served.compute
         bias = None if bias is None else bias.to(x.dtype)
         # torch.compile can trace neither the cache nor a grouped GEMM of another type.
         is_traceable = not self.cache.enabled and (ends is None or x.dtype == torch.bfloat16)
-        y: Tensor = (_Gemm.apply if is_traceable else _eager_gemm)(x, master, bias, ends, self)
+        gemm = _Gemm.apply if is_traceable else _eager_gemm
+        y: Tensor = gemm(x, master, bias, ends, self, compute)
         return y
 
-    def round_weight(self, master: Tensor, dtype: torch.dtype) -> Tensor:
+    def is_cached(self, master: Tensor) -> bool:
+        return self.cache.enabled and isinstance(master, nn.Parameter)
+
+    def weight(self, master: Tensor, dtype: torch.dtype) -> Any:
+        """The rounded weight: a `FoldedTensor` for E4M3, and for another type its values."""
+        if not self.is_cached(master):
+            return self.round_weight(master, dtype)
+        key, now = (self.matrix.name, dtype), 0 if master.is_inference() else master._version
+        source, version, rounded = self.cache.entries.get(key, (None, 0, None))
+        if source is not master or version != now:
+            rounded = self.round_weight(master, dtype)
+            self.cache.entries[key] = master, now, rounded
+        return rounded
+
+    def round_weight(self, master: Tensor, dtype: torch.dtype) -> Tensor | FoldedTensor:
         weight = master.mT if self.matrix.is_transposed else master
+        if dtype == E4M3:
+            return training.folded_weight(weight)
         return rounded_weight(weight, self.served.compute, self.served.shards, dtype)
 
-    def cached_weight(self, master: Tensor, dtype: torch.dtype) -> Tensor | None:
-        """The rounded weight, or None unless it is to be kept."""
-        if not self.cache.enabled or not isinstance(master, nn.Parameter):
-            return None
-        now = 0 if master.is_inference() else master._version
-        if entry := self.cache.entries.get(self.matrix.name):
-            source, version, rounded = entry
-            if source is master and version == now and rounded.dtype == dtype:
-                return rounded
-        rounded = self.round_weight(master, dtype)
-        self.cache.entries[self.matrix.name] = master, now, rounded
-        return rounded
+
+def autocast(x: Tensor) -> Tensor:
+    """x in the type in which a linear layer would multiply it."""
+    kind = x.device.type
+    return x.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else x
 
 
 def _matmul(a: Tensor, b: Tensor, ends: Tensor | None) -> Tensor:
@@ -138,9 +140,10 @@ def _matmul(a: Tensor, b: Tensor, ends: Tensor | None) -> Tensor:
 
 
 class _Gemm(torch.autograd.Function):
-    """Saves the master weight for the backward pass, and rounds it again there.
+    """Saves the unrounded operands for the backward pass, and rounds them again there.
 
-    Saving the rounded weight would keep a whole copy of the model on each of FSDP's ranks.
+    Saving the rounded weight would keep a whole copy of the model on each of FSDP's ranks, and
+    saving the rounded input would keep one copy for each layer that reads it.
     """
 
     @staticmethod
@@ -151,14 +154,19 @@ class _Gemm(torch.autograd.Function):
         bias: Tensor | None,
         ends: Tensor | None,
         projection: Projection,
+        compute: str,
     ) -> Tensor:
         ctx.save_for_backward(x, master, ends)
-        ctx.projection, ctx.cached = projection, projection.cached_weight(master, x.dtype)
-        weight = projection.round_weight(master, x.dtype) if ctx.cached is None else ctx.cached
-        if ends is None:
-            return F.linear(x, weight, bias)
-        y = _matmul(x, weight.mT, ends)
-        return y if bias is None else y.add_(bias)
+        ctx.projection, ctx.compute, shards = projection, compute, projection.served.shards
+        keeps = projection.is_cached(master) and x.requires_grad
+        ctx.cached = projection.weight(master, x.dtype) if keeps else None
+        dense_bias = bias if ends is None else None
+        if compute == "folded" and shards == 1 and training.has_folded_gemm(x):
+            y = training.folded_gemm(x, projection.weight(master, E4M3), dense_bias, ends)
+        else:
+            x, weight = rounded_input(x, compute, shards), projection.weight(master, x.dtype)
+            y = F.linear(x, weight, bias) if ends is None else _matmul(x, weight.mT, ends)
+        return y if bias is None or ends is None else y.add_(bias)
 
     @staticmethod
     @once_differentiable
@@ -171,11 +179,12 @@ class _Gemm(torch.autograd.Function):
             weight = projection.round_weight(master, x.dtype) if weight is None else weight
             x_grad = _matmul(grad, weight, ends)
         if ctx.needs_input_grad[1]:
+            x = rounded_input(x, ctx.compute, projection.served.shards)
             left, right = (x, grad) if projection.matrix.is_transposed else (grad, x)
             master_grad = _matmul(left.mT, right, ends)
         if ctx.needs_input_grad[2]:
             bias_grad = grad.sum(0) if ends is None else grad
-        return x_grad, master_grad, bias_grad, None, None
+        return x_grad, master_grad, bias_grad, None, None, None
 
 
 @never_compiled

@@ -1,17 +1,16 @@
-"""Rounds weights and activations as the server does, and passes their gradients straight through.
+"""Rounds weights and activations as the server does.
 
 A server's rank takes the row scales of `folded` mode over its own columns. `shards` is the number
 of ranks among which a tensor's columns are split.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from mxfp8_kernels import MXTensor, fold, quantize
-from mxfp8_kernels.host import BLOCK, COMPUTE_MODES, reference
+from mxfp8_kernels import MXTensor, quantize
+from mxfp8_kernels.host import BLOCK, COMPUTE_MODES, training
 
 
 def check_settings(compute: str, **sizes: int) -> None:
@@ -20,18 +19,6 @@ def check_settings(compute: str, **sizes: int) -> None:
     for name, size in sizes.items():
         if type(size) is not int or size < 1:
             raise ValueError(f"{name} must be a whole number from 1 up, not {size!r}")
-
-
-class _StraightThrough(torch.autograd.Function):
-    """Unlike `x + (rounded - x).detach()`, this returns the rounded values exactly."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, rounding: Callable[[Tensor], Tensor]) -> Tensor:
-        return rounding(x)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad, None
 
 
 def _by_shard(x: Tensor, shards: int) -> Tensor:
@@ -43,22 +30,34 @@ def quantized_shards(weight: Tensor, shards: int) -> MXTensor:
     return quantize(_by_shard(weight, shards))
 
 
+def _rounded(x: Tensor, shards: int, dtype: torch.dtype, by_blocks: bool, by_rows: bool) -> Tensor:
+    if shards == 1:
+        return training.rounded(x, dtype, by_blocks, by_rows)
+    return training.rounded(_by_shard(x, shards), dtype, by_blocks, by_rows).flatten(-2)
+
+
 def rounded_weight(weight: Tensor, compute: str, shards: int, dtype: torch.dtype) -> Tensor:
-    """The values that the server's GEMM multiplies by. They carry no gradient."""
-    q = quantized_shards(weight, shards)
-    return (fold(q) if compute == "folded" else q).dequantize(dtype).flatten(-2)
+    """The weights that the server's GEMM multiplies by. They carry no gradient."""
+    return _rounded(weight, shards, dtype, True, compute == "folded")
 
 
-def fake_quantize_activations(x: Tensor, compute: str, shards: int) -> Tensor:
+def rounded_input(x: Tensor, compute: str, shards: int) -> Tensor:
+    """The activations that the server's GEMM multiplies."""
     if compute == "weight-only":
         return x
+    return _rounded(x, shards, x.dtype, compute == "exact", compute == "folded")
 
-    def rounding(x: Tensor) -> Tensor:
-        values = reference.round_activations(_by_shard(x, shards), compute, x.dtype)
-        return values.flatten(-2).to(x.dtype)
 
-    rounded: Tensor = _StraightThrough.apply(x, rounding)
-    return rounded
+class _StraightThrough(torch.autograd.Function):
+    """Unlike `w + (rounded - w).detach()`, this returns the rounded values exactly."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, compute: str, shards: int) -> Tensor:
+        return rounded_weight(weight, compute, shards, weight.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return grad, None, None
 
 
 def fake_quantize_weight(weight: Tensor, *, compute: str = "folded", shards: int = 1) -> Tensor:
@@ -75,7 +74,5 @@ def fake_quantize_weight(weight: Tensor, *, compute: str = "folded", shards: int
             f"the weight must be [..., N, K] with K a multiple of {BLOCK * shards}, "
             f"not {list(weight.shape)}"
         )
-    rounded: Tensor = _StraightThrough.apply(
-        weight, lambda weight: rounded_weight(weight, compute, shards, weight.dtype)
-    )
+    rounded: Tensor = _StraightThrough.apply(weight, compute, shards)
     return rounded

@@ -26,7 +26,7 @@ from mxfp8_kernels.core import device
 from mxfp8_kernels.core.operands import Norm
 from mxfp8_kernels.formats import COMPUTE_MODES
 from mxfp8_kernels.host import warm_up
-from mxfp8_kernels.ops import folding
+from mxfp8_kernels.ops import folding, training
 from mxfp8_kernels.ops.packing import allocate
 from mxfp8_kernels.tiles import selection
 from support.meta_weights import formats_on
@@ -190,6 +190,9 @@ def test_quantizers_convert_in_hardware_from_hopper_on(sm, compiled):
     fold(q)
     folding.row_errors(q)
     per_token_group_quant(tokens(64, 256))
+    training.folded_weight(tokens(64, 256))
+    for steps in ((True, False), (False, True), (True, True)):
+        training.rounded(tokens(64, 256), torch.bfloat16, *steps)
     for kernel in compiled:
         assert ("cvt.rn.satfinite.e4m3x2.f32" in kernel.asm["ptx"]) == (sm >= 90)
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from mxfp8_kernels import MXTensor, fold, per_token_group_quant, quantize, reference
+from mxfp8_kernels.ops import training
 from support.numerics import as_bytes, randn
 from support.targets import DEVICE, DTYPES, INTERPRETED, ON_GPU
 
@@ -62,6 +63,25 @@ def test_fold(k):
     assert want.scales[8].isnan()
     assert_same(got.scales, want.scales)
     assert_same(got.data, want.data)
+
+
+@pytest.mark.parametrize("source", [*DTYPES, torch.float32], ids=str)
+@pytest.mark.parametrize("k", [32, 1120])
+def test_a_trainers_rounding(source, k):
+    x = awkward(12, k, source)
+    x[7, 0] = 449.0 * 32  # rounding to MXFP8 lowers this row's scale
+    x[7, 1:] = randn(k - 1) / 8
+    blocks = reference.quantize(x)
+    forms = {(True, False): blocks, (False, True): reference.quantize_rows(x)}
+    for steps, want in {**forms, (True, True): reference.fold(blocks)}.items():
+        for dtype in {source, DTYPES[0]}:
+            got = training.rounded(x.to(DEVICE).view(3, 4, k), dtype, *steps)
+            assert got.dtype == dtype
+            assert_same(got.float().flatten(0, 1), want.dequantize(dtype).float())
+    if ON_GPU or INTERPRETED:
+        got, want = training.folded_weight(x.to(DEVICE)), reference.fold(blocks)
+        assert_same(got.scales, want.scales)
+        assert_same(got.data, want.data)
 
 
 @pytest.mark.parametrize("group", [32, 96, 128])

@@ -7,16 +7,21 @@ import sys
 from pathlib import Path
 
 import pytest
-from transformers import AutoTokenizer
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from mxfp8_evals.accuracy import runs
 from mxfp8_plugin.cli.main import main
+from mxfp8_plugin.trainer import quantize_weights
 from support import drift
 from support.models import GRANITE, SMOLLM, download
+from support.pushing import Trainer
 from support.server import serve
 from support.targets import ON_GPU, slow_on_cpu
 
 PASSAGES = Path(__file__).with_name("passages.txt").read_text().splitlines()
+# Not every build of FlashAttention has these models' head size.
+ATTENTION = ["--attention-backend", "triton"] * ON_GPU
 
 
 def check_eval(folder, server):
@@ -63,6 +68,26 @@ def test_smollm_with_no_backend_flags(tmp_path):
         assert "quantized 120 dense layers" in server.summary
         assert "quantized as it loaded" not in server.log
         assert server.logprobs(prompt) == online
+
+
+@slow_on_cpu
+def test_smollm_launched_from_python_takes_a_pushed_update(tmp_path):
+    path, flags = download(SMOLLM), ["--quantization", "mxfp8", *ATTENTION]
+    policy = AutoModelForCausalLM.from_pretrained(path, dtype=torch.bfloat16)
+    for layer in policy.model.layers:
+        layer.mlp.down_proj.weight.data.mul_(0.9)
+    policy.save_pretrained(stepped := tmp_path / "stepped")
+    prompts = AutoTokenizer.from_pretrained(path)(PASSAGES).input_ids
+    with serve(tmp_path, path, *flags, env={"MXFP8_COMPUTE": "folded"}, way="python") as server:
+        assert "Paris" in server.chat("What is the capital of France?")
+        with (trainer := Trainer(server, ranks=1)).session():
+            sent = dict(quantize_weights(policy.named_parameters(), config=policy.config))
+            assert (reply := trainer.bucket(sent)).ok, reply.text
+        assert trainer.ended.ok
+        assert not server.post("/weights_checker", action=f"compare:{path}").ok
+        server.ask("/weights_checker", action=f"compare:{stepped}")
+        kl, _ = drift.measure(stepped, server.generate(prompts, top=50), "folded")
+    assert kl.served == pytest.approx(kl.plain_torch, rel=0.3)
 
 
 @slow_on_cpu

@@ -471,3 +471,13 @@ def test_logprobs_do_not_depend_on_the_batch(s):
         alone = last_of([], **sampling)
         for size in (1, 6, len(prompts)):
             assert last_of(prompts[-size:], **sampling) == alone
+
+
+def test_prefill_gives_the_logprobs_of_decode(s):
+    if DETERMINISTIC not in s.flags or not ON_GPU:
+        pytest.skip("only with deterministic inference, whose attention is exact only on a GPU")
+    decoded = [r["output_token_logprobs"] for r in s.server.generate(PROMPTS, 48)]
+    s.server.ask_text("/flush_cache?timeout=30")
+    whole = [p + [entry[1] for entry in d] for p, d in zip(PROMPTS, decoded, strict=True)]
+    for reply, entries in zip(s.server.generate(whole), decoded, strict=True):
+        assert [e[0] for e in reply["input_token_logprobs"][-48:]] == [e[0] for e in entries]

@@ -18,6 +18,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.nn.utils.parametrize import register_parametrization
 
 from mxfp8_kernels.formats import COMPUTE_MODES
+from mxfp8_kernels.ops import training
 from mxfp8_plugin.trainer import fake_quantize, fake_quantize_weight, projection, quantize_weights
 from support import more_models, straight_through, zoo
 from support.models import SIZES
@@ -120,7 +121,11 @@ def test_autocast_rounds_the_float32_weights_and_the_16_bit_activations():
     with torch.autocast(DEVICE.type, torch.bfloat16):
         got = layer(x)
         want = straight_through.linear(x.bfloat16(), layer.weight, layer.bias, "folded")
-    assert got.dtype == torch.bfloat16 and torch.equal(got, want)
+    assert got.dtype == torch.bfloat16
+    if training.has_folded_gemm(got):  # FP8 tensor cores accumulate in fewer bits
+        assert_near({"y": got.float()}, {"y": want.float()}, 5e-3)
+    else:
+        assert torch.equal(got, want)
     got, want = (torch.autograd.grad(y.sum(), layer.weight)[0] for y in (got, want))
     assert got.dtype == torch.float32
     assert_near({"weight": got}, {"weight": want})

@@ -10,8 +10,8 @@ from mxfp8_plugin.cli import console
 
 _AT_ONCE = 32
 # These override the model's generation_config.json, so that tokens follow the whole softmax.
-_UNFILTERED = {"temperature": 1.0, "top_p": 1.0, "top_k": -1, "min_p": 0.0}
-_UNFILTERED |= {"repetition_penalty": 1.0}
+UNFILTERED = {"temperature": 1.0, "top_p": 1.0, "top_k": -1, "min_p": 0.0}
+UNFILTERED |= {"repetition_penalty": 1.0}
 
 
 class Setup(NamedTuple):
@@ -63,7 +63,7 @@ async def _roll_out(client: Client, prompt: list[int], most: int) -> tuple[Rollo
 
     async def ask(ids: list[int], new_tokens: int, start: int) -> Any:
         body = {"input_ids": ids, "return_logprob": True, "logprob_start_len": start}
-        body["sampling_params"] = {**_UNFILTERED, "max_new_tokens": new_tokens}
+        body["sampling_params"] = {**UNFILTERED, "max_new_tokens": new_tokens}
         return await client.post("/generate", body)
 
     sampled = await ask(prompt, most, -1)

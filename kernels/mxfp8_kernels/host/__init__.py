@@ -48,7 +48,7 @@ from mxfp8_kernels.formats import (
 )
 from mxfp8_kernels.host import self_check, warm_up
 from mxfp8_kernels.host.libraries import build_libraries
-from mxfp8_kernels.ops import folding
+from mxfp8_kernels.ops import folding, training
 from mxfp8_kernels.ops.moe import moe_forward
 from mxfp8_kernels.ops.packing import allocate, check_finite, encode_rows
 from mxfp8_kernels.ops.weight_only import check_four_bit
@@ -108,6 +108,7 @@ __all__ = [  # noqa: RUF022 (grouped by subject)
     "SWIGLU",
     "moe_forward",
     "never_compiled",
+    "training",
     # Start-up
     "BuildError",
     "build_libraries",

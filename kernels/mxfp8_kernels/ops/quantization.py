@@ -16,7 +16,7 @@ def has_kernel(x: Tensor) -> bool:
     return device.describe(x.device).sm >= 80 and x.numel() > 0
 
 
-def _check_floats(x: Tensor, multiple: int) -> None:
+def check_floats(x: Tensor, multiple: int) -> None:
     if hasattr(x, "device_mesh"):  # importing DTensor itself would be slow
         raise ValueError("cannot quantize a DTensor; pass its full_tensor() or to_local()")
     if x.dtype not in FLOAT_DTYPES:
@@ -37,7 +37,7 @@ def quantize(w: Tensor, rounding: str = "rceil") -> MXTensor:
     """
     if rounding not in ROUNDINGS:
         raise ValueError(f"unknown rounding {rounding!r}; use {' or '.join(ROUNDINGS)}")
-    _check_floats(w, BLOCK)
+    check_floats(w, BLOCK)
     if torch.compiler.is_compiling():
         return MXTensor(*_quantize_op(w.detach(), rounding))
     implementation = kernels.quantize if has_kernel(w) else reference.quantize
@@ -74,7 +74,7 @@ def per_token_group_quant(
         raise ValueError(f"group_size must be one of {_GROUP_SIZES}, not {group_size}")
     if x.ndim != 2:
         raise ValueError(f"x must be [rows, K], not {list(x.shape)}")
-    _check_floats(x, group_size)
+    check_floats(x, group_size)
     x = x.detach().contiguous()
     if torch.compiler.is_compiling():
         values, scales = _groups_op(x, group_size, column_major_scales, ue8m0)
