@@ -13,7 +13,8 @@ import multiprocessing
 import os
 import random
 import re
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import ExitStack
 from functools import partial
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
@@ -88,38 +89,33 @@ def _step(server: servers.Server, model: Any, tokenizer: Any, terms: list[list[i
     return Step(rewards.mean().item(), (logprobs.detach().cpu() - served).abs().mean().item())
 
 
-def _train(args: argparse.Namespace, flags: list[str], setup: str) -> list[list[Step]]:
+def _train(args: argparse.Namespace, setup: str, server: servers.Server) -> list[list[Step]]:
     """One run for each seed. Every set-up gets the same questions."""
     from transformers import AutoModelForCausalLM
 
-    folder = files.locate(args.model)
-    os.environ["MXFP8_COMPUTE"] = args.compute
-    flags = [*_FLAGS, *flags, *["--quantization", "mxfp8"] * (setup != _BF16)]
-    tokenizer, runs = pretrained.tokenizer(folder), []
-    with servers.running(folder, flags) as server:
-        for seed in range(args.seeds):
-            model: Any = AutoModelForCausalLM.from_pretrained(
-                folder, dtype=torch.float32, use_safetensors=True, trust_remote_code=False
-            )
-            model.to(GPU)
-            if setup == _PREPARED:
-                fake_quantize(model, compute=args.compute)
-            optimizer = torch.optim.Adam(model.parameters(), lr=args.lr)
-            draw, steps = partial(random.Random(seed).choices, range(10, 100), k=2), []
-            for _ in range(args.steps):
-                _push(server, model)
-                terms = [draw() for _ in range(args.questions)]
-                steps.append(_step(server, model, tokenizer, terms))
-                torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-                optimizer.step()
-                optimizer.zero_grad()
-            runs.append(steps)
-            first, last = (torch.tensor(part).mean(0) for part in (steps[:5], steps[-10:]))
-            print(
-                f"{setup}, seed {seed}: reward {first[0]:.2f} to {last[0]:.2f}, "
-                f"gap {first[1]:.3f} to {last[1]:.3f}",
-                flush=True,
-            )
+    tokenizer, runs = pretrained.tokenizer(args.model), []
+    for seed in range(args.seeds):
+        model: Any = AutoModelForCausalLM.from_pretrained(
+            args.model, dtype=torch.float32, use_safetensors=True, trust_remote_code=False
+        )
+        model.to(GPU)
+        if setup == _PREPARED:
+            fake_quantize(model, compute=args.compute)
+        optimizer = torch.optim.Adam(model.parameters(), lr=args.lr)
+        draw, steps = partial(random.Random(seed).choices, range(10, 100), k=2), []
+        for _ in range(args.steps):
+            _push(server, model)
+            steps.append(_step(server, model, tokenizer, [draw() for _ in range(args.questions)]))
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+        runs.append(steps)
+        first, last = (torch.tensor(part).mean(0) for part in (steps[:5], steps[-10:]))
+        print(
+            f"{setup}, seed {seed}: reward {first[0]:.2f} to {last[0]:.2f}, "
+            f"gap {first[1]:.3f} to {last[1]:.3f}",
+            flush=True,
+        )
     return runs
 
 
@@ -147,14 +143,25 @@ def main() -> None:
     parser.add_argument("out", type=Path, help="a folder for rl.json and rl.svg")
     parser.add_argument("--compute", default="folded")
     parser.add_argument("--seeds", type=console.positive, default=3)
-    parser.add_argument("--steps", type=console.positive, default=60)
+    parser.add_argument("--steps", type=console.positive, default=50)
     parser.add_argument("--questions", type=console.positive, default=16, help="in each step")
-    parser.add_argument("--lr", type=float, default=1e-5)
+    parser.add_argument("--lr", type=float, default=2e-5)
     args, flags = parser.parse_known_args()
     args.out.mkdir(parents=True, exist_ok=True)
+    args.model, os.environ["MXFP8_COMPUTE"] = files.locate(args.model), args.compute
     setups = _BF16, _PLAIN, _PREPARED
-    with ProcessPoolExecutor(len(setups), multiprocessing.get_context("spawn")) as pool:
-        results = dict(zip(setups, pool.map(partial(_train, args, flags), setups), strict=True))
+    # This process owns the servers, so that they end even if a trainer is killed.
+    with ExitStack() as stack:
+
+        def start(setup: str) -> servers.Server:
+            quantized = ["--quantization", "mxfp8"] * (setup != _BF16)
+            return stack.enter_context(servers.running(args.model, [*_FLAGS, *flags, *quantized]))
+
+        with ThreadPoolExecutor() as threads:
+            started = list(threads.map(start, setups))
+        with ProcessPoolExecutor(len(setups), multiprocessing.get_context("spawn")) as pool:
+            runs = pool.map(partial(_train, args), setups, started)
+            results = dict(zip(setups, runs, strict=True))
     (args.out / "rl.json").write_text(json.dumps(results))
     plot(results, args.out / "rl.svg")
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mxfp8_kernels.core.layouts import TILE, Rows
-from mxfp8_kernels.core.operands import SWIGLU, Activation, Norm, Projection, Routing
+from mxfp8_kernels.core.operands import SWIGLU, Activation, Norm, Projection, Rotary, Routing, TopK
 from mxfp8_kernels.core.packed import PackedTensor, dequantize_rows, read_rows
 from mxfp8_kernels.formats import (
     BLOCK,
@@ -198,6 +198,47 @@ def grouped_matmul(x: Tensor, projection: Projection, routing: Routing) -> Tenso
         if bias is not None:
             out[rows] += bias[expert]
     return activate(out, SWIGLU) if swiglu else out
+
+
+def top_experts(logits: Tensor, top_k: TopK) -> tuple[Tensor, Tensor]:
+    """Float32 weights and int32 ids, the best expert first. Of equal scores the lower id wins."""
+
+    def best(values: Tensor, count: int) -> Tensor:
+        return values.argsort(dim=-1, descending=True, stable=True)[..., :count]
+
+    keys = logits.float()
+    scores = keys.sigmoid() if top_k.sigmoid else keys.softmax(-1)
+    if top_k.sigmoid:
+        keys = scores if top_k.bias is None else scores + top_k.bias
+    if top_k.groups > 1:
+        groups = keys.unflatten(1, (top_k.groups, -1))
+        chosen = best(groups.topk(2).values.sum(-1), top_k.top_groups)
+        others = torch.ones_like(groups[..., 0], dtype=torch.bool).scatter_(1, chosen, False)
+        keys = groups.masked_fill(others[..., None], -torch.inf).flatten(1)
+    ids = best(keys, top_k.k)
+    weights = scores.gather(1, ids)
+    if top_k.renormalize:
+        weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
+    weights = F.pad(weights * top_k.scale, (0, top_k.shared_experts), value=top_k.shared_weight)
+    shared = logits.shape[1] + torch.arange(top_k.shared_experts, device=ids.device)
+    return weights, torch.cat([ids, shared.expand(len(ids), -1)], 1).int()
+
+
+def rotate(qkv: Tensor, positions: Tensor, rotary: Rotary) -> tuple[Tensor, Tensor, Tensor]:
+    """Queries, keys and values [tokens, heads * size], computed in float32 and rounded once."""
+    counts = [rotary.query_heads, rotary.key_heads, rotary.key_heads]
+    q, k, v = qkv.unflatten(1, (sum(counts), -1)).split_with_sizes(counts, 1)
+    cos, sin = rotary.table[positions, None].float().chunk(2, -1)
+
+    def rotated(x: Tensor, weight: Tensor | None) -> Tensor:
+        x, half = x.float(), cos.shape[-1]
+        x = x if weight is None else rms_norm(x, Norm(weight, rotary.epsilon))
+        first, second, rest = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
+        parts = [first * cos - second * sin, second * cos + first * sin, rest]
+        return torch.cat(parts, -1).flatten(1).to(qkv.dtype)
+
+    q_weight, k_weight = rotary.norms or (None, None)
+    return rotated(q, q_weight), rotated(k, k_weight), v.flatten(1)
 
 
 def route(topk_ids: Tensor, experts: int) -> Routing:

@@ -1,7 +1,7 @@
-"""Layers that pass quantized activations to each other, in folded compute.
+"""Layers that do part of each other's work, in folded and weight-only compute.
 
 An unfused linear layer launches a kernel to quantize its input. Here the preceding norm or SwiGLU
-produces the quantized input instead.
+produces the quantized input instead. With few tokens, one kernel does the norm and the GEMM.
 """
 
 from collections.abc import Callable, Mapping
@@ -19,13 +19,42 @@ class FusionOutcome(NamedTuple):
     layers: Mapping[str, int] = {}  # how many layers got each fusion
 
 
-class QuantizedActivation:
+class Handoff:
     """The input [rows, K] of a `FusedLinear`. It is not a tensor, so any other reader fails."""
 
-    __slots__ = ("dtype", "operand", "shape")
+    __slots__ = ("dtype", "shape")
+    dtype: torch.dtype
+    shape: torch.Size
+
+
+class QuantizedActivation(Handoff):
+    __slots__ = ("operand",)
 
     def __init__(self, operand: Operand, dtype: torch.dtype) -> None:
         self.operand, self.dtype, self.shape = operand, dtype, operand.values.shape
+
+
+class GatedActivation(Handoff):
+    """SwiGLU's 16-bit result, which the next layer's GEMV quantizes itself."""
+
+    __slots__ = ("values",)
+
+    def __init__(self, values: Tensor) -> None:
+        self.values, self.dtype, self.shape = values, values.dtype, values.shape
+
+
+class Projected(Handoff):
+    """Stands for a norm's output, and holds the result of the layer that was to read it."""
+
+    __slots__ = ("_layer", "_result")
+
+    def __init__(self, x: Tensor, layer: "FusedLinear", result: Any) -> None:
+        self._layer, self._result, self.dtype, self.shape = layer, result, x.dtype, x.shape
+
+    def result_for(self, layer: "FusedLinear", bias: Tensor | None) -> Any:
+        if layer is not self._layer or bias is not layer.bias():
+            raise ValueError("a fused norm's output reached another layer; set MXFP8_FUSE=0")
+        return self._result
 
 
 class QueriesAndRest:
@@ -46,23 +75,32 @@ class QueriesAndRest:
 
 
 class FusedLinear:
-    """A linear layer on folded weights, whose input and output may be quantized already."""
+    """A linear layer whose input may come from a fused layer, and whose output may go to one."""
 
-    def __init__(self, storage: Callable[[], PackedTensor]) -> None:
-        self._storage, self.backend = storage, storage().backend
-        backend = BACKENDS[self.backend]
+    def __init__(self, layer: nn.Module, storage: Callable[[], PackedTensor]) -> None:
+        self._parameters, self.storage = layer._parameters, storage
+        self.compute, backend = storage().compute, BACKENDS[storage().backend]
         self._quantizer, self._dense = backend.quantizer, backend.fused_dense or backend.dense
-        self.gated = False  # whether it returns silu(gate) * up, quantized for the next layer
+        self.gated = False  # whether it returns silu(gate) * up, for the next layer
         self.queries = 0  # if not 0, how many of its columns are returned apart from the rest
+        self.prefetches: FusedLinear | None = None  # a later layer, whose weight goes into L2
 
-    def __call__(self, x: Tensor | QuantizedActivation, bias: Tensor | None) -> Any:
-        weight, dense = self._storage(), self._dense
+    def bias(self) -> Tensor | None:
+        return self._parameters.get("bias")
+
+    def __call__(self, x: Tensor | Handoff, bias: Tensor | None) -> Any:
+        if isinstance(x, Projected):
+            return x.result_for(self, bias)
+        weight, dense = self.storage(), self._dense
+        values: Any = x.values if isinstance(x, GatedActivation) else x
         if isinstance(x, QuantizedActivation):
             operand = x.operand
-        elif is_plain(x, weight.shape[1]):
-            operand = self._quantizer.operand(x, "folded")
+        elif not is_plain(values, weight.shape[1]):
+            return linear(values, weight, bias)
+        elif dense.gemv and dense.gemv.takes_linear(values, weight):
+            return self._gemv(values, weight, bias, None)[0]
         else:
-            return linear(x, weight, bias)
+            operand = self._quantizer.operand(values, self.compute)
         dtype = x.dtype
         if self.gated:
             return QuantizedActivation(dense.gemm_swiglu(operand, weight, bias, dtype), dtype)
@@ -72,6 +110,24 @@ class FusedLinear:
             )
         return dense.gemm(operand, weight, bias, dtype)
 
+    def _gemv(
+        self, x: Tensor, weight: PackedTensor, bias: Tensor | None, norm: Norm | None
+    ) -> tuple[Any, Tensor | None]:
+        assert self._dense.gemv is not None
+        later = self.prefetches.storage().data if self.prefetches else None
+        y, residual = self._dense.gemv.linear(x, weight, bias, norm, self.gated, later)
+        return GatedActivation(y) if self.gated else y, residual
+
+    def normalize(self, x: Tensor, norm: Norm) -> tuple[Any, Tensor | None] | None:
+        """A `Normalize`. A GEMV runs at once, so that the new residual is ready."""
+        weight, gemv = self.storage(), self._dense.gemv
+        if gemv and gemv.takes_linear(x, weight, norm):
+            result, residual = self._gemv(x, weight, self.bias(), norm)
+            return Projected(x, self, result), residual
+        if self.compute != "folded":
+            return None
+        return QuantizedActivation(self._quantizer.normalized(x, norm), x.dtype), norm.residual
+
 
 def is_plain(x: Tensor, width: int) -> bool:
     """Whether x is a contiguous, non-empty [rows, width], which a backend takes unchecked."""
@@ -79,40 +135,20 @@ def is_plain(x: Tensor, width: int) -> bool:
     return len(shape) == 2 and shape[0] > 0 and shape[1] == width and x.is_contiguous()
 
 
-class PrequantizedInput:
-    """Carries a norm's quantized output to the experts, while the router gets the 16-bit one."""
-
-    def __init__(self) -> None:
-        self._held: tuple[Tensor, Operand] | None = None
-
-    def put(self, x: Tensor, operand: Operand) -> None:
-        self._held = x, operand
-
-    def take(self, x: Tensor) -> Operand | None:
-        """The operand, once, if x has the address and shape of the tensor that was put."""
-        held, self._held = self._held, None
-        if held is None or x.data_ptr() != held[0].data_ptr() or x.shape != held[0].shape:
-            return None
-        return held[1]
+# Returns a norm's output in the form that its reader wants, and the new residual. It returns None
+# if the model's own norm is as fast.
+Normalize = Callable[[Tensor, Norm], tuple[Any, Tensor | None] | None]
 
 
 class FusedNorm:
-    """Replaces an RMSNorm's `forward` by a kernel that also quantizes the result.
+    """Replaces an RMSNorm's `forward` by a kernel of the layer that reads its output.
 
     Calls that the kernel does not support go to the original `forward`.
     """
 
-    def __init__(
-        self,
-        norm: nn.Module,
-        epsilon: float,
-        backend: str,
-        prequantized: PrequantizedInput | None = None,
-    ) -> None:
-        self._unfused, self._epsilon = norm.forward, epsilon
+    def __init__(self, norm: nn.Module, epsilon: float, normalize: Normalize) -> None:
+        self._unfused, self._epsilon, self.normalize = norm.forward, epsilon, normalize
         self._parameters: Any = norm._parameters
-        self._quantizer, self._prequantized = BACKENDS[backend].quantizer, prequantized
-        self.feeds_experts = prequantized is not None
 
     def __call__(
         self, x: Tensor, residual: Tensor | None = None, addition: Any = None, **others: Any
@@ -122,25 +158,20 @@ class FusedNorm:
         if residual is not None:
             plain = plain and residual.shape == x.shape and residual.dtype == x.dtype
             plain = plain and residual.is_contiguous()
-        if not plain or not is_plain(x, weight.shape[0]):
-            extra = () if addition is None else (addition,)
-            return self._unfused(x, residual, *extra, **others)
-        out: Any = None if self._prequantized is None else torch.empty_like(x)
-        operand = self._quantizer.normalized(x, Norm(weight, self._epsilon, residual, out))
-        if self._prequantized is None:
-            out = QuantizedActivation(operand, x.dtype)
-        else:
-            self._prequantized.put(out, operand)
-        return out if residual is None else (out, residual)
+        plain = plain and is_plain(x, weight.shape[0])
+        if plain and (fused := self.normalize(x, Norm(weight, self._epsilon, residual))):
+            return fused[0] if residual is None else fused
+        extra = () if addition is None else (addition,)
+        return self._unfused(x, residual, *extra, **others)
 
     def warm_up(self) -> None:
         weight = self._parameters["weight"]
         for rows in warm_up.QUANTIZER_ROW_COUNTS:
             x = weight.new_zeros((rows, len(weight)))
-            self(x)
-            self(x, torch.zeros_like(x))
+            for residual in (None, torch.zeros_like(x)):
+                self.normalize(x, Norm(weight, self._epsilon, residual))
 
 
-def skip_if_quantized(activation: Callable[[Tensor], Tensor], x: Any) -> Any:
+def skip_if_gated(activation: Callable[[Tensor], Tensor], x: Any) -> Any:
     """Replaces an activation's `forward` after a gated `FusedLinear`, which has applied it."""
-    return x if isinstance(x, QuantizedActivation) else activation(x)
+    return x if isinstance(x, Handoff) else activation(x)

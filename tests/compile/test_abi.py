@@ -11,7 +11,15 @@ from mxfp8_kernels.core import device
 from mxfp8_kernels.core.operands import Norm, Operand, Projection, Routing
 from mxfp8_kernels.cuda import abi, jit, toolchain
 from mxfp8_kernels.cuda.cutlass import blockwise
-from mxfp8_kernels.cuda.hopper import dense, grouped, grouped_library, library, routing, rows
+from mxfp8_kernels.cuda.hopper import (
+    dense,
+    gemv_library,
+    grouped,
+    grouped_library,
+    library,
+    routing,
+    rows,
+)
 from mxfp8_kernels.formats import MAX_FAST_ACCUMULATION
 
 BF16 = torch.bfloat16
@@ -47,10 +55,11 @@ def test_a_changed_field_does_not_compile(before, after, message):
     ("call", "build"),
     [
         *((call, library.library_file) for call in (abi.DENSE, abi.ROWS, abi.ROUTE)),
+        *((call, gemv_library.library_file) for call in (abi.GEMV, abi.EXPERTS, abi.ROUTER)),
         (abi.GROUPED, grouped_library.library_file),
         (abi.COLLECTIVE, lambda dtype: blockwise.library_file(90, dtype)),
     ],
-    ids=["dense", "rows", "route", "grouped", "collective"],
+    ids=["dense", "rows", "route", "gemv", "experts", "router", "grouped", "collective"],
 )
 def test_the_checks_are_in_each_build_and_in_its_cache_key(call, build, monkeypatch):
     sources = {}

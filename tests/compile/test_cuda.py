@@ -15,8 +15,8 @@ import triton
 
 from mxfp8_kernels.backends.cutlass import CUTLASS
 from mxfp8_kernels.cuda import jit, toolchain
+from mxfp8_kernels.cuda.hopper import gemv_library, library
 from mxfp8_kernels.cuda.hopper import grouped_library as cutlass
-from mxfp8_kernels.cuda.hopper import library
 from mxfp8_kernels.tiles import hopper_grouped
 from mxfp8_kernels.tiles.hopper_dense import KERNELS, kernels_for
 from mxfp8_plugin.cli.main import main
@@ -68,7 +68,7 @@ def built(request, tmp_path_factory):
 def test_what_was_built_ahead_is_found_without_a_compiler(built, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(built[0].parents[1]))
     monkeypatch.setattr(toolchain, "compilers", list)
-    assert [part.library_file(torch.bfloat16) for part in (library, cutlass)] == built
+    assert [part.library_file(torch.bfloat16) for part in (library, cutlass, gemv_library)] == built
     for part in (library, cutlass) if not torch.cuda.is_available() else ():
         with pytest.raises(toolchain.BuildError, match=r"\.so cannot run"):
             part.load.__wrapped__(torch.bfloat16, False)
@@ -116,11 +116,22 @@ def test_every_dense_gemm_runs_fp8_wgmma_with_tma_and_pdl(built):
         assert not re.search(r"\b(LDL|STL)\b", code[first:last])
 
 
+def test_every_gemv_streams_its_weights_into_mmas_without_spilling(built):
+    kernels = re.findall(
+        r"Function : \w*?([a-z_]+_kernel)(.*?)\.{10}", machine_code(built[2]), re.S
+    )
+    assert len(kernels) == 4 + 2 * 2 + 2  # dense, both halves of the experts, and the router
+    for _, code in kernels:
+        assert "LDGSTS.E.BYPASS.128" in code and "ACQBULK" in code
+        assert not re.search(r"desc\[UR\d*[13579]\]", code)  # a descriptor is an aligned pair
+        assert not re.search(r"\b(LDL|STL)\b", code[code.index("HMMA") : code.rindex("HMMA")])
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "suffix"), [("bfloat16", r"\.BF16 "), ("float16", " ")])
 def test_the_weight_only_gemms_batch_wgmmas_with_weights_in_registers(capsys, dtype, suffix):
     assert main(["build", "--weight-only", "--dtype", dtype, "--json"]) == 0
-    dense, grouped = map(machine_code, json.loads(capsys.readouterr().out)["files"])
+    dense, grouped, _ = map(machine_code, json.loads(capsys.readouterr().out)["files"])
     kernels = re.findall(
         r"gemm_kernelILi(\d)ELi(\d+)EL[bi](\d+)E(.*?)\.{10}", dense + grouped, re.S
     )

@@ -25,7 +25,7 @@ from mxfp8_kernels.backends.registry import BACKENDS, default_compute, select
 from mxfp8_kernels.core import device
 from mxfp8_kernels.core.operands import Norm
 from mxfp8_kernels.formats import COMPUTE_MODES
-from mxfp8_kernels.host import warm_up
+from mxfp8_kernels.host import KvSlots, Rotary, rotate, warm_up
 from mxfp8_kernels.ops import folding, training
 from mxfp8_kernels.ops.packing import allocate
 from mxfp8_kernels.tiles import selection
@@ -255,3 +255,13 @@ def test_warming_up_leaves_nothing_to_compile(imagined, monkeypatch, plan, n, k,
     sizes = [int(20000 ** rng.random()) for _ in range(150)]
     run(sizes, sizes)
     assert variants == known and len(known) > 8
+
+
+@pytest.mark.parametrize("sm", [80, 89, 90])
+@pytest.mark.parametrize("rotated", [128, 64])
+def test_the_rotary_kernel_moves_16_bytes_at_a_time(compiled, sm, rotated):
+    rotary = Rotary(32, 4, tokens(50, rotated, dtype=torch.float32), (tokens(128), tokens(128)))
+    slots = tokens(3, dtype=torch.int64)
+    rotate(tokens(3, 40 * 128), slots, rotary, KvSlots(tokens(9, 4, 128), tokens(9, 4, 128), slots))
+    (kernel,) = compiled
+    assert set(re.findall(r"st\.global\S*", kernel.asm["ptx"])) == {"st.global.v4.b32"}

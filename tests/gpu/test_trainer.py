@@ -61,7 +61,7 @@ def test_the_gemm_reads_the_weights_of_this_step_and_gives_the_servers_bits():
     model = zoo.build("qwen3", hidden_size=4096, intermediate_size=8192, num_hidden_layers=1)
     fake_quantize(model.to(DEVICE, torch.bfloat16))
     layer = model.model.layers[0].mlp.up_proj
-    x = torch.randn(4, 4096, device=DEVICE, dtype=torch.bfloat16)
+    x = torch.randn(8, 4096, device=DEVICE, dtype=torch.bfloat16)
     versions = [torch.randn_like(layer.weight) for _ in range(4)]
     want, got = [linear(x, pack(quantize(weight))) for weight in versions], []
     layer(x)

@@ -17,7 +17,7 @@ from mxfp8_plugin.checkpoint import stream
 from mxfp8_plugin.integration import compat
 from mxfp8_plugin.integration.contract import check, patches, tested
 from mxfp8_plugin.integration.contract.table import TABLE, Feature, Row
-from mxfp8_plugin.integration.fusion import gate, models
+from mxfp8_plugin.integration.fusion import families, gate
 from mxfp8_plugin.integration.loading import shared_experts
 from mxfp8_plugin.integration.monitoring import report
 from mxfp8_plugin.integration.startup import flags
@@ -93,7 +93,7 @@ def test_no_other_file_uses_a_private_name_of_sglang():
 
 
 def test_the_models_that_we_name_are_still_there():
-    for name in models.MODELS:
+    for name in families.FAMILIES:
         model = pkgutil.resolve_name(f"sglang.srt.models.{name}")
         assert Path(inspect.getfile(model)) in tested.model_code()
     files = ("deepseek_v2", "glm4_moe", "glm4_moe_lite")

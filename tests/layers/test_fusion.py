@@ -1,4 +1,7 @@
-"""Whole models, fused and unfused, through their own forward code, against transformers."""
+"""Whole models, fused and unfused, through their own forward code, against transformers.
+
+Attention is replaced here, which makes the code unknown. test_families.py runs known code.
+"""
 
 from types import SimpleNamespace
 
@@ -12,8 +15,7 @@ from sglang.srt.models import qwen3, qwen3_moe
 from transformers import AutoModelForCausalLM
 
 from mxfp8_kernels.backends.reference import ReferenceDense, ReferenceQuantizer
-from mxfp8_plugin.integration.contract import tested
-from mxfp8_plugin.integration.fusion import simulation
+from mxfp8_plugin.integration.fusion import gate, models
 from support.layers import loaded_model
 from support.models import architecture_checkpoint
 
@@ -42,9 +44,9 @@ def attend(layer, q, k, v, *args, positions=None, **kwargs):
     return out[0].transpose(0, 1).flatten(1).to(q.dtype)
 
 
-def add_shared(x, gate, shared, out):
+def add_shared(x, weight, shared, out):
     """SGLang has this as a Triton kernel only."""
-    out += (x @ gate).sigmoid()[:, None] * shared
+    out += (x @ weight).sigmoid()[:, None] * shared
 
 
 @pytest.fixture
@@ -134,9 +136,9 @@ def test_a_feature_that_reads_between_the_layers_turns_fusion_off(tmp_path, call
 def test_unknown_code_that_passes_the_check_is_fused(tmp_path, calls, monkeypatch, kind):
     path, _ = checkpoint(tmp_path, kind)
     with monkeypatch.context() as patch:
-        patch.setattr(simulation, "failures", None)  # known code needs no check
+        patch.setattr(gate, "_is_known", lambda *_: True)
+        patch.setattr(models, "has_plain_rope", lambda _: False)  # which only known code gets
         known = hidden_states(path)
-    monkeypatch.setattr(tested, "knows_model_code", lambda: False)
     assert torch.equal(hidden_states(path), known)
     assert calls.normalized == 2 * 2 * MODELS[kind][1]
 
@@ -187,7 +189,7 @@ def test_edited_code_loses_that_fusion_alone_and_stays_right(
     edit(monkeypatch, owner, change)
     with caplog.at_level("INFO"):
         got = hidden_states(path)
-    assert f"quantizers fused, except {unfused}\n" in caplog.text
+    assert f"quantizers fused, except RoPE and the KV store, {unfused}\n" in caplog.text
     assert calls.normalized == norms
     monkeypatch.setenv("MXFP8_COMPUTE", "weight-only")
     want = hidden_states(path)

@@ -51,7 +51,7 @@ def test_a_fork_that_reads_a_norms_output_is_served_without_that_fusion(model, t
     with serve(tmp_path, model, *MXFP8, env=env) as server:
         kl, _ = drift.measure(model, server.generate(PROMPTS, top=512), "folded")
     assert kl.served == pytest.approx(kl.plain_torch, rel=0.15)
-    assert server.summary.endswith("quantizers fused, except the norm before attention")
+    assert server.summary.endswith("except RoPE and the KV store, the norm before attention")
     assert server.log.count("has not been tested on SGLang 0.5.24.dev3") == 1
 
 

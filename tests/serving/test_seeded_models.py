@@ -69,7 +69,6 @@ if ON_GPU:
             "weight-only",
             "--moe-runner-backend marlin",
             "dense cuda-a16, MoE cuda-a16",
-            quantizers=BY_MODE,
         ),
         "moe-exact": Launch("moe", "exact", "", "dense triton, MoE triton", quantizers=BY_MODE),
     }
@@ -82,7 +81,7 @@ if ON_GPU:
         )
 else:
     LAUNCHES = {
-        "dense-fp16": Launch("dense", "weight-only", "", "dense reference", torch.float16, BY_MODE),
+        "dense-fp16": Launch("dense", "weight-only", "", "dense reference", torch.float16),
         "moe-ep2": Launch(
             "moe",
             "folded",

@@ -1,5 +1,6 @@
 """The real SGLang server in a process group of its own, on loopback."""
 
+import itertools
 import json
 import os
 import signal
@@ -87,9 +88,13 @@ class Server:
         return [e[0] for e in info["input_token_logprobs"][1:] + info["output_token_logprobs"]]
 
 
+# Below the ephemeral range, and low enough for SGLang to derive its other ports from. Launches take
+# them in turn, because a server that is still starting has not bound its port yet.
+_PORTS = itertools.cycle(range(20000 + os.getpid() % 1000 * 10, 32000))
+
+
 def _free_port():
-    """Below the ephemeral range, and low enough for SGLang to derive its other ports from."""
-    for port in range(20000 + os.getpid() % 1000 * 10, 32000):
+    for port in itertools.islice(_PORTS, 100):
         with socket.socket() as probe, suppress(OSError):
             probe.bind(("127.0.0.1", port))
             return port

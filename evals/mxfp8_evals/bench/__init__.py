@@ -108,7 +108,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     # Serving runs first, while this process holds no GPU memory.
     for name in sorted(suites, key="serving".__ne__):
         if name == "serving":
-            servers = dict(args.server or map(_server, serving.SERVERS))
+            servers = dict(args.server or map(_server, serving.DEFAULT_SERVERS))
             suite = serving.run(config, servers, args.loads)
         else:
             suite = kernels.run(name, sizes)

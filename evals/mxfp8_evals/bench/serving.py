@@ -18,6 +18,14 @@ SERVERS = {
     "bf16": _GRAPHS,
     "fp8": f"--quantization fp8 {_GRAPHS}",
     "mxfp8": f"--quantization mxfp8 {_GRAPHS}",
+    "block-fp8": _GRAPHS,
+}
+DEFAULT_SERVERS = ("bf16", "fp8", "mxfp8")  # block FP8 can take minutes to start
+# SGLang serves block FP8 only from a checkpoint whose config declares it.
+_BLOCK_FP8 = {
+    "quant_method": "fp8",
+    "activation_scheme": "dynamic",
+    "weight_block_size": [128, 128],
 }
 _DUMMY = ["--load-format", "dummy", "--skip-tokenizer-init", "--random-seed", "0"]
 
@@ -97,8 +105,9 @@ def run(
     suite.cases = [Case("dummy weights", load) for load in loads]
     vocabulary = config.get("vocab_size") or config.get("text_config", {}).get("vocab_size", 1000)
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(config))
         for name in console.steps("serving", list(launches)):
+            declared = {"quantization_config": _BLOCK_FP8} if name == "block-fp8" else {}
+            Path(folder, "config.json").write_text(json.dumps({**config, **declared}))
             try:
                 with servers.running(Path(folder), [*_DUMMY, *launches[name]]) as server:
                     started = f"started in {server.start_seconds:.1f} s"

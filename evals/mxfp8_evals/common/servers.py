@@ -14,10 +14,14 @@ import urllib.request
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import cycle, filterfalse, islice
 from pathlib import Path
 from typing import Any
 
 _START_SECONDS = 1800
+# Low, because SGLang derives other ports by adding to one. Launches take them in turn, because a
+# server that is still starting has not bound its port yet.
+_PORTS = cycle(range(10000 + os.getpid() % 900 * 10, 20000))
 
 opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -68,8 +72,7 @@ class Server:
 @contextmanager
 def running(model: Path, flags: Sequence[str]) -> Iterator[Server]:
     """Starts a server and kills it on exit. Raises ValueError with its log if it does not start."""
-    # The port is low because SGLang derives other ports by adding to it.
-    port = next(p for p in range(10000 + os.getpid() % 900 * 10, 20000, 10) if not is_in_use(p))
+    port = next(filterfalse(is_in_use, islice(_PORTS, 100)))
     with tempfile.TemporaryDirectory() as scratch:
         server = Server(f"http://127.0.0.1:{port}", secrets.token_hex(), Path(scratch, "log"))
         began = time.monotonic()

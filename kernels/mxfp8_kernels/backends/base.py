@@ -22,6 +22,8 @@ from mxfp8_kernels.core.operands import (
     Norm,
     Operand,
     Projection,
+    Routed,
+    Router,
     Routing,
 )
 from mxfp8_kernels.core.packed import PackedTensor
@@ -44,9 +46,50 @@ class Quantizer:
         return normalize(x, norm)
 
 
+class Gemv(ABC):
+    """Kernels for a few tokens, which do a layer's norm, quantizer and GEMM in one launch.
+
+    Each takes unquantized activations, and may be called only if its `takes_` method agrees. A
+    norm's residual is left as it is, and the sum is returned as a new tensor.
+    """
+
+    @abstractmethod
+    def takes_linear(self, x: Tensor, weight: PackedTensor, norm: Norm | None = None) -> bool: ...
+
+    @abstractmethod
+    def linear(
+        self,
+        x: Tensor,
+        weight: PackedTensor,
+        bias: Tensor | None,
+        norm: Norm | None = None,
+        gated: bool = False,
+        prefetch: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor | None]:
+        """The layer's result, or SwiGLU of its halves, and the new residual.
+
+        `prefetch` is a later layer's weight, which is brought into L2 meanwhile.
+        """
+
+    @abstractmethod
+    def takes_experts(self, x: Tensor, experts: Experts, weights: Tensor) -> bool: ...
+
+    @abstractmethod
+    def experts(self, x: Tensor, experts: Experts, weights: Tensor, ids: Tensor) -> Tensor:
+        """`moe_forward`, with each token-expert pair reading its expert's weights."""
+
+    @abstractmethod
+    def takes_router(self, x: Tensor, norm: Norm, router: Router) -> bool: ...
+
+    @abstractmethod
+    def router(self, x: Tensor, norm: Norm, router: Router, quantizes: bool) -> Routed:
+        """The result has no `choices` if the kernel lacks that kind of top-k."""
+
+
 class _Gemm:
     """What start-up asks of either kind of GEMM."""
 
+    gemv: Gemv | None = None  # runs in this GEMM's place wherever it takes the arguments
     # Each builds a CUDA library that it, or its backend's quantizer, loads for a model's dtype.
     libraries: tuple[Callable[[torch.dtype], Path], ...] = ()
 
@@ -90,8 +133,8 @@ class DenseGemm(_Gemm, ABC):
     def gemm_swiglu(
         self, x: Operand, weight: PackedTensor, bias: Tensor | None, dtype: torch.dtype
     ) -> Operand:
-        """silu(gate) * up, quantized for folded compute. Gate and up are the halves of `gemm`."""
-        return prepare(self.gemm(x, weight, bias, dtype), "folded", SWIGLU)
+        """silu(gate) * up, as the next GEMM's operand. Gate and up are the halves of `gemm`."""
+        return prepare(self.gemm(x, weight, bias, dtype), weight.compute, SWIGLU)
 
 
 class GroupedGemm(_Gemm, ABC):

@@ -3,8 +3,7 @@
 Torch's kernel writes only bfloat16, so a float16 model's dense results are rounded to that first.
 """
 
-import logging
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from functools import cache
 
 import torch
@@ -19,37 +18,24 @@ from mxfp8_kernels.backends.base import (
     on_blackwell,
     on_hopper,
 )
+from mxfp8_kernels.backends.builds import loads
+from mxfp8_kernels.backends.hopper_gemv import HOPPER_GEMV
 from mxfp8_kernels.backends.triton import choice_for
 from mxfp8_kernels.core.device import Device
 from mxfp8_kernels.core.operands import Activation, Norm, Operand, Projection, Routing
 from mxfp8_kernels.core.packed import PackedTensor
+from mxfp8_kernels.cuda.hopper import gemv_library, rows
 from mxfp8_kernels.cuda.hopper import grouped_library as cutlass_library
 from mxfp8_kernels.cuda.hopper import library as cuda_library
-from mxfp8_kernels.cuda.hopper import rows
 from mxfp8_kernels.cuda.hopper.grouped import grouped_gemm
 from mxfp8_kernels.cuda.hopper.routing import MAX_EXPERTS, route
 from mxfp8_kernels.cuda.toolchain import BuildError
 from mxfp8_kernels.formats import MAX_FAST_ACCUMULATION
 from mxfp8_kernels.tiles import hopper_grouped
 
-logger = logging.getLogger(__name__)
-
 # What the start-up line says when one of Hopper's two libraries could not be built.
 NO_CUDA_KERNELS = "without our CUDA kernels"
 NO_CUTLASS_KERNELS = "Triton in place of our CUTLASS kernels"
-
-failed_builds: list[str] = []  # the warnings that `loads` has given in this process
-
-
-def loads(load: Callable[[], object], instead: str) -> bool:
-    """Whether a library builds and loads. If not, warn that `instead` runs in its place."""
-    try:
-        load()
-    except BuildError as error:
-        failed_builds.append(f"mxfp8 uses {instead}, which is slower, because {error}")
-        logger.warning("%s", failed_builds[-1])
-        return False
-    return True
 
 
 @cache
@@ -106,7 +92,8 @@ class CutlassDense(DenseGemm):
 class CutlassGrouped(GroupedGemm):
     """Our grouped GEMM. If that cannot be built, `fallback` runs, or BuildError is raised."""
 
-    libraries = (cuda_library.library_file, cutlass_library.library_file)
+    gemv = HOPPER_GEMV
+    libraries = (cuda_library.library_file, cutlass_library.library_file, gemv_library.library_file)
 
     def __init__(self, fallback: GroupedGemm | None = None) -> None:
         self._fallback = fallback

@@ -16,11 +16,12 @@ from mxfp8_kernels.backends.cutlass import (
     CutlassGrouped,
     has_cuda_kernels,
 )
+from mxfp8_kernels.backends.hopper_gemv import HOPPER_GEMV
 from mxfp8_kernels.backends.triton import TRITON, choice_for
 from mxfp8_kernels.core import device
 from mxfp8_kernels.core.operands import Operand
 from mxfp8_kernels.core.packed import PackedTensor
-from mxfp8_kernels.cuda.hopper import library, rows
+from mxfp8_kernels.cuda.hopper import gemv_library, library, rows
 from mxfp8_kernels.cuda.hopper.dense import CUT_MULTIPLE, dense_gemm, dense_gemm_split_output
 from mxfp8_kernels.formats import MAX_FAST_ACCUMULATION
 from mxfp8_kernels.tiles import selection
@@ -44,7 +45,8 @@ def cublas_gemm(
 class HopperDense(DenseGemm):
     """With `in_layer`, it prefers the tiles that were tuned inside a whole decoder layer."""
 
-    libraries = (library.library_file,)
+    gemv = HOPPER_GEMV
+    libraries = (library.library_file, gemv_library.library_file)
 
     def __init__(self, in_layer: bool = False) -> None:
         self._in_layer = in_layer

@@ -19,18 +19,22 @@ from mxfp8_kernels.backends.base import (
     on_gpu,
     on_hopper,
 )
-from mxfp8_kernels.backends.cutlass import NO_CUDA_KERNELS, NO_CUTLASS_KERNELS, loads
+from mxfp8_kernels.backends.builds import loads
+from mxfp8_kernels.backends.cutlass import NO_CUDA_KERNELS, NO_CUTLASS_KERNELS
+from mxfp8_kernels.backends.hopper_gemv import HOPPER_GEMV
 from mxfp8_kernels.backends.triton import MARLIN, TRITON_WEIGHT_ONLY
 from mxfp8_kernels.core import device
 from mxfp8_kernels.core.device import Device
 from mxfp8_kernels.core.operands import Activation, Operand, Projection, Routing
 from mxfp8_kernels.core.packed import PackedTensor
+from mxfp8_kernels.cuda.hopper import gemv_library
 from mxfp8_kernels.cuda.hopper import grouped_library as cutlass_library
 from mxfp8_kernels.cuda.hopper import library as cuda_library
 from mxfp8_kernels.cuda.hopper.dense import dense_gemm
 from mxfp8_kernels.cuda.hopper.grouped import grouped_gemm
 from mxfp8_kernels.cuda.hopper.routing import MAX_EXPERTS, route
 from mxfp8_kernels.tiles import hopper_grouped, selection
+from mxfp8_kernels.tiles.hopper_dense import HopperTile
 
 
 @cache
@@ -52,6 +56,11 @@ def _has_kernel(weight: PackedTensor, dtype: torch.dtype) -> bool:
     return has_cuda_kernels(dtype)
 
 
+def _tile(x: Operand, weight: PackedTensor) -> HopperTile:
+    gpu = device.describe(x.values.device)
+    return selection.choose_for_hopper_w8a16(gpu, len(x.values), *weight.data.shape)
+
+
 class AligningQuantizer(Quantizer):
     """Leaves activations in 16 bits, but copies them if they are not aligned to 16 bytes."""
 
@@ -61,7 +70,8 @@ class AligningQuantizer(Quantizer):
 
 
 class HopperWeightOnlyDense(DenseGemm):
-    libraries = (partial(cuda_library.library_file, w8a16=True),)
+    gemv = HOPPER_GEMV
+    libraries = (partial(cuda_library.library_file, w8a16=True), gemv_library.library_file)
 
     def variant(self, rows: int, weight: PackedTensor, dtype: torch.dtype) -> Hashable:
         if _has_kernel(weight, dtype):
@@ -76,12 +86,18 @@ class HopperWeightOnlyDense(DenseGemm):
     ) -> Tensor:
         if not _has_kernel(weight, dtype):
             return TRITON_WEIGHT_ONLY.dense.gemm(x, weight, bias, dtype)
-        gpu = device.describe(x.values.device)
-        tile = selection.choose_for_hopper_w8a16(gpu, len(x.values), *weight.data.shape)
-        return dense_gemm(x, weight, bias, dtype, tile)
+        return dense_gemm(x, weight, bias, dtype, _tile(x, weight))
+
+    def gemm_swiglu(
+        self, x: Operand, weight: PackedTensor, bias: Tensor | None, dtype: torch.dtype
+    ) -> Operand:
+        if not _has_kernel(weight, dtype):
+            return super().gemm_swiglu(x, weight, bias, dtype)
+        return Operand(dense_gemm(x, weight, bias, dtype, _tile(x, weight), True), None)
 
 
 class HopperWeightOnlyGrouped(GroupedGemm):
+    gemv = HOPPER_GEMV
     libraries = (
         *HopperWeightOnlyDense.libraries,
         partial(cutlass_library.library_file, w8a16=True),

@@ -31,7 +31,8 @@ class ReferenceDense(DenseGemm):
     def gemm_swiglu(
         self, x: Operand, weight: PackedTensor, bias: Tensor | None, dtype: torch.dtype
     ) -> Operand:
-        return REFERENCE.quantizer.operand(self.gemm(x, weight, bias, dtype), "folded", SWIGLU)
+        y = self.gemm(x, weight, bias, dtype)
+        return REFERENCE.quantizer.operand(y, weight.compute, SWIGLU)
 
 
 class ReferenceGrouped(GroupedGemm):

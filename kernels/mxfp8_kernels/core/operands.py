@@ -93,3 +93,59 @@ class Projection(NamedTuple):
         pairs = routing.tokens if routing.ids is None else routing.ids
         rows = pairs.numel() if self.place == "first" and pairs is not None else x.shape[0]
         return rows, self.weight.data.shape[1] // (2 if self.swiglu else 1)
+
+
+class TopK(NamedTuple):
+    """How a router turns a token's logits into its experts and their weights."""
+
+    k: int
+    sigmoid: bool = False  # or else softmax
+    renormalize: bool = True
+    scale: float = 1.0  # multiplies the weights last
+    # The next three are for sigmoid scores only. The bias is float32 [experts], and affects the
+    # choice but not the weights. A group counts as the sum of its two highest biased scores.
+    bias: Tensor | None = None
+    groups: int = 1
+    top_groups: int = 1
+    # Experts that every token gets too. Their ids follow those of the routed ones.
+    shared_experts: int = 0
+    shared_weight: float = 1.0
+
+
+class Router(NamedTuple):
+    """An MoE layer's unquantized gate [experts, K]. Without `top_k`, only its logits are wanted."""
+
+    weight: Tensor
+    float_logits: bool  # whether the logits are float32, or rounded to the activations' type
+    top_k: TopK | None
+
+
+class Routed(NamedTuple):
+    """What an MoE layer's norm and router give for some tokens."""
+
+    normalized: Tensor
+    residual: Tensor | None  # a new tensor: the input plus the norm's residual
+    operand: Operand | None  # `normalized`, quantized for folded compute
+    logits: Tensor
+    choices: tuple[Tensor, Tensor] | None  # float32 weights and int32 ids
+
+
+class Rotary(NamedTuple):
+    """Attention's steps before its kernel: an RMSNorm of each query and key head, and then RoPE.
+
+    RoPE pairs each of a head's first `table.shape[1] / 2` columns with the one that far on.
+    """
+
+    query_heads: int
+    key_heads: int
+    table: Tensor  # for each position, the cosines and then the sines
+    norms: tuple[Tensor, Tensor] | None = None  # the weights for queries and for keys
+    epsilon: float = 0.0
+
+
+class KvSlots(NamedTuple):
+    """Where tokens' keys and values go. The caches are contiguous, with one row for each slot."""
+
+    keys: Tensor
+    values: Tensor
+    slots: Tensor  # int32 or int64 [tokens]

@@ -4,8 +4,8 @@ These names may change between releases. Importing this module builds and loads 
 """
 
 from mxfp8_kernels import reference
-from mxfp8_kernels.backends.base import KINDS, Backend
-from mxfp8_kernels.backends.cutlass import failed_builds
+from mxfp8_kernels.backends.base import KINDS, Backend, Gemv
+from mxfp8_kernels.backends.builds import failed_builds
 from mxfp8_kernels.backends.registry import (
     BACKENDS,
     Plan,
@@ -23,7 +23,18 @@ from mxfp8_kernels.backends.registry import (
 from mxfp8_kernels.core import device
 from mxfp8_kernels.core.contexts import never_compiled
 from mxfp8_kernels.core.layouts import Rows, elements_per_item, layout_of
-from mxfp8_kernels.core.operands import SWIGLU, Activation, Experts, Norm, Operand
+from mxfp8_kernels.core.operands import (
+    SWIGLU,
+    Activation,
+    Experts,
+    KvSlots,
+    Norm,
+    Operand,
+    Rotary,
+    Routed,
+    Router,
+    TopK,
+)
 from mxfp8_kernels.core.packed import (
     MXFP4,
     MXFP8,
@@ -51,6 +62,7 @@ from mxfp8_kernels.host.libraries import build_libraries
 from mxfp8_kernels.ops import folding, training
 from mxfp8_kernels.ops.moe import moe_forward
 from mxfp8_kernels.ops.packing import allocate, check_finite, encode_rows
+from mxfp8_kernels.ops.rotary import rotate
 from mxfp8_kernels.ops.weight_only import check_four_bit
 from mxfp8_kernels.tiles import tables
 from mxfp8_kernels.tiles.selection import use_tables
@@ -102,12 +114,19 @@ __all__ = [  # noqa: RUF022 (grouped by subject)
     # Running layers
     "Activation",
     "Experts",
+    "Gemv",
+    "KvSlots",
     "LONGEST_NORMALIZED_ROW",
     "Norm",
     "Operand",
+    "Rotary",
+    "Routed",
+    "Router",
     "SWIGLU",
+    "TopK",
     "moe_forward",
     "never_compiled",
+    "rotate",
     "training",
     # Start-up
     "BuildError",

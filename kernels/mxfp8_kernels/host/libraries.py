@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from mxfp8_kernels.cuda.cutlass import block_scaled
-from mxfp8_kernels.cuda.hopper import grouped_library, library
+from mxfp8_kernels.cuda.hopper import gemv_library, grouped_library, library
 
 
 def build_libraries(sm: int, dtype: torch.dtype, weight_only: bool = False) -> list[Path]:
@@ -15,7 +15,11 @@ def build_libraries(sm: int, dtype: torch.dtype, weight_only: bool = False) -> l
     Only Hopper has separate libraries for weight-only compute. Raises BuildError.
     """
     if sm == 90:
-        parts = (library, grouped_library)
         with ThreadPoolExecutor() as pool:
-            return list(pool.map(lambda part: part.library_file(dtype, weight_only), parts))
+            builds = [
+                pool.submit(library.library_file, dtype, weight_only),
+                pool.submit(grouped_library.library_file, dtype, weight_only),
+                pool.submit(gemv_library.library_file, dtype),
+            ]
+            return [build.result() for build in builds]
     return [block_scaled.library_file(sm, dtype)]

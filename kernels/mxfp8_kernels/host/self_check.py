@@ -12,13 +12,14 @@ from mxfp8_kernels.backends.base import MoeKernel
 from mxfp8_kernels.backends.reference import REFERENCE
 from mxfp8_kernels.backends.registry import BACKENDS, Plan
 from mxfp8_kernels.core.device import Device
-from mxfp8_kernels.core.operands import SWIGLU, Activation, Experts, Norm
+from mxfp8_kernels.core.operands import SWIGLU, Activation, Experts, KvSlots, Norm, Rotary
 from mxfp8_kernels.core.packed import PackedTensor
 from mxfp8_kernels.formats import MXTensor
 from mxfp8_kernels.ops.linear import grouped_gemm, linear
 from mxfp8_kernels.ops.moe import fused_moe, moe_forward
 from mxfp8_kernels.ops.packing import pack, pack_for
 from mxfp8_kernels.ops.quantization import quantize
+from mxfp8_kernels.ops.rotary import rotate
 
 _GEMM_TOLERANCE = 5e-3
 # For results that are quantized between two steps, where a last-bit difference can flip a rounding
@@ -82,6 +83,21 @@ class _Problems:
             want = self._rounded(F.rms_norm(x.double(), [1024], gain.double(), 1e-6)) @ w
             got = backend.dense.gemm(operand, packed, None, self._dtype)
             yield _Case("the fused norm", _CHAINED_TOLERANCE, got, want)
+        if self._plan.compute != "exact":  # which is never fused
+            yield self._rotary()
+
+    def _rotary(self) -> _Case:
+        """Three tokens with four query heads, two key heads, and norms."""
+        inputs = [self._uneven(3, 1024), self._normal(9, 128), *self._uneven(2, 128)]
+        inputs.append(torch.tensor([5, 1, 8], device=_CPU))
+
+        def run(qkv: Tensor, table: Tensor, q_gain: Tensor, k_gain: Tensor, at: Tensor) -> Tensor:
+            cache = KvSlots(qkv.new_zeros(9, 256), qkv.new_zeros(9, 256), at)
+            parts = rotate(qkv, at, Rotary(4, 2, table, (q_gain, k_gain), 1e-6), cache)
+            return torch.cat([*parts, cache.keys[at], cache.values[at]], 1)
+
+        want = run(*inputs).double()
+        return _Case("the fused RoPE", _GEMM_TOLERANCE, run(*self._moved(*inputs)), want)
 
     def experts(self) -> Iterator[_Case]:
         (first, w13), (second, w2) = self._weight(8, 256, 256), self._weight(8, 256, 128)

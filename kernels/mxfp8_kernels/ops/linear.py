@@ -35,7 +35,11 @@ def linear(x: Tensor, packed: PackedTensor, bias: Tensor | None = None) -> Tenso
     if rows.shape[0] == 0:
         return x.new_empty((*x.shape[:-1], n))
     backend = BACKENDS[packed.backend]
-    y = backend.dense.gemm(backend.quantizer.operand(rows, packed.compute), packed, bias, x.dtype)
+    if (gemv := backend.dense.gemv) and gemv.takes_linear(rows, packed):
+        y, _ = gemv.linear(rows, packed, bias)
+    else:
+        operand = backend.quantizer.operand(rows, packed.compute)
+        y = backend.dense.gemm(operand, packed, bias, x.dtype)
     return y if x.ndim == 2 else y.view(*x.shape[:-1], n)
 
 

@@ -76,9 +76,12 @@ def _mix(
         y = backend2.moe.run(x, experts, weights.view(ids.shape), ids)
         return y if len(y) == len(weights) else y.unflatten(0, weights.shape).sum(1)
     first, second = backend13.grouped, backend2.grouped
+    sorts, gemv = worth_sorting(ids, count), first.gemv if first is second else None
+    if not sorts and gemv and gemv.takes_experts(x, experts, weights):
+        return gemv.experts(x, experts, weights, ids)
     operand = operand or backend13.quantizer.operand(x, w13.compute)
     routing = Routing(count, ids=ids)
-    if worth_sorting(ids, count) or not (first.takes_unsorted and second.takes_unsorted):
+    if sorts or not (first.takes_unsorted and second.takes_unsorted):
         routing = first.route(ids, count, x.dtype)
     swiglu = experts.activation == SWIGLU and first.fuses_swiglu
     up = Projection(w13, experts.w13_bias, "first", swiglu)

@@ -298,6 +298,18 @@ _FUSION = {
         members="cast_x_before_out_mul fp32_residual has_weight hidden_size override_orig_dtype "
         "variance_epsilon variance_size_override",
     ),
+    "rotary_embedding": Row(
+        ".layers.rotary_embedding:RotaryEmbedding", members="cos_sin_cache is_neox_style"
+    ),
+    "kv_pool": Row(".model_executor.forward_context:get_token_to_kv_pool", ""),
+    "plain_kv_pool": Row(".mem_cache.memory_pool:MHATokenToKVPool", members="get_kv_buffer"),
+    "top_k": Row(".layers.moe.topk:TopK", members="topk_config"),
+    "top_k_settings": Row(
+        ".layers.moe.topk:TopKConfig",
+        members="apply_routed_scaling_factor_on_output correction_bias custom_routing_function "
+        "num_expert_group num_shared_topk_slots renormalize routed_scaling_factor scoring_func "
+        "top_k topk_group use_grouped_topk",
+    ),
     "silu_and_mul": Row(".layers.activation:SiluAndMul"),
     "forward_batch": Row(".model_executor.forward_batch_info:ForwardBatch"),
     "forward_mode": Row(".model_executor.forward_batch_info:ForwardMode", members="DECODE EXTEND"),

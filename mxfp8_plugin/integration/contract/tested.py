@@ -22,7 +22,9 @@ _SRT = Path(sglang.__file__).with_name("srt")
 _MODEL_CODE = (
     *(f"models/{name}.py" for name in ("llama", "mistral", "mixtral", "utils")),
     *(f"models/{name}.py" for name in ("qwen2", "qwen2_moe", "qwen3", "qwen3_moe")),
-    *(f"layers/{name}.py" for name in ("activation", "layernorm", "linear")),
+    *(f"models/{name}.py" for name in ("deepseek_v2", "glm4_moe")),
+    *(f"layers/{name}.py" for name in ("activation", "layernorm", "linear", "radix_attention")),
+    "layers/rotary_embedding/base.py",
     *(f"layers/moe/{name}.py" for name in ("fused_moe_triton/layer", "token_dispatcher/standard")),
     "layers/moe/topk.py",
     "layers/layer_boundary/**/*.py",

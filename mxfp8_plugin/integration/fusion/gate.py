@@ -11,7 +11,8 @@ from mxfp8_plugin.integration.contract import tested
 from mxfp8_plugin.integration.contract.check import why_off
 from mxfp8_plugin.integration.contract.table import Feature
 from mxfp8_plugin.integration.fusion import simulation
-from mxfp8_plugin.integration.fusion.models import MODELS, Fuser, Fusion
+from mxfp8_plugin.integration.fusion.families import Family, family_of
+from mxfp8_plugin.integration.fusion.models import Fuser, Fusion
 from mxfp8_plugin.runtime.fused import FusionOutcome
 from mxfp8_plugin.runtime.state import state_of
 
@@ -19,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 # With any other value, SGLang wraps or moves the layers, or reads what passes between them.
 PLAIN_FLAGS: dict[str, tuple[object, ...]] = {
-    **dict.fromkeys(("attn_dp_size", "attn_cp_size"), (1, None)),
+    **dict.fromkeys(("attn_dp_size", "attn_cp_size", "dcp_size"), (1, None)),
     "offload_group_size": (-1, 0, None),
     **dict.fromkeys(
         (
@@ -43,32 +44,31 @@ PLAIN_FLAGS: dict[str, tuple[object, ...]] = {
 
 def fuse(model: nn.Module) -> FusionOutcome:
     """Install the fusions that are right for this model."""
-    if reason := _why_unfused(model):
-        return FusionOutcome(f"unfused {reason}")
-    failures = {} if _is_known(model) else simulation.failures(model)
+    family = family_of(model)
+    if (reason := _why_unfused(model)) or family is None:
+        return FusionOutcome(f"unfused {reason or 'in this model'}")
+    failures = {} if _is_known(model, family) else simulation.failures(model, family)
     for why in dict.fromkeys(failures.values()):
         names = ", ".join(fusion for fusion in failures if failures[fusion] == why)
         logger.warning("mxfp8 leaves %s unfused in this model's code: %s", names, why)
     if not (passed := [fusion for fusion in Fusion if fusion not in failures]):
         return FusionOutcome("unfused in this model's code")
-    fuser = Fuser(passed)
+    fuser = Fuser(family, passed)
     fuser.fuse(model)
     exceptions: list[str] = list(failures)
     flags = compat.worker_flags()
     if flags.tp_size > 1 and flags.flashinfer_allreduce_fusion_backend is not None:
         exceptions.append("norms that SGLang fuses with an all-reduce")
-    words = f"fused, except {' and '.join(exceptions)}" if exceptions else "fused"
+    words = f"fused, except {', '.join(exceptions)}" if exceptions else "fused"
     return FusionOutcome(words, fuser.installed)
 
 
 def _why_unfused(model: nn.Module) -> str | None:
-    state, cls = state_of(model), type(model)
+    state = state_of(model)
     if not state.settings.fuse:
         return "by MXFP8_FUSE"
-    if state.plan("dense", None).compute != "folded":
+    if state.plan("dense", None).compute == "exact":
         return "in this mode"
-    if f"{cls.__module__}.{cls.__name__}".removeprefix("sglang.srt.models.") not in MODELS:
-        return "in this model"
     if why_off(Feature.FUSION):
         return "on this SGLang"
     flags = compat.worker_flags()
@@ -76,11 +76,13 @@ def _why_unfused(model: nn.Module) -> str | None:
     return next((f"with --{flag.replace('_', '-')}" for flag in unusual), None)
 
 
-def _is_known(model: nn.Module) -> bool:
+def _is_known(model: nn.Module, family: Family) -> bool:
     """Whether the model runs a tested release's code, with no new flag, patch or hook on it."""
     if not tested.knows_model_code() or tested.unknown_flags(compat.get("server_args")()):
         return False
-    modules, files = list(model.get_submodule("model").modules()), set(tested.model_code())
+    named, files = model.get_submodule("model").named_modules(), set(tested.model_code())
+    # Attention of another kind is left as it is, so its code does not matter.
+    modules = [m for name, m in named if family.plain_attention or ".self_attn" not in name]
     if any(m._forward_hooks or m._forward_pre_hooks or "forward" in vars(m) for m in modules):
         return False
     return not any(_is_patched(cls, files) for cls in set(map(type, modules)))

@@ -1,5 +1,6 @@
-"""Finds the fusions in a Llama-style model, and installs them on its layer instances."""
+"""Finds the fusions in a model of a known family, and installs them on its layer instances."""
 
+import os
 from collections import Counter
 from collections.abc import Collection
 from enum import StrEnum
@@ -10,104 +11,116 @@ from torch import nn
 
 from mxfp8_kernels.host import LONGEST_NORMALIZED_ROW
 from mxfp8_plugin.integration import compat
+from mxfp8_plugin.integration.fusion import router
+from mxfp8_plugin.integration.fusion.attention import FusedAttention, has_plain_rope, head_norms
+from mxfp8_plugin.integration.fusion.families import Family
 from mxfp8_plugin.integration.layers.linear import Mxfp8LinearMethod
 from mxfp8_plugin.integration.layers.moe import Mxfp8MoEMethod
-from mxfp8_plugin.runtime.fused import FusedLinear, FusedNorm, PrequantizedInput, skip_if_quantized
-
-# The classes, inside sglang.srt.models, whose layers have the attributes that `Fuser` walks.
-MODELS = {
-    "llama.LlamaForCausalLM",
-    "mistral.MistralForCausalLM",
-    "mixtral.MixtralForCausalLM",
-    "qwen2.Qwen2ForCausalLM",
-    "qwen2_moe.Qwen2MoeForCausalLM",
-    "qwen3.Qwen3ForCausalLM",
-    "qwen3_moe.Qwen3MoeForCausalLM",
-}
+from mxfp8_plugin.runtime.fused import FusedLinear, FusedNorm, skip_if_gated
+from mxfp8_plugin.runtime.fused_moe import MoeInput
 
 
 class Fusion(StrEnum):
     """Each is right only if the model's code keeps to the rule beside it."""
 
     ATTENTION_NORM = "the norm before attention"  # only qkv_proj reads the norm's output
-    SPLIT_QUERIES = "the split query output"  # qkv_proj's output is only split
+    ROPE = "RoPE and the KV store"  # attention does just what `FusedAttention` does
+    SPLIT_QUERIES = "the split query output"  # without ROPE: qkv_proj's output is only split
     MLP_NORM = "the norm before the MLP"  # only gate_up_proj reads the norm's output
     SWIGLU = "the SwiGLU epilogue"  # gate_up_proj feeds only the activation, and that down_proj
     EXPERTS_NORM = "the norm before the experts"  # nothing edits the norm's output in place
+    ROUTER = "the router"  # nor the gate's, and the top-k is the one that its settings describe
 
 
 class Fuser:
-    """Installs the chosen fusions wherever the consuming layer has folded weights."""
+    """Installs the chosen fusions wherever the consuming layer's weights allow them."""
 
-    def __init__(self, fusions: Collection[Fusion]) -> None:
-        self._fusions = fusions
+    def __init__(self, family: Family, fusions: Collection[Fusion]) -> None:
+        self._family, self._fusions = family, fusions
         self.installed: Counter[str] = Counter()
 
     def fuse(self, model: Any) -> None:
         for layer in model.model.layers:
             if "self_attn" not in layer._modules:  # a placeholder for another pipeline stage's
                 continue
-            self._attention(layer.input_layernorm, layer.self_attn)
-            block = layer._modules.get("mlp") or layer.block_sparse_moe
+            if self._family.plain_attention:
+                self._attention(layer.input_layernorm, layer.self_attn)
+            norm, block = layer.post_attention_layernorm, getattr(layer, self._family.block)
             if hasattr(block, "experts"):
-                self._experts(layer.post_attention_layernorm, block)
-            elif gate_up := self._mlp(block):
-                self._norm(Fusion.MLP_NORM, layer.post_attention_layernorm, gate_up.backend)
+                self._experts(norm, block)
+            elif (gate_up := self._mlp(block)) and self._takes(Fusion.MLP_NORM, norm):
+                self.fuse_norm(norm, gate_up)
 
-    # fusion/simulation.py overrides the next four methods.
+    # fusion/simulation.py overrides the next five methods.
     def set(self, owner: Any, name: str, value: Any) -> None:
         setattr(owner, name, value)
 
-    def new_linear(self, method: Mxfp8LinearMethod, activation: Any) -> FusedLinear:
-        return FusedLinear(method.weights[0].packed)
+    def new_linear(self, layer: Any, activation: Any) -> FusedLinear:
+        return FusedLinear(layer, layer.quant_method.weights[0].packed)
 
-    def new_norm(self, norm: Any, backend: str, prequantized: PrequantizedInput | None) -> Any:
-        return FusedNorm(norm, norm.variance_epsilon, backend, prequantized)
+    def new_moe_input(self, method: Mxfp8MoEMethod) -> MoeInput:
+        return MoeInput(method.weights[0].packed())
 
-    def new_prequantized(self) -> PrequantizedInput:
-        return PrequantizedInput()
+    def fuse_norm(self, norm: Any, reader: FusedLinear | MoeInput) -> None:
+        self.set(norm, "forward", FusedNorm(norm, norm.variance_epsilon, reader.normalize))
+
+    def fuse_router(self, block: Any, fused: MoeInput) -> None:
+        gate, top_k = block.gate, block.topk
+        fused.router = router.router_of(block, self._family)
+        self.set(gate, "forward", partial(router.gate, fused, self._family, gate.forward))
+        self.set(top_k, "forward", partial(router.top_k, fused, top_k, top_k.forward))
+
+    def _takes(self, fusion: Fusion, *norms: Any) -> bool:
+        """Whether the fusion is chosen and can replace these norms. If so, it is counted."""
+        if takes := fusion in self._fusions and all(map(_is_plain_rms_norm, norms)):
+            self.installed[fusion] += 1
+        return takes
 
     def _linear(self, layer: nn.Module, activation: Any = None) -> FusedLinear | None:
         method = getattr(layer, "quant_method", None)
         if not isinstance(method, Mxfp8LinearMethod) or method.weights[0].is_unfolded:
             return None
-        self.set(method, "fused", self.new_linear(method, activation))
+        self.set(method, "fused", self.new_linear(layer, activation))
         return method.fused
-
-    def _norm(
-        self, fusion: Fusion, norm: Any, backend: str, prequantized: PrequantizedInput | None = None
-    ) -> bool:
-        if fusion not in self._fusions or not _is_plain_rms_norm(norm):
-            return False
-        self.set(norm, "forward", self.new_norm(norm, backend, prequantized))
-        self.installed[fusion] += 1
-        return True
 
     def _mlp(self, mlp: Any) -> FusedLinear | None:
         gate_up, down = self._linear(mlp.gate_up_proj, mlp.act_fn), self._linear(mlp.down_proj)
         is_swiglu = type(mlp.act_fn) is compat.get("silu_and_mul")
-        if gate_up and down and is_swiglu and Fusion.SWIGLU in self._fusions:
+        is_swiglu = is_swiglu and getattr(mlp, "swiglu_limit", None) is None
+        if gate_up and down and is_swiglu and self._takes(Fusion.SWIGLU):
             gate_up.gated = True
-            self.installed[Fusion.SWIGLU] += 1
-            self.set(mlp.act_fn, "forward", partial(skip_if_quantized, mlp.act_fn.forward))
+            self.set(mlp.act_fn, "forward", partial(skip_if_gated, mlp.act_fn.forward))
         return gate_up
 
     def _attention(self, norm: Any, attention: Any) -> None:
-        self._linear(attention.o_proj)
-        if qkv := self._linear(attention.qkv_proj):
-            self._norm(Fusion.ATTENTION_NORM, norm, qkv.backend)
-            if Fusion.SPLIT_QUERIES in self._fusions and not _reads_whole_qkv(attention):
-                qkv.queries = attention.q_size
-                self.installed[Fusion.SPLIT_QUERIES] += 1
+        qkv, output = self._linear(attention.qkv_proj), self._linear(attention.o_proj)
+        if qkv and self._takes(Fusion.ATTENTION_NORM, norm):
+            self.fuse_norm(norm, qkv)
+        if qkv and os.environ.get("X_PREFETCH"):
+            qkv.prefetches = output  # memory is nearly idle while attention runs on few tokens
+        norms = head_norms(attention)
+        is_plain = has_plain_rope(attention) and len({n.variance_epsilon for n in norms}) < 2
+        if is_plain and self._takes(Fusion.ROPE, *norms):
+            self.set(attention, "forward", FusedAttention(attention))
+        elif qkv and not _reads_whole_qkv(attention) and self._takes(Fusion.SPLIT_QUERIES):
+            qkv.queries = attention.q_size
 
     def _experts(self, norm: Any, block: Any) -> None:
-        if (shared := getattr(block, "shared_expert", None)) is not None:
+        if (shared := getattr(block, self._family.shared_experts, None)) is not None:
             self._mlp(shared)
         method = block.experts.quant_method
-        if isinstance(method, Mxfp8MoEMethod) and method.weights[0].packed().compute == "folded":
-            prequantized, backend = self.new_prequantized(), method.weights[0].packed().backend
-            if self._norm(Fusion.EXPERTS_NORM, norm, backend, prequantized):
-                self.set(method, "prequantized", prequantized)
+        if not isinstance(method, Mxfp8MoEMethod) or method.weights[0].is_unfolded:
+            return
+        fused = self.new_moe_input(method)
+        quantizes = fused.quantizes and self._takes(Fusion.EXPERTS_NORM, norm)
+        routes = fused.gemv and router.has_plain_gate(block) and self._takes(Fusion.ROUTER, norm)
+        fused.quantizes = quantizes
+        if quantizes:
+            self.set(method, "prequantized", fused.operand)
+        if routes:
+            self.fuse_router(block, fused)
+        if quantizes or routes:
+            self.fuse_norm(norm, fused)
 
 
 def _is_plain_rms_norm(norm: Any) -> bool:

@@ -6,7 +6,7 @@ unfused kernels. The model's output then has to be the same bit for bit.
 """
 
 import sys
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -17,41 +17,50 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mxfp8_kernels import linear
-from mxfp8_kernels.host import Operand
+from mxfp8_kernels.host import reference
 from mxfp8_plugin.integration import compat
+from mxfp8_plugin.integration.fusion.families import Family
 from mxfp8_plugin.integration.fusion.models import Fuser, Fusion
-from mxfp8_plugin.integration.layers.linear import Mxfp8LinearMethod
+from mxfp8_plugin.integration.fusion.router import router_of
+from mxfp8_plugin.integration.layers.moe import Mxfp8MoEMethod
 from mxfp8_plugin.runtime.fused import (
     FusedLinear,
-    PrequantizedInput,
-    QuantizedActivation,
+    GatedActivation,
+    Handoff,
+    Projected,
     QueriesAndRest,
 )
+from mxfp8_plugin.runtime.fused_moe import MoeInput, Precomputed
 from mxfp8_plugin.runtime.state import state_of
 
 _TOKENS = 8
 _ROUNDING = 0.01  # more than two roundings to bf16, relative to a tensor's norm
 
 
-def failures(model: Any) -> dict[Fusion, str]:
+def failures(model: Any, family: Family) -> dict[Fusion, str]:
     """The fusions that change the model's result or cannot be checked, each with the reason."""
+    # A branch that this short run does not take, as for far positions, would be lost unnoticed.
+    replaced = {Fusion.ROPE: "it would replace attention's code"} if family.plain_attention else {}
+    run, fusions = partial(_run, model, family), [f for f in Fusion if f is not Fusion.ROPE]
     try:
-        unfused = _run(model, None)
+        unfused = run(None)
     except Exception as error:  # the code is unknown, and may need more than `_batch` gives it
         return dict.fromkeys(Fusion, f"the model cannot be run alone: {_describe(error)}")
-    if _failure(model, list(Fusion), unfused) is None:
-        return {}
-    found = {fusion: why for fusion in Fusion if (why := _failure(model, [fusion], unfused))}
-    others = [fusion for fusion in Fusion if fusion not in found]
-    if together := _failure(model, others, unfused):
+    if _failure(run, fusions, unfused) is None:
+        return replaced
+    found = {fusion: why for fusion in fusions if (why := _failure(run, [fusion], unfused))}
+    others = [fusion for fusion in fusions if fusion not in found]
+    if together := _failure(run, others, unfused):
         return dict.fromkeys(Fusion, together)
-    return found
+    return replaced | found
 
 
-def _failure(model: Any, fusions: Collection[Fusion], unfused: Tensor) -> str | None:
+def _failure(
+    run: Callable[..., Tensor], fusions: Collection[Fusion], unfused: Tensor
+) -> str | None:
     try:
-        return None if torch.equal(_run(model, fusions), unfused) else "the output changes"
-    except Exception as error:  # as when the code takes a QuantizedActivation for a tensor
+        return None if torch.equal(run(fusions), unfused) else "the output changes"
+    except Exception as error:  # as when the code takes a Handoff for a tensor
         return _describe(error)
 
 
@@ -59,11 +68,11 @@ def _describe(error: Exception) -> str:
     return f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
 
 
-def _run(model: Any, fusions: Collection[Fusion] | None) -> Tensor:
+def _run(model: Any, family: Family, fusions: Collection[Fusion] | None) -> Tensor:
     """The final hidden states of a prefill step and a decode step."""
     tokens = torch.arange(_TOKENS, device=state_of(model).torch_device)
     with ExitStack() as undo, torch.no_grad():
-        simulation = _Simulation(fusions or (), undo)
+        simulation = _Simulation(family, fusions or (), undo)
         simulation.replace_attention(model)
         if fusions is not None:
             simulation.fuse(model)
@@ -84,21 +93,48 @@ def _batch(mode: str, tokens: Tensor, requests: int) -> Any:
 
 
 class _Simulation(Fuser):
-    def __init__(self, fusions: Collection[Fusion], undo: ExitStack) -> None:
-        super().__init__(fusions)
+    def __init__(self, family: Family, fusions: Collection[Fusion], undo: ExitStack) -> None:
+        super().__init__(family, fusions)
         self._undo = undo
 
     def set(self, owner: Any, name: str, value: Any) -> None:
         self._undo.enter_context(patch.object(owner, name, value))
 
-    def new_linear(self, method: Mxfp8LinearMethod, activation: Any) -> FusedLinear:
-        return _Linear(method, activation)
+    def new_linear(self, layer: Any, activation: Any) -> FusedLinear:
+        return _Linear(layer, activation)
 
-    def new_norm(self, norm: Any, backend: str, prequantized: PrequantizedInput | None) -> Any:
-        return partial(_norm, norm, norm.forward, prequantized)
+    def new_moe_input(self, method: Mxfp8MoEMethod) -> MoeInput:
+        fused = super().new_moe_input(method)
+        fused.operand, fused.logits, fused.choices = _Snapshot(), _Snapshot(), _Snapshot()
+        return fused
 
-    def new_prequantized(self) -> PrequantizedInput:
-        return _Snapshot()
+    def fuse_norm(self, norm: Any, reader: FusedLinear | MoeInput) -> None:
+        self.set(norm, "forward", partial(_norm, norm, norm.forward, reader))
+
+    def fuse_router(self, block: Any, fused: MoeInput) -> None:
+        router = router_of(block, self._family)()
+        gate, choose = block.gate.forward, block.topk.forward
+
+        def checked_gate(x: Tensor, *args: Any, **more: Any) -> Any:
+            fused.logits.take(x)
+            result = gate(x, *args, **more)
+            logits = result if router.float_logits else result[0]
+            _expect(logits, x.float() @ router.weight.float().T, "the gate")
+            fused.choices.put(logits, None)
+            return result
+
+        def checked_top_k(hidden_states: Tensor, router_logits: Tensor, **more: Any) -> Any:
+            fused.choices.take(router_logits)
+            if router.top_k is not None:
+                logits = _distinct_logits(router_logits)
+                got = choose(hidden_states, logits.clone(), **more)
+                count = len(router.weight) + router.top_k.shared_experts
+                want = _by_expert(*reference.top_experts(logits, router.top_k), count)
+                _expect(_by_expert(got.topk_weights, got.topk_ids, count), want, "the top-k")
+            return choose(hidden_states, router_logits, **more)
+
+        self.set(block.gate, "forward", checked_gate)
+        self.set(block.topk, "forward", checked_top_k)
 
     def replace_attention(self, model: Any) -> None:
         """There is no KV cache yet, so nothing may read it or store into it."""
@@ -116,10 +152,6 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> Tenso
     return q + (k + v).repeat(1, q.shape[1] // k.shape[1])
 
 
-def _opaque(x: Tensor) -> QuantizedActivation:
-    return QuantizedActivation(Operand(x, None), x.dtype)
-
-
 def _expect(got: Tensor, want: Tensor, what: str) -> None:
     """The fused kernels compute `want`, so SGLang's layer must do so too."""
     floor = torch.finfo(got.dtype).tiny * got.numel() ** 0.5  # dummy weights underflow float16
@@ -127,20 +159,31 @@ def _expect(got: Tensor, want: Tensor, what: str) -> None:
         raise ValueError(f"SGLang's layer does not compute {what}")
 
 
+def _distinct_logits(like: Tensor) -> Tensor:
+    """Random logits, because a model's own may be tied. They are float32, so that these are not."""
+    values = torch.randn(like.shape, generator=torch.Generator().manual_seed(0), device="cpu")
+    return values.to(like.device)
+
+
+def _by_expert(weights: Tensor, ids: Tensor, experts: int) -> Tensor:
+    """Each token's weight for every expert."""
+    return weights.new_zeros((len(ids), experts)).scatter_add_(1, ids.long(), weights)
+
+
 class _Linear(FusedLinear):
-    def __init__(self, method: Mxfp8LinearMethod, activation: Any) -> None:
-        super().__init__(method.weights[0].packed)
-        self._weight = method.weights[0].packed()
+    def __init__(self, layer: Any, activation: Any) -> None:
+        super().__init__(layer, layer.quant_method.weights[0].packed)
         self._activation: Any = activation and activation.forward
 
-    def __call__(self, x: Tensor | QuantizedActivation, bias: Tensor | None) -> Any:
-        y = linear(
-            x.operand.values if isinstance(x, QuantizedActivation) else x, self._weight, bias
-        )
+    def __call__(self, x: Tensor | Handoff, bias: Tensor | None) -> Any:
+        if isinstance(x, Projected):
+            return x.result_for(self, bias)
+        values: Any = x.values if isinstance(x, GatedActivation) else x
+        y = linear(values, self.storage(), bias)
         if self.gated:
             gate, up = y.float().chunk(2, 1)
             _expect(out := self._activation(y), F.silu(gate) * up, "SwiGLU")
-            return _opaque(out)
+            return GatedActivation(out)
         if self.queries:
             return QueriesAndRest(y[:, : self.queries].clone(), y[:, self.queries :].clone())
         return y
@@ -149,7 +192,7 @@ class _Linear(FusedLinear):
 def _norm(
     norm: Any,
     unfused: Any,
-    prequantized: PrequantizedInput | None,
+    reader: FusedLinear | MoeInput,
     x: Tensor,
     residual: Tensor | None = None,
     addition: Any = None,
@@ -159,23 +202,25 @@ def _norm(
         return unfused(x, residual, *(() if addition is None else (addition,)), **others)
     total = x.float() + (0 if residual is None else residual.float())
     want = F.rms_norm(total, total.shape[-1:], norm.weight.float(), norm.variance_epsilon)
-    out, new_residual = (unfused(x), None) if residual is None else unfused(x, residual)
+    # With few tokens, the fused norm leaves the old residual as it is.
+    out, new_residual = (unfused(x), None) if residual is None else unfused(x, residual.clone())
     _expect(out, want, "RMSNorm")
-    if prequantized is None:
-        out = _opaque(out)
+    if isinstance(reader, MoeInput):
+        reader.operand.put(out, None)
+        reader.logits.put(out, None)
     else:
-        prequantized.put(out, Operand(out.clone(), None))
+        out = Projected(out, reader, reader(out, reader.bias()))
     return out if residual is None else (out, new_residual)
 
 
-class _Snapshot(PrequantizedInput):
-    """The real experts would use the norm's quantized copy, and so miss an edit made in place."""
+class _Snapshot(Precomputed[Any]):
+    """The real layer would use what was computed earlier, and so miss an edit made in place."""
 
-    def put(self, x: Tensor, operand: Operand) -> None:
-        super().put(x, operand)
+    def put(self, x: Tensor, result: None) -> None:
+        super().put(x, x.clone())
         self._edits = x._version  # torch counts in-place operations, but custom kernels do not
 
     def take(self, x: Tensor) -> None:
         copy = super().take(x)
-        if copy is not None and (x._version != self._edits or not torch.equal(copy.values, x)):
-            raise ValueError("the norm's output is edited in place before the experts read it")
+        if copy is not None and (x._version != self._edits or not torch.equal(copy, x)):
+            raise ValueError("a layer's input is edited in place before the layer reads it")

@@ -10,13 +10,13 @@ from sglang.srt.layers.quantization.base_config import FusedMoEMethodBase
 from sglang.srt.layers.quantization.unquant import UnquantizedFusedMoEMethod
 from torch import Tensor, nn
 
-from mxfp8_kernels.host import BACKENDS, BLOCK, Experts, moe_forward, warm_up
+from mxfp8_kernels.host import BACKENDS, BLOCK, Experts, Operand, moe_forward, warm_up
 from mxfp8_plugin.integration import compat
 from mxfp8_plugin.integration.layers.method import Mxfp8Method
 from mxfp8_plugin.integration.layers.moe_options import UnsupportedOption, read_activation
 from mxfp8_plugin.integration.layers.parameters import Shard
 from mxfp8_plugin.integration.layers.shapes import check_shape, expert_shape
-from mxfp8_plugin.runtime.fused import PrequantizedInput
+from mxfp8_plugin.runtime.fused_moe import Precomputed
 
 _BIASES = ("w13_weight_bias", "w2_weight_bias")
 
@@ -24,7 +24,7 @@ _BIASES = ("w13_weight_bias", "w2_weight_bias")
 # Not an Fp8MoEMethod: SGLang would reorder the weights and move the routed scaling factor.
 class Mxfp8MoEMethod(Mxfp8Method, FusedMoEMethodBase):
     kind = "MoE"
-    prequantized: PrequantizedInput | None = None  # set if a fused norm quantizes the input
+    prequantized: Precomputed[Operand] | None = None  # set if a fused norm quantizes the input
     applies_routed_scaling = True  # False if the model's MoE block applies the factor itself
 
     def create_weights(

@@ -8,6 +8,7 @@ from torch import nn
 
 from mxfp8_kernels.host import Plan
 from mxfp8_plugin.integration.fusion import gate
+from mxfp8_plugin.integration.fusion.attention import FusedAttention
 from mxfp8_plugin.integration.layers.method import quantized_layers
 from mxfp8_plugin.integration.monitoring.report import report
 from mxfp8_plugin.runtime.fused import FusedNorm
@@ -49,8 +50,11 @@ def warm_up(model: nn.Module, dtype: torch.dtype, device_type: str) -> None:
             kind = (weights[0].shape, has_bias, form, method.weight_format, modes)
             kinds[kind] = partial(method.warm_up, layer, dtype)
     for name, module in model.named_modules():
-        if isinstance(norm := vars(module).get("forward"), FusedNorm):
-            kinds[name.rpartition(".")[2], norm.feeds_experts] = norm.warm_up
+        forward = vars(module).get("forward")
+        if isinstance(forward, FusedNorm):
+            kinds[name.rpartition(".")[2], forward.normalize.__qualname__] = forward.warm_up
+        elif isinstance(forward, FusedAttention):
+            kinds[FusedAttention] = partial(forward.warm_up, dtype)
     with torch.no_grad():
         for run in kinds.values():
             run()

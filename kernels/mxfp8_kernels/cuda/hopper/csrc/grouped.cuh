@@ -22,8 +22,6 @@
 // can neither gather rows nor vary the tile width.
 #pragma once
 
-#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED
-
 #include <cute/tensor.hpp>
 // CUTLASS's other headers need cute/tensor.hpp to come first.
 #include <cutlass/arch/barrier.h>
@@ -33,11 +31,36 @@
 #include <cute/arch/copy_sm80.hpp>
 #include <cute/arch/copy_sm90.hpp>
 #include <cute/atom/mma_atom.hpp>
+// The WGMMAs of the less common widths. CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED would bring in their
+// sparse forms too, whose headers take as long again to compile.
+#include <cute/arch/mma_sm90_gmma_ext.hpp>
+#include <cute/atom/mma_traits_sm90_gmma_ext.hpp>
 
 #include "dequant.cuh"
 #include "grouped_launch.cuh"
 
 namespace mxfp8 {
+
+// `Wgmma<WIDTH>::Atom` is CuTe's WGMMA for that many tokens, in this library's mode and type.
+template <int WIDTH>
+struct Wgmma;
+#if !defined(MXFP8_WEIGHT_ONLY)
+#define MXFP8_ATOM(n) MMA_64x##n##x32_F32E4M3E4M3_SS_TN<>
+#elif defined(MXFP8_FLOAT16)
+#define MXFP8_ATOM(n) MMA_64x##n##x16_F32F16F16_RS<cute::GMMA::Major::K, cute::GMMA::Major::K>
+#else
+#define MXFP8_ATOM(n) MMA_64x##n##x16_F32BF16BF16_RS<cute::GMMA::Major::K, cute::GMMA::Major::K>
+#endif
+#define MXFP8_WGMMA(n)                            \
+  template <>                                     \
+  struct Wgmma<n> {                               \
+    using Atom = cute::SM90::GMMA::MXFP8_ATOM(n); \
+  };
+#define MXFP8_WGMMAS(a, b, c, d) MXFP8_WGMMA(a) MXFP8_WGMMA(b) MXFP8_WGMMA(c) MXFP8_WGMMA(d)
+MXFP8_WGMMAS(16, 32, 48, 64)
+MXFP8_WGMMAS(80, 96, 112, 128)
+MXFP8_WGMMAS(144, 160, 176, 192)
+MXFP8_WGMMAS(208, 224, 240, 256)
 
 // One output tile: a range of one expert's weight rows, and a range of that expert's tokens.
 struct Work {
@@ -279,8 +302,7 @@ struct GroupedTile {
       if (count > WIDTH)
         return accumulate<WIDTH + kWidthStep>(acc, state, group, count, k_blocks, overwrites);
     }
-    using Size = Shape<_64, Int<WIDTH>, Int<kBlockK>>;
-    auto mma = make_tiled_mma(GMMA::ss_op_selector<Element, Element, float, Size>());
+    auto mma = make_tiled_mma(typename Wgmma<WIDTH>::Atom{});
     const auto slice = mma.get_slice(0);
     const auto w =
         slice.partition_fragment_A(operand<64 * SLABS>(pipeline + group * kWeightBytes / GROUPS));
@@ -337,8 +359,7 @@ struct GroupedTile {
       if (count > WIDTH)
         return mainloop_w8a16<WIDTH + kWidthStep>(acc, state, group, count, dequantizer);
     }
-    using Size = Shape<_64, Int<WIDTH>, Int<kBlockK>>;
-    auto mma = make_tiled_mma(GMMA::rs_op_selector<Element, Element, float, Size>());
+    auto mma = make_tiled_mma(typename Wgmma<WIDTH>::Atom{});
     const auto x = mma.get_slice(0).partition_fragment_B(operand<WIDTH>(pipeline + kWeightBytes));
     auto acc_tensor = as_acc_tensor<WIDTH>(acc);
     mma.accumulate_ = GMMA::ScaleOut::Zero;
