@@ -83,7 +83,6 @@ class FusedLinear:
         self._quantizer, self._dense = backend.quantizer, backend.fused_dense or backend.dense
         self.gated = False  # whether it returns silu(gate) * up, for the next layer
         self.queries = 0  # if not 0, how many of its columns are returned apart from the rest
-        self.prefetches: FusedLinear | None = None  # a later layer, whose weight goes into L2
 
     def bias(self) -> Tensor | None:
         return self._parameters.get("bias")
@@ -114,8 +113,7 @@ class FusedLinear:
         self, x: Tensor, weight: PackedTensor, bias: Tensor | None, norm: Norm | None
     ) -> tuple[Any, Tensor | None]:
         assert self._dense.gemv is not None
-        later = self.prefetches.storage().data if self.prefetches else None
-        y, residual = self._dense.gemv.linear(x, weight, bias, norm, self.gated, later)
+        y, residual = self._dense.gemv.linear(x, weight, bias, norm, self.gated)
         return GatedActivation(y) if self.gated else y, residual
 
     def normalize(self, x: Tensor, norm: Norm) -> tuple[Any, Tensor | None] | None:

@@ -9,9 +9,10 @@ from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from mxfp8_kernels import PackedTensor
-from mxfp8_kernels.host import BACKENDS, Norm, Operand, Router
+from mxfp8_kernels.host import BACKENDS, Norm, Operand, Router, current_stream
 
 T = TypeVar("T")
 
@@ -21,15 +22,22 @@ class Precomputed(Generic[T]):
 
     def __init__(self) -> None:
         self._held: tuple[Tensor, T] | None = None
+        self._stream: int | None = None
 
     def put(self, x: Tensor, result: T | None) -> None:
         self._held = None if result is None else (x, result)
+        self._stream = current_stream(x.get_device()) if x.is_cuda else None
 
     def take(self, x: Tensor) -> T | None:
         """The result, once, if x has the address and shape of the tensor that was put."""
         held, self._held = self._held, None
         if held is None or x.data_ptr() != held[0].data_ptr() or x.shape != held[0].shape:
             return None
+        # Some models run their routed experts on a second stream. The allocator must know that, or
+        # it would give the result's memory to the first stream as soon as their kernels are queued.
+        if x.is_cuda and current_stream(x.get_device()) != self._stream:
+            for part in filter(torch.is_tensor, tree_leaves(held[1])):
+                part.record_stream(torch.cuda.current_stream())
         return held[1]
 
 

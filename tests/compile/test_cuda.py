@@ -120,7 +120,7 @@ def test_every_gemv_streams_its_weights_into_mmas_without_spilling(built):
     kernels = re.findall(
         r"Function : \w*?([a-z_]+_kernel)(.*?)\.{10}", machine_code(built[2]), re.S
     )
-    assert len(kernels) == 4 + 2 * 2 + 2  # dense, both halves of the experts, and the router
+    assert len(kernels) == 4 + 2 * 2 + 6  # dense, both halves of the experts, and the router
     for _, code in kernels:
         assert "LDGSTS.E.BYPASS.128" in code and "ACQBULK" in code
         assert not re.search(r"desc\[UR\d*[13579]\]", code)  # a descriptor is an aligned pair

@@ -52,7 +52,7 @@ def test_linear(dtype, compute, gated, m, n, k):
     (weight, values), x = packed(compute, n, k), activations(m, 2 * k, dtype, device=DEVICE)[:, :k]
     assert GEMV.takes_linear(x, weight)
     for bias in (None, randn(n + 1, dtype=dtype, device=DEVICE)[1:]):
-        got, _ = GEMV.linear(x, weight, bias, None, gated, weight.data)
+        got, _ = GEMV.linear(x, weight, bias, None, gated)
         want = operand(x, compute) @ values.T + (0 if bias is None else bias)
         assert worst_row_error(got, swiglu(want) if gated else want) < 4e-3
         assert torch.equal(got, GEMV.linear(x, weight, bias, None, gated)[0])

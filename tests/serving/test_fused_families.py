@@ -28,9 +28,10 @@ FAMILIES = {
     "qwen3": (WIDE, "", ATTENTION | MLP),
     "qwen3_moe": (WIDE | EXPERTS | {"num_experts": 64}, "", ATTENTION | {"router"}),
     "glm4_moe": (WIDE | ROUTED, "", ATTENTION | MLP | {"router"}),
+    # On a GPU, GLM's shared expert joins the routed ones. This one runs on a second stream.
     "deepseek_v3": (
         ROUTED | LATENT,
-        "--attention-backend triton --enforce-shared-experts-fusion",
+        "--attention-backend triton --disable-shared-experts-fusion",
         MLP | {"router"},
     ),
 }

@@ -28,7 +28,7 @@ class PlainGemv(Gemv):
     def takes_linear(self, x, weight, norm=None):
         return True
 
-    def linear(self, x, weight, bias, norm=None, gated=False, prefetch=None):
+    def linear(self, x, weight, bias, norm=None, gated=False):
         self.calls.update(norm=norm is not None, gated=gated)
         x, residual = (x, None) if norm is None else _normalized(x, norm)
         operand = REFERENCE.quantizer.operand(x, weight.compute)

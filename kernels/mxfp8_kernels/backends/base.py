@@ -64,12 +64,8 @@ class Gemv(ABC):
         bias: Tensor | None,
         norm: Norm | None = None,
         gated: bool = False,
-        prefetch: Tensor | None = None,
     ) -> tuple[Tensor, Tensor | None]:
-        """The layer's result, or SwiGLU of its halves, and the new residual.
-
-        `prefetch` is a later layer's weight, which is brought into L2 meanwhile.
-        """
+        """The layer's result, or SwiGLU of its halves, and the new residual."""
 
     @abstractmethod
     def takes_experts(self, x: Tensor, experts: Experts, weights: Tensor) -> bool: ...

@@ -34,9 +34,8 @@ class HopperGemv(Gemv):
         bias: Tensor | None,
         norm: Norm | None = None,
         gated: bool = False,
-        prefetch: Tensor | None = None,
     ) -> tuple[Tensor, Tensor | None]:
-        return gemv.linear(x, weight, bias, norm, gated, prefetch)
+        return gemv.linear(x, weight, bias, norm, gated)
 
     def takes_experts(self, x: Tensor, experts: Experts, weights: Tensor) -> bool:
         (_, width, inner), pairs = experts.w2.data.shape, weights.numel()

@@ -44,6 +44,7 @@ from mxfp8_kernels.core.packed import (
     read_rows,
     write_rows,
 )
+from mxfp8_kernels.cuda.loading import current_stream
 from mxfp8_kernels.cuda.toolchain import BuildError, find_headers, find_nvcc
 from mxfp8_kernels.formats import (
     ACTIVATIONS,
@@ -124,6 +125,7 @@ __all__ = [  # noqa: RUF022 (grouped by subject)
     "Router",
     "SWIGLU",
     "TopK",
+    "current_stream",
     "moe_forward",
     "never_compiled",
     "rotate",

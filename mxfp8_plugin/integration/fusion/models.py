@@ -1,6 +1,5 @@
 """Finds the fusions in a model of a known family, and installs them on its layer instances."""
 
-import os
 from collections import Counter
 from collections.abc import Collection
 from enum import StrEnum
@@ -93,11 +92,10 @@ class Fuser:
         return gate_up
 
     def _attention(self, norm: Any, attention: Any) -> None:
-        qkv, output = self._linear(attention.qkv_proj), self._linear(attention.o_proj)
+        self._linear(attention.o_proj)
+        qkv = self._linear(attention.qkv_proj)
         if qkv and self._takes(Fusion.ATTENTION_NORM, norm):
             self.fuse_norm(norm, qkv)
-        if qkv and os.environ.get("X_PREFETCH"):
-            qkv.prefetches = output  # memory is nearly idle while attention runs on few tokens
         norms = head_norms(attention)
         is_plain = has_plain_rope(attention) and len({n.variance_epsilon for n in norms}) < 2
         if is_plain and self._takes(Fusion.ROPE, *norms):

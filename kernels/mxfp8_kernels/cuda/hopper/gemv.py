@@ -39,7 +39,6 @@ def linear(
     bias: Tensor | None,
     norm: Norm | None,
     gated: bool,
-    prefetch: Tensor | None,
 ) -> tuple[Tensor, Tensor | None]:
     """`Gemv.linear`. N is a multiple of 16, and x and the norm pass `rows.can_read` and `holds`."""
     (m, k), n, where = x.shape, weight.data.shape[0], x.device
@@ -53,8 +52,8 @@ def linear(
     call = abi.GEMV.pack(
         x.data_ptr(), address(residual), address(gain), address(total),
         weight.data.data_ptr(), weight.scales.data_ptr(), address(bias), out.data_ptr(),
-        address(prefetch), current_stream(where.index), x.stride(0),
-        m, n, k, gated, 0 if prefetch is None else prefetch.nbytes, weight.compute != "folded",
+        current_stream(where.index), x.stride(0),
+        m, n, k, gated, weight.compute != "folded",
         where.index, device.describe(where).sm_count, epsilon,
     )  # fmt: skip
     if error := load(x.dtype).dense(call):

@@ -20,8 +20,8 @@ class Library(NamedTuple):
 
 def library_file(dtype: torch.dtype) -> Path:
     """Needs no GPU. Raises BuildError."""
-    sources = *SOURCES.glob("gemv*"), SHARED_SOURCES / "common.cuh"
-    files = {path.name: path.read_text() for path in sources}
+    shared = SHARED_SOURCES / "common.cuh", SOURCES / "hopper.cuh", SOURCES / "rows.cuh"
+    files = {path.name: path.read_text() for path in (*SOURCES.glob("gemv*"), *shared)}
     files |= abi.GEMV.checks() | abi.EXPERTS.checks() | abi.ROUTER.checks()
     return build("gemv", files, type_flags(dtype))
 

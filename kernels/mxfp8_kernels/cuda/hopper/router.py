@@ -28,10 +28,12 @@ def clusters(tokens: int, experts: int, k: int, sm_count: int) -> tuple[int, int
         return None
     # A GPU that is split into instances may not be able to place the largest clusters.
     ctas = min(experts // 16, 16 if sm_count >= 128 else 8)
-    per_cluster = ceil_div(tokens, max(1, sm_count // (2 * ctas)))
-    return (
-        (ctas, per_cluster) if per_cluster <= MAX_TOKENS and holds(per_cluster, k, True) else None
-    )
+    # Half of the SMs is faster if it is enough. A large gate would be read too many times.
+    for sms in (sm_count // 2, sm_count if ctas <= 8 else 0):
+        per_cluster = ceil_div(tokens, max(1, sms // ctas))
+        if per_cluster <= MAX_TOKENS and holds(per_cluster, k, True):
+            return ctas, per_cluster
+    return None
 
 
 def _can_choose(top_k: TopK, experts: int) -> bool:

@@ -9,6 +9,9 @@
 // its steps through a cp.async pipeline of its own, so the mainloop has no barrier. The warps'
 // partial sums are added in warp order, so the result is deterministic.
 //
+// An SM loads about 35 GB/s this way, so the CTAs must be spread over the SMs. TMA is no faster,
+// with boxes as small as one step.
+//
 // Arithmetic. The weights are converted to float16 and are the A operand of mma.m16n8k16, which
 // accumulates in float32. A thread reads 16 consecutive bytes of a row, so one MMA spans two blocks
 // of 32 weights. Columns 0 to 3 of B hold the tokens for the first block and columns 4 to 7 those
@@ -18,7 +21,7 @@
 #include <algorithm>
 
 #include "common.cuh"
-#include "gemv_rows.cuh"
+#include "rows.cuh"
 
 namespace mxfp8 {
 
@@ -36,6 +39,9 @@ __host__ __device__ constexpr int bytes_of(Weights weights) {
 constexpr int kWarps = 16, kThreads = 32 * kWarps, kStages = 3, kMaxTokens = 4;
 constexpr int kRowStep = 128, kStepBytes = 16 * kRowStep;
 constexpr int kMaxGemvSharedBytes = 200 << 10;
+// An SM cannot hold two CTAs that ask for this much. It has room for two smaller ones, so that
+// kernels overlap, but two CTAs of the same kernel on one SM take twice as long to load.
+constexpr int kOverHalfSharedBytes = 113 << 10;
 // A stage holds one step, and for MXFP8 then the four block scales of each of its rows.
 __host__ __device__ constexpr int stage_bytes(Weights weights) {
   return kStepBytes + (weights == Weights::kMxfp8 ? kRowStep : 0);
@@ -103,6 +109,16 @@ __device__ inline void cp_async_4(void* to, const void* from) {
 // a warp-uniform offset of the shared address.
 __device__ inline void cp_async_16(uint32_t to, const void* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+}
+
+// Reads each line of a kernel's parameter, so that no read after `pdl_wait` misses the cache.
+template <typename Parameter>
+__device__ void prefetch_parameter(const Parameter& parameter) {
+  int any = 0;
+#pragma unroll
+  for (int at = 0; at < sizeof(Parameter) / 4; at += 8)
+    any |= reinterpret_cast<const int*>(&parameter)[at];
+  asm volatile("{ .reg .pred p; setp.eq.s32 p, %0, 0; @p nanosleep.u32 0; }" ::"r"(any));
 }
 
 __device__ inline void prefetch_l2(const void* from, int bytes) {
@@ -199,11 +215,16 @@ __device__ uint4 as_operand(const uint4& packed, float factor) {
   return {out[0], out[1], out[2], out[3]};
 }
 
+struct Nothing {
+  __device__ void operator()() const {}
+};
+
 // The prologue. It leaves the rows in shared memory and their scales in `row_scales`, and ends with
-// a barrier. Only the last CTA along x writes the input's outputs.
-template <Weights WEIGHTS, bool NORM>
+// a barrier. Only the last CTA along x writes the input's outputs. `meanwhile` runs once the rows'
+// loads are issued.
+template <Weights WEIGHTS, bool NORM, typename Meanwhile = Nothing>
 __device__ void prepare_rows(const GemvInput& in, const GemvLayout& layout, char* shared,
-                             float* row_scales) {
+                             float* row_scales, Meanwhile meanwhile = {}) {
   constexpr int V = kVectors<NORM>;
   __shared__ uint32_t warp_amax[kWarps];
   __shared__ float warp_squares[kWarps];
@@ -223,6 +244,8 @@ __device__ void prepare_rows(const GemvInput& in, const GemvLayout& layout, char
       weight[v] = __ldcg(in.weight + at);
     }
   }
+
+  meanwhile();
 
   float weighted[NORM ? V : 1][8], squares = 0.0f;
   uint32_t amax = 0;
@@ -298,7 +321,7 @@ struct GemvTile {
 template <Weights WEIGHTS, typename TileOf>
 class GemvWarp {
  public:
-  // Fills the pipeline. `tiles` is the number of tiles that this CTA really has.
+  // `tiles` is the number of tiles that this CTA really has.
   __device__ GemvWarp(const GemvLayout& layout, char* shared, const void* w, const void* w_scales,
                       int gap, int tiles, TileOf tile_of)
       : layout_(layout),
@@ -313,18 +336,27 @@ class GemvWarp {
     load_tile_ = tile_ = layout.steps.quotient(first);
     load_step_ = step_ = layout.steps.remainder(first);
     to_ = pinned(piece(threadIdx.x % 32 / 8, threadIdx.x % 8));
+    prefetch_parameter(layout);
+  }
+
+  __device__ void fill_pipeline() {
     if (count_ > 0) seek();
 #pragma unroll
     for (int stage = 0; stage < kStages; ++stage) load(stage * kStageBytes);
   }
 
-  // Leaves the partial sums for `total`, and ends with a barrier. The next kernel may start once
-  // the last loads are issued, so that its own loads fill the gap between the two kernels.
+  // The next kernel may start when this one has nearly issued its last loads, so that the next
+  // one's loads fill the gap between the two. One thread signals for its whole CTA.
+  __device__ void wait_for_inputs() const {
+    pdl_wait();
+    if (layout_.share.value <= kStages + kSignalLead) pdl_launch_dependents();
+  }
+
+  // Leaves the partial sums for `total`, and ends with a barrier.
   __device__ void multiply(int tokens) {
     const int lane = threadIdx.x % 32, column = lane / 4, quad = lane % 4;
     const bool supplies = column / kMaxTokens == quad / 2 && column % kMaxTokens < tokens;
     const uint32_t w = pinned(piece(column, quad));
-    if (unloaded_ <= 0) pdl_launch_dependents();
     for (int stage = 0; count_ > 0; ++tile_, step_ = 0) {
       const int row = tile_of_(tile_).input_row + column % kMaxTokens;
       const uint32_t start = shared_address(shared_ + layout_.rows_at + row * layout_.pitch);
@@ -337,7 +369,7 @@ class GemvWarp {
         __syncwarp();
         accumulate(acc, w + stage, stage, x, advance != 0);
         __syncwarp();
-        if (unloaded_ == 1) pdl_launch_dependents();
+        if (warp_ == 0 && unloaded_ == kSignalLead + 1) pdl_launch_dependents();
         load(stage);
         stage = stage == (kStages - 1) * kStageBytes ? 0 : stage + kStageBytes, x += advance;
       }
@@ -364,6 +396,7 @@ class GemvWarp {
   }
 
  private:
+  static constexpr int kSignalLead = 1;  // in steps
   static constexpr int kStageBytes = stage_bytes(WEIGHTS);
   // The bytes of a prepared row that go with a piece, which is 16 bytes of a weight row.
   static constexpr int kInput = 32 / bytes_of(WEIGHTS);
@@ -470,8 +503,9 @@ class GemvWarp {
 // Launches a kernel whose parameters are a call and its layout. Returns null or an error message.
 template <auto KERNEL, typename Call>
 const char* launch_gemv(const Call& call, const GemvLayout& layout, int extra_bytes, dim3 grid,
-                        int cluster = 1) {
-  if (layout.bytes + extra_bytes > kMaxGemvSharedBytes) return "it needs too much shared memory";
+                        bool one_per_sm, int cluster = 0) {
+  const int bytes = std::max(layout.bytes + extra_bytes, one_per_sm ? kOverHalfSharedBytes : 0);
+  if (bytes > kMaxGemvSharedBytes) return "it needs too much shared memory";
   const DeviceGuard device_guard(call.device);
   static thread_local int configured_for = -1;
   if (configured_for != call.device) {
@@ -481,8 +515,9 @@ const char* launch_gemv(const Call& call, const GemvLayout& layout, int extra_by
     cudaFuncSetAttribute(KERNEL, cudaFuncAttributeNonPortableClusterSizeAllowed, 1);
     configured_for = call.device;
   }
-  Launch launch(1, kThreads, layout.bytes + extra_bytes, cluster, call.stream);
+  Launch launch(1, kThreads, bytes, cluster, call.stream);
   launch.config.gridDim = grid;
+  launch.config.numAttrs = 1 + (cluster > 0);  // cluster instructions need even one of a single CTA
   const cudaError_t error = cudaLaunchKernelEx(&launch.config, KERNEL, call, layout);
   return error ? cudaGetErrorString(error) : nullptr;
 }

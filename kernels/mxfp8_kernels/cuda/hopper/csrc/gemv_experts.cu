@@ -62,8 +62,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   float* const w_scales = reinterpret_cast<float*>(shared + layout.bytes);
   const int first = blockIdx.x * layout.tiles;
   const int tiles = min(layout.tiles, a.pairs.value * a.per_pair.value - first);
-  pdl_wait();
-  const int experts = own_expert(a);
+  int experts;
   const auto tile_of = [&](int tile) {
     const int pair = a.per_pair.quotient(first + tile), expert = __shfl_sync(~0u, experts, pair);
     const int row = 2 * a.inner * expert + 8 * (first + tile - pair * a.per_pair.value);
@@ -71,9 +70,16 @@ __global__ void __launch_bounds__(kThreads, 2)
   };
   GemvWarp<WEIGHTS, decltype(tile_of)> warp(layout, shared, a.w13, a.w13_scales, a.inner, tiles,
                                             tile_of);
-  if (WEIGHTS == Weights::kFolded) load_row_scales(w_scales, a.w13_scales, a.inner, tiles, tile_of);
+  prefetch_parameter(a);
+  warp.wait_for_inputs();
+  experts = own_expert(a);
   const GemvInput input = {a.x, nullptr, nullptr, a.stride / 8, 0, a.tokens, a.width};
-  prepare_rows<WEIGHTS, false>(input, layout, shared, token_scales);
+  // The token's loads go first, or they would wait behind those of the weights.
+  prepare_rows<WEIGHTS, false>(input, layout, shared, token_scales, [&] {
+    if constexpr (WEIGHTS == Weights::kFolded)
+      load_row_scales(w_scales, a.w13_scales, a.inner, tiles, tile_of);
+    warp.fill_pipeline();
+  });
   warp.multiply(1);
 
   // A skipped pair's results come from stale shared memory, and the second kernel ignores them.
@@ -106,7 +112,9 @@ __global__ void __launch_bounds__(kThreads, 2)
   GemvWarp<WEIGHTS, decltype(tile_of)> warp(layout, shared, a.w2, a.w2_scales, 8, tiles, tile_of);
   if (WEIGHTS == Weights::kFolded) load_row_scales(values, a.w2_scales, 8, tiles, tile_of);
   if (threadIdx.x < a.pairs.value) pair_weights[threadIdx.x] = __ldcg(a.weights + threadIdx.x);
-  pdl_wait();
+  warp.fill_pipeline();
+  prefetch_parameter(a);
+  warp.wait_for_inputs();
   const GemvInput input = {reinterpret_cast<const uint4*>(a.hidden), nullptr, nullptr, a.inner / 8,
                            0, a.pairs.value, a.inner};
   prepare_rows<WEIGHTS, false>(input, layout, shared, pair_scales);
@@ -142,12 +150,12 @@ const char* run(const ExpertsCall& c) {
     return "the rows are too long";
   const ExpertsArguments a = {c, pairs, c.top_k, c.inner / 8};
   constexpr int kTileBytes = 16 * sizeof(float);
-  if (const char* error = launch_gemv<experts_up_kernel<WEIGHTS>>(a, up, up.tiles * kTileBytes,
-                                                                  ceil_div(all_up, up_tiles))) {
-    return error;
-  }
-  return launch_gemv<experts_down_kernel<WEIGHTS>>(a, down, down.tiles * kTileBytes,
-                                                   ceil_div(c.width / 16, groups));
+  const int up_ctas = ceil_div(all_up, up_tiles), down_ctas = ceil_div(c.width / 16, groups);
+  const char* const error =
+      launch_gemv<experts_up_kernel<WEIGHTS>>(a, up, up.tiles * kTileBytes, up_ctas, true);
+  if (error) return error;
+  return launch_gemv<experts_down_kernel<WEIGHTS>>(a, down, down.tiles * kTileBytes, down_ctas,
+                                                   false);
 }
 
 }  // namespace

@@ -3,9 +3,8 @@
 // A cluster takes up to four tokens. Its CTAs split the experts, and write their logits into the
 // first CTA's shared memory, where one warp for each token picks the top k. `reference.top_experts`
 // defines the choice. gemv.cuh describes the mainloop.
-#include <cooperative_groups.h>
-
 #include "gemv.cuh"
+#include "hopper.cuh"
 
 namespace mxfp8 {
 namespace {
@@ -90,6 +89,7 @@ __device__ void choose(const RouterCall& c, const float* logits, const float* bi
     for (int i = 0; i < OWN; ++i) keys[i] = kMasked;
   }
   int chosen = 0;
+#pragma unroll 1
   for (int choice = 0; choice < c.top_k; ++choice) {
     uint32_t best = keys[0];
     int id = first;
@@ -106,12 +106,12 @@ __device__ void choose(const RouterCall& c, const float* logits, const float* bi
   const float logit = logits[chosen], largest = __shfl_sync(~0u, logit, 0);
   float weight = lane >= c.top_k ? 0.0f : c.sigmoid ? sigmoid(logit) : __expf(logit - largest);
   if (c.renormalize) {
-    weight /= sum_over_warp(weight) + 1e-20f;
+    weight = __fdividef(weight, sum_over_warp(weight) + 1e-20f);
   } else if (!c.sigmoid) {
     float sum = 0.0f;
 #pragma unroll
     for (int i = 0; i < OWN; ++i) sum += __expf(scores[i] - largest);
-    weight /= sum_over_warp(sum);
+    weight = __fdividef(weight, sum_over_warp(sum));
   }
   const int width = c.top_k + c.shared_experts;
   if (lane < width) {
@@ -120,60 +120,64 @@ __device__ void choose(const RouterCall& c, const float* logits, const float* bi
   }
 }
 
-template <Weights WEIGHTS>
+// Writes a value to the cluster's first CTA, and counts its bytes on that CTA's barrier.
+__device__ void send_to_first_cta(const float* to, float value, uint32_t barrier) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(
+                   map_to_cta(shared_address(to), 0)),
+               "r"(__float_as_uint(value)), "r"(map_to_cta(barrier, 0))
+               : "memory");
+}
+
+template <Weights WEIGHTS, int OWN>
 __global__ void __launch_bounds__(kThreads, 2)
     router_kernel(const __grid_constant__ RouterCall c, const __grid_constant__ GemvLayout layout) {
   extern __shared__ __align__(128) char shared[];
   __shared__ float token_scales[kMaxTokens];
+  __shared__ uint64_t arrived;
   float* const bias = reinterpret_cast<float*>(shared + layout.bytes);
   float* const logits = bias + c.experts;
-  const auto cluster = cooperative_groups::this_cluster();
+  const uint32_t barrier = shared_address(&arrived);
   const int first = blockIdx.x * layout.tiles, tiles = min(layout.tiles, c.experts / 16 - first);
   const int first_token = blockIdx.y * c.per_cluster, m = min(c.per_cluster, c.m - first_token);
   const auto tile_of = [&](int tile) { return GemvTile{16 * (first + tile), 0}; };
   const GemvInput input = {c.x, c.residual, c.norm_weight, c.stride / 8, first_token, m,
                            c.k, c.epsilon,  c.sum,         c.normalized, c.values,    c.scales};
 
+  if (blockIdx.x == 0 && threadIdx.x == 0) {
+    mbarrier_init(barrier, 1);
+    mbarrier_arrive_expect_tx(barrier, m * c.experts * sizeof(float));
+    fence_mbarrier_init();
+  }
+  cluster_sync_relaxed();  // no CTA may send before the barrier exists
   input.prefetch_weight();
   if (c.bias && threadIdx.x < c.experts) cp_async_4(bias + threadIdx.x, c.bias + threadIdx.x);
   GemvWarp<WEIGHTS, decltype(tile_of)> warp(layout, shared, c.w, nullptr, 8, tiles, tile_of);
+  warp.fill_pipeline();
   if (threadIdx.x < 16 * tiles && blockIdx.y == 0 && layout.share.value > kStages) {
     const int pitch = c.k * bytes_of(WEIGHTS);
     prefetch_l2(static_cast<const char*>(c.w) + (16 * first + threadIdx.x) * pitch, pitch);
   }
-  // A CTA may write to another's shared memory only once that one has started.
-  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
-  pdl_wait();
+  prefetch_parameter(c);
+  warp.wait_for_inputs();
   prepare_rows<WEIGHTS, true>(input, layout, shared, token_scales);
   warp.multiply(m);
 
-  float* const gathered = cluster.map_shared_rank(logits, 0);
   for (int item = threadIdx.x; item < 16 * tiles * c.per_cluster; item += kThreads) {
     const int tile = layout.columns.quotient(item / 16), token = item / 16 - tile * c.per_cluster;
     if (token >= m) continue;
-    const float logit = warp.total(tile, token, item % 16);
-    gathered[token * c.experts + 16 * (first + tile) + item % 16] =
-        c.float_logits ? logit : float(Half(logit));
-  }
-  cluster.sync();
-  if (blockIdx.x != 0) return;
-  const int token = threadIdx.x / 32;
-  if (token < m && c.weights) {
-    const float* const own = logits + token * c.experts;
-    if (c.experts <= 128) {
-      choose<4>(c, own, bias, first_token + token);
-    } else if (c.experts <= 256) {
-      choose<8>(c, own, bias, first_token + token);
+    const int own = token * c.experts + 16 * (first + tile) + item % 16;
+    const float total = warp.total(tile, token, item % 16);
+    send_to_first_cta(logits + own, c.float_logits ? total : float(Half(total)), barrier);
+    if (c.float_logits) {
+      static_cast<float*>(c.logits)[first_token * c.experts + own] = total;
     } else {
-      choose<16>(c, own, bias, first_token + token);
+      static_cast<Half*>(c.logits)[first_token * c.experts + own] = Half(total);
     }
   }
-  // The last threads go first, because the first warps are busy choosing.
-  for (int i = kThreads - 1 - threadIdx.x; i < m * c.experts; i += kThreads) {
-    const int at = first_token * c.experts + i;
-    if (c.float_logits) static_cast<float*>(c.logits)[at] = logits[i];
-    if (!c.float_logits) static_cast<Half*>(c.logits)[at] = Half(logits[i]);
-  }
+  const int token = threadIdx.x / 32;
+  if (blockIdx.x != 0 || token >= m) return;
+  mbarrier_wait(barrier, 0);  // also without a choice, since the CTA must outlive what is sent to it
+  if (c.weights) choose<OWN>(c, logits + token * c.experts, bias, first_token + token);
 }
 
 template <Weights WEIGHTS>
@@ -189,7 +193,10 @@ const char* run(const RouterCall& c) {
   if (!layout.holds_rows(c.k, true)) return "the rows are too long";
   const int extra = (1 + c.per_cluster) * c.experts * sizeof(float);
   const dim3 grid(ctas, ceil_div(c.m, c.per_cluster));
-  return launch_gemv<router_kernel<WEIGHTS>>(c, layout, extra, grid, ctas);
+  const auto launch = c.experts <= 128   ? launch_gemv<router_kernel<WEIGHTS, 4>, RouterCall>
+                      : c.experts <= 256 ? launch_gemv<router_kernel<WEIGHTS, 8>, RouterCall>
+                                         : launch_gemv<router_kernel<WEIGHTS, 16>, RouterCall>;
+  return launch(c, layout, extra, grid, false, ctas);
 }
 
 }  // namespace
