@@ -43,8 +43,9 @@ class Step(NamedTuple):
 
 
 def _push(server: servers.Server, model: Any) -> None:
-    tensors = [(name, parameter.detach()) for name, parameter in model.named_parameters()]
+    tensors = [(name, each.detach().bfloat16()) for name, each in model.named_parameters()]
     payload = ForkingPickler.dumps(tensors)  # handles to the GPU's memory, and not its contents
+    torch.cuda.synchronize()  # the server reads them on its own stream
     server.post("/begin_weight_update")
     server.post(
         "/update_weights_from_tensor", serialized_named_tensors=[base64.b64encode(payload).decode()]

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.utils.parametrize import is_parametrized
 
 from mxfp8_kernels import FoldedTensor, MXTensor
-from mxfp8_kernels.host import E4M3, folding, never_compiled, training
+from mxfp8_kernels.host import folding, never_compiled, training
 from mxfp8_plugin.trainer.rounding import quantized_shards, rounded_input, rounded_weight
 from mxfp8_plugin.trainer.selection import Matrix
 from mxfp8_plugin.weights.live import check_quantizable
@@ -21,11 +21,11 @@ logger = logging.getLogger(__name__)
 
 
 class WeightCache:
-    """Rounded weights by name and type, each with its master weight and that one's version."""
+    """Rounded weights by name and form, each with its master weight and that one's version."""
 
     def __init__(self) -> None:
         self.enabled = False
-        self.entries: dict[tuple[str, torch.dtype], tuple[Tensor, int, Any]] = {}
+        self.entries: dict[tuple[str, torch.dtype, bool], tuple[Tensor, int, Any]] = {}
 
     def clear(self, *_: object) -> None:
         """Takes any arguments, so that it can be a hook."""
@@ -111,20 +111,30 @@ class Projection:
     def is_cached(self, master: Tensor) -> bool:
         return self.cache.enabled and isinstance(master, nn.Parameter)
 
-    def weight(self, master: Tensor, dtype: torch.dtype) -> Any:
-        """The rounded weight: a `FoldedTensor` for E4M3, and for another type its values."""
+    def weight(self, master: Tensor, dtype: torch.dtype, in_fp8: bool = False) -> Any:
+        """`round_weight`, from the cache if that is in use."""
         if not self.is_cached(master):
-            return self.round_weight(master, dtype)
-        key, now = (self.matrix.name, dtype), 0 if master.is_inference() else master._version
+            return self.round_weight(master, dtype, in_fp8)
+        key, now = (
+            (self.matrix.name, dtype, in_fp8),
+            0 if master.is_inference() else master._version,
+        )
         source, version, rounded = self.cache.entries.get(key, (None, 0, None))
         if source is not master or version != now:
-            rounded = self.round_weight(master, dtype)
+            rounded = self.round_weight(master, dtype, in_fp8)
             self.cache.entries[key] = master, now, rounded
         return rounded
 
-    def round_weight(self, master: Tensor, dtype: torch.dtype) -> Tensor | FoldedTensor:
-        weight = master.mT if self.matrix.is_transposed else master
-        if dtype == E4M3:
+    def round_weight(
+        self, master: Tensor, dtype: torch.dtype, in_fp8: bool = False
+    ) -> Tensor | FoldedTensor:
+        """Rounds the weight as a layer of type `dtype` reads it, which under autocast is a cast.
+
+        One in 16 of a bf16 checkpoint's weights is a tie in E4M3. Rounded from float32, all of
+        those would follow the smallest update by a whole step.
+        """
+        weight = (master.mT if self.matrix.is_transposed else master).detach().to(dtype)
+        if in_fp8:
             return training.folded_weight(weight)
         return rounded_weight(weight, self.served.compute, self.served.shards, dtype)
 
@@ -162,7 +172,8 @@ class _Gemm(torch.autograd.Function):
         ctx.cached = projection.weight(master, x.dtype) if keeps else None
         dense_bias = bias if ends is None else None
         if compute == "folded" and shards == 1 and training.has_folded_gemm(x):
-            y = training.folded_gemm(x, projection.weight(master, E4M3), dense_bias, ends)
+            folded = projection.weight(master, x.dtype, in_fp8=True)
+            y = training.folded_gemm(x, folded, dense_bias, ends)
         else:
             x, weight = rounded_input(x, compute, shards), projection.weight(master, x.dtype)
             y = F.linear(x, weight, bias) if ends is None else _matmul(x, weight.mT, ends)

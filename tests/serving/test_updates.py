@@ -307,6 +307,7 @@ def test_paused_requests_do_not_go_on_with_a_mixture(s, mode):
             assert not s.trainer.tensors(with_nan(bad)[1]).ok
         s.server.ask("/continue_generation")
         assert any(b"mixture of two" in line for line in lines)
+    s.server.ask_text("/flush_cache?timeout=30")  # the reply can precede the request's last step
     load(s, s.b)
     check_serves(s, "b")
 

@@ -113,14 +113,14 @@ def test_gradient_checkpointing_changes_nothing(reentrant):
     assert_near(gradients(model), want)
 
 
-def test_autocast_rounds_the_float32_weights_and_the_16_bit_activations():
+def test_autocast_rounds_the_16_bit_weights_and_activations():
     model = build("qwen3")
     layer, x = model.model.layers[0].self_attn.q_proj, torch.randn(40, 128, device=DEVICE)
     layer.weight.data.normal_()  # values that bfloat16 lacks
     fake_quantize(model)
     with torch.autocast(DEVICE.type, torch.bfloat16):
         got = layer(x)
-        want = straight_through.linear(x.bfloat16(), layer.weight, layer.bias, "folded")
+        want = straight_through.linear(x.bfloat16(), layer.weight.bfloat16(), layer.bias, "folded")
     assert got.dtype == torch.bfloat16
     if training.has_folded_gemm(got):  # FP8 tensor cores accumulate in fewer bits
         assert_near({"y": got.float()}, {"y": want.float()}, 5e-3)
@@ -129,6 +129,15 @@ def test_autocast_rounds_the_float32_weights_and_the_16_bit_activations():
     got, want = (torch.autograd.grad(y.sum(), layer.weight)[0] for y in (got, want))
     assert got.dtype == torch.float32
     assert_near({"weight": got}, {"weight": want})
+
+
+def test_under_autocast_a_tiny_update_does_not_break_the_ties_of_bf16_weights():
+    fake_quantize(model := build("qwen3"))
+    layer, x = model.model.layers[0].self_attn.q_proj, torch.randn(40, 128, device=DEVICE)
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        before = layer(x)
+        layer.weight.data.mul_(1 + 1e-5)
+        assert torch.equal(layer(x), before)
 
 
 def test_experts_train_under_autocast():

@@ -32,6 +32,7 @@ _SMALLEST_PLOTTED = 1e-7
 _SCORERS = {
     "plain": "a plain trainer",
     "prepared": "a prepared trainer",
+    "weights": "a weight-only trainer",
     "prefill": "the server's prefill",
 }
 _PROMPTS = (
@@ -180,6 +181,10 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         faults = disagreements(setup.layers, handle.layers)
         prepared["prepared"] = _score(model, samples, "prepared")
         handle.remove()
+        if setup.compute != "weight-only":
+            handle = _prepare(model, setup._replace(compute="weight-only"), args.ignore)
+            prepared["weights"] = _score(model, samples, "weights")
+            handle.remove()
     scores = {"plain": _score(model, samples, "plain"), **prepared}
     scores["prefill"] = torch.tensor([p for s in samples for p in s.prefilled], dtype=torch.float64)
     sampled = torch.tensor([p for s in samples for p in s.decoded], dtype=torch.float64)

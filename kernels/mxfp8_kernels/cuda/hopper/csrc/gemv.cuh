@@ -105,8 +105,8 @@ __device__ inline void cp_async_4(void* to, const void* from) {
   cp_async_4(shared_address(to), from);
 }
 
-// It takes no L2 eviction hint, because ptxas encodes an illegal instruction if it combines one with
-// a warp-uniform offset of the shared address.
+// It takes no L2 eviction hint, because ptxas encodes an illegal instruction if it combines one
+// with a warp-uniform offset of the shared address.
 __device__ inline void cp_async_16(uint32_t to, const void* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
 }
@@ -479,7 +479,8 @@ class GemvWarp {
         const uint2 bytes = shared_at<uint2>(pipeline() + stage + kStepBytes + 8 * row);
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-          const uint32_t byte = __byte_perm(i / 2 ? bytes.y : bytes.x, 0, 0x4440 + 2 * half + quad / 2);
+          const uint32_t word = i / 2 ? bytes.y : bytes.x;
+          const uint32_t byte = __byte_perm(word, 0, 0x4440 + 2 * half + quad / 2);
           acc[i] = fmaf(unscaled[i], __uint_as_float(max(byte << 23, 0x400000u)), acc[i]);
         }
       }

@@ -131,7 +131,8 @@ __global__ void __launch_bounds__(kThreads, 2)
     const int tile = item / 16 * a.top_k, group = a.pairs.quotient(tile);
     float sum = 0.0f;
 #pragma unroll 8
-    for (int choice = 0; choice < a.top_k; ++choice) sum += values[16 * (tile + choice) + item % 16];
+    for (int choice = 0; choice < a.top_k; ++choice)
+      sum += values[16 * (tile + choice) + item % 16];
     const int token = item / 16 - group * a.tokens;
     a.out[token * a.width + 16 * (first + group) + item % 16] = Half(sum * a.scale);
   }

@@ -122,9 +122,10 @@ __device__ void choose(const RouterCall& c, const float* logits, const float* bi
 
 // Writes a value to the cluster's first CTA, and counts its bytes on that CTA's barrier.
 __device__ void send_to_first_cta(const float* to, float value, uint32_t barrier) {
-  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(
-                   map_to_cta(shared_address(to), 0)),
-               "r"(__float_as_uint(value)), "r"(map_to_cta(barrier, 0))
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];"
+               :
+               : "r"(map_to_cta(shared_address(to), 0)), "r"(__float_as_uint(value)),
+                 "r"(map_to_cta(barrier, 0))
                : "memory");
 }
 
@@ -176,7 +177,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   }
   const int token = threadIdx.x / 32;
   if (blockIdx.x != 0 || token >= m) return;
-  mbarrier_wait(barrier, 0);  // also without a choice, since the CTA must outlive what is sent to it
+  mbarrier_wait(barrier, 0);  // even with nothing to choose: a CTA must outlive what it is sent
   if (c.weights) choose<OWN>(c, logits + token * c.experts, bias, first_token + token);
 }
 
