@@ -111,6 +111,7 @@ def _train(args: argparse.Namespace, setup: str, server: servers.Server) -> list
             optimizer.step()
             optimizer.zero_grad()
         runs.append(steps)
+        (args.out / f"{setup}.json").write_text(json.dumps(runs))
         first, last = (torch.tensor(part).mean(0) for part in (steps[:5], steps[-10:]))
         print(
             f"{setup}, seed {seed}: reward {first[0]:.2f} to {last[0]:.2f}, "
@@ -141,7 +142,7 @@ def plot(results: dict[str, list[list[Step]]], path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("model", help="a folder or hub id")
-    parser.add_argument("out", type=Path, help="a folder for rl.json and rl.svg")
+    parser.add_argument("out", type=Path, help="a folder for rl.svg, and each set-up's figures")
     parser.add_argument("--compute", default="folded")
     parser.add_argument("--seeds", type=console.positive, default=3)
     parser.add_argument("--steps", type=console.positive, default=50)
@@ -163,7 +164,6 @@ def main() -> None:
         with ProcessPoolExecutor(len(setups), multiprocessing.get_context("spawn")) as pool:
             runs = pool.map(partial(_train, args), setups, started)
             results = dict(zip(setups, runs, strict=True))
-    (args.out / "rl.json").write_text(json.dumps(results))
     plot(results, args.out / "rl.svg")
 
 

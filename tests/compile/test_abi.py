@@ -2,21 +2,24 @@
 
 from collections import defaultdict
 from types import SimpleNamespace
+from unittest.mock import ANY
 
 import pytest
 import torch
 from torch._subclasses import FakeTensor, FakeTensorMode
 
 from mxfp8_kernels.core import device
-from mxfp8_kernels.core.operands import Norm, Operand, Projection, Routing
+from mxfp8_kernels.core.operands import Experts, Norm, Operand, Projection, Router, Routing, TopK
 from mxfp8_kernels.cuda import abi, jit, toolchain
 from mxfp8_kernels.cuda.cutlass import blockwise
 from mxfp8_kernels.cuda.hopper import (
     dense,
+    gemv,
     gemv_library,
     grouped,
     grouped_library,
     library,
+    router,
     routing,
     rows,
 )
@@ -81,8 +84,9 @@ def check_launch(monkeypatch):
     """Runs launchers on fake GPU tensors, and compares the last struct with the expected fields."""
     launches, addresses = [], defaultdict(lambda: 256 * (1 + len(addresses)))
     functions = library.Library(*[launches.append] * 3)
-    for module in (dense, grouped, routing, rows):
-        loaded = launches.append if module is grouped else functions
+    few = gemv_library.Library(*[launches.append] * 3)
+    for module in (dense, gemv, grouped, router, routing, rows):
+        loaded = {grouped: launches.append, gemv: few, router: few}.get(module, functions)
         monkeypatch.setattr(module, "load", lambda *_, loaded=loaded: loaded)
         monkeypatch.setattr(module, "current_stream", lambda _: STREAM)
     monkeypatch.setattr(device, "describe", lambda _: SimpleNamespace(sm_count=SM_COUNT))
@@ -140,3 +144,50 @@ def test_the_routing_launch_fills_each_field(check_launch):
         abi.ROUTE, ids=ids, ends=result.ends, tokens=result.tokens, rows=result.rows,
         pairs=6, top_k=2, experts=5, id_bytes=8,
     )  # fmt: skip
+
+
+def test_the_gemv_launch_fills_each_field(check_launch):
+    x, bias = torch.empty_strided((3, 256), (512, 1), dtype=BF16, device="cuda:0"), tensor(192)
+    weight = SimpleNamespace(data=tensor(192, 256), scales=tensor(192), compute="folded")
+    norm = Norm(tensor(256), 0.5, tensor(3, 256))
+    out, total = gemv.linear(x, weight, bias, norm, True)
+    check_launch(
+        abi.GEMV, x=x, residual=norm.residual, norm_weight=norm.weight, sum=total, w=weight.data,
+        w_scales=weight.scales, bias=bias, out=out, stride=512, m=3, n=192, k=256, gated=1,
+        block_scaled=0, sm_count=SM_COUNT, epsilon=0.5,
+    )  # fmt: skip
+
+
+def test_the_experts_launch_fills_each_field(check_launch):
+    w13, w2 = (
+        SimpleNamespace(data=tensor(*shape), scales=tensor(5), compute="weight-only")
+        for shape in ((5, 256, 384), (5, 384, 128))
+    )
+    x, weights, ids = tensor(2, 384), tensor(2, 3), tensor(2, 3, dtype=torch.int64)
+    out = gemv.experts(x, Experts(w13, w2, scale=2.5), weights, ids)
+    check_launch(
+        abi.EXPERTS, x=x, w13=w13.data, w13_scales=w13.scales, w2=w2.data, w2_scales=w2.scales,
+        ids=ids, weights=weights, hidden=ANY, out=out, stride=384, tokens=2, top_k=3, experts=5,
+        width=384, inner=128, id_bytes=8, block_scaled=1, sm_count=SM_COUNT, scale=2.5,
+    )  # fmt: skip
+
+
+def test_the_router_launch_fills_each_field(check_launch):
+    x, norm = tensor(3, 320), Norm(tensor(320), 0.5, tensor(3, 320))
+    top_k = TopK(6, True, False, 2.5, tensor(128), 4, 2, 7, 0.25)
+    gate = Router(tensor(128, 320, dtype=torch.float32), False, top_k)
+    got = router.route_tokens(x, norm, gate, True)
+    check_launch(
+        abi.ROUTER, x=x, residual=norm.residual, norm_weight=norm.weight, sum=got.residual,
+        normalized=got.normalized, values=got.operand.values, scales=got.operand.scales,
+        w=gate.weight, bias=top_k.bias, logits=got.logits, weights=got.choices[0],
+        ids=got.choices[1], stride=320, m=3, experts=128, k=320, per_cluster=1, cluster=8,
+        float_weights=1, float_logits=0, top_k=6, sigmoid=1, renormalize=0, groups=4, top_groups=2,
+        shared_experts=7, epsilon=0.5, scale=2.5, shared_weight=0.25,
+    )  # fmt: skip
+
+
+@pytest.mark.parametrize("sm_count", [16, 114, 132])
+def test_a_routers_cluster_has_two_ctas_or_more(sm_count):
+    plans = [router.clusters(1, experts, 2048, sm_count) for experts in range(1, 600)]
+    assert min(plan[0] for plan in plans if plan) == 2

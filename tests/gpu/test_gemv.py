@@ -69,7 +69,7 @@ def test_linear_after_a_norm(dtype, compute, has_residual, m, k):
     assert GEMV.takes_linear(x, weight, norm)
     got, residual = GEMV.linear(x, weight, None, norm)
     # The router's kernel has the same prologue, and shows its result.
-    normalized = GEMV.router(x[:1], norm._replace(residual=None), gate(16, k, dtype), False)[0]
+    normalized = GEMV.router(x[:1], norm._replace(residual=None), gate(32, k, dtype), False)[0]
     want = check_norm(x, norm, residual).to(dtype)
     if not has_residual:
         assert worst_row_error(got[:1], operand(normalized, compute) @ values.T) < 4e-3

@@ -84,6 +84,15 @@ def test_the_trainer_is_prepared_as_the_server_says(server, capsys):
     assert "a prepared trainer" in capsys.readouterr().out
 
 
+def test_a_server_that_rounds_activations_also_gets_a_weight_only_trainer(server, mxfp8):
+    serve_mxfp8(server, "self_attn.qkv_proj", "self_attn.o_proj", ignore=["mlp"])
+    alone = mxfp8(*server.command)["scorers"]
+    server.info["mxfp8"]["compute"] = "folded"
+    both = mxfp8(*server.command)["scorers"]
+    assert "weights" not in alone and both["weights"] == pytest.approx(alone["prepared"])
+    assert both["prepared"]["mean"] != pytest.approx(alone["prepared"]["mean"])
+
+
 def test_a_layer_that_only_one_side_quantizes_is_a_fault(server, mxfp8):
     serve_mxfp8(server, "self_attn.qkv_proj", ignore=["mlp"])
     (fault,) = mxfp8(*server.command, status=1)["faults"]

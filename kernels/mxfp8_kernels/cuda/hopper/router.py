@@ -14,7 +14,7 @@ from mxfp8_kernels.cuda.hopper.gemv_library import load
 from mxfp8_kernels.cuda.loading import current_stream
 from mxfp8_kernels.formats import E4M3
 
-_MAX_EXPERTS = 512
+_MIN_EXPERTS, _MAX_EXPERTS = 32, 512  # a CTA takes 16, and a cluster needs two CTAs
 _NO_CHOICE = TopK(0)
 
 
@@ -24,7 +24,7 @@ def clusters(tokens: int, experts: int, k: int, sm_count: int) -> tuple[int, int
 
     Every cluster reads the whole gate, so the kernel pays only while all run side by side.
     """
-    if experts % 16 or experts > _MAX_EXPERTS or k % 64:
+    if experts % 16 or not _MIN_EXPERTS <= experts <= _MAX_EXPERTS or k % 64:
         return None
     # A GPU that is split into instances may not be able to place the largest clusters.
     ctas = min(experts // 16, 16 if sm_count >= 128 else 8)

@@ -504,7 +504,7 @@ class GemvWarp {
 // Launches a kernel whose parameters are a call and its layout. Returns null or an error message.
 template <auto KERNEL, typename Call>
 const char* launch_gemv(const Call& call, const GemvLayout& layout, int extra_bytes, dim3 grid,
-                        bool one_per_sm, int cluster = 0) {
+                        bool one_per_sm, int cluster = 1) {
   const int bytes = std::max(layout.bytes + extra_bytes, one_per_sm ? kOverHalfSharedBytes : 0);
   if (bytes > kMaxGemvSharedBytes) return "it needs too much shared memory";
   const DeviceGuard device_guard(call.device);
@@ -518,7 +518,6 @@ const char* launch_gemv(const Call& call, const GemvLayout& layout, int extra_by
   }
   Launch launch(1, kThreads, bytes, cluster, call.stream);
   launch.config.gridDim = grid;
-  launch.config.numAttrs = 1 + (cluster > 0);  // cluster instructions need even one of a single CTA
   const cudaError_t error = cudaLaunchKernelEx(&launch.config, KERNEL, call, layout);
   return error ? cudaGetErrorString(error) : nullptr;
 }

@@ -190,6 +190,7 @@ const char* run(const RouterCall& c) {
     return "the shape does not suit the kernel";
   }
   const int tiles = ceil_div(c.experts / 16, c.cluster), ctas = ceil_div(c.experts / 16, tiles);
+  if (ctas < 2) return "st.async needs a cluster of at least two CTAs";
   const GemvLayout layout(WEIGHTS, tiles, c.k, c.per_cluster, c.per_cluster);
   if (!layout.holds_rows(c.k, true)) return "the rows are too long";
   const int extra = (1 + c.per_cluster) * c.experts * sizeof(float);
