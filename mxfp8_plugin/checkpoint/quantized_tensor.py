@@ -4,18 +4,21 @@ Each SGLang model has its own loading code, which renames, splits and skips tens
 that code knows nothing of scales. Given a `QuantizedTensor` under the weight's plain name, the code
 cannot separate the weight from its scales. Slices stay quantized, so a rank reads only its shard
 and a quantized layer receives the stored bytes. Any other operation sees the dequantized values,
-which bfloat16 holds exactly unless they are INT4.
+which bfloat16 holds exactly unless their scales are floats.
+
+"Block FP8" is FP8 with a float scale for each block of 128 x 128 or 32 x 32, as DeepSeek, GLM and
+Qwen publish it. A quantized layer rounds it to MXFP8.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from mxfp8_kernels import MXTensor
+from mxfp8_kernels import MXTensor, quantize
 from mxfp8_kernels.host import (
     BLOCK,
     E4M3,
@@ -24,6 +27,7 @@ from mxfp8_kernels.host import (
     WeightFormat,
     check_finite,
     check_four_bit,
+    decode_scales,
     dequantize_rows,
     elements_per_item,
 )
@@ -46,11 +50,12 @@ _SPLITTING_OPS = {
     _aten.split_with_sizes.default: 2,
 }
 _DEQUANTIZE_CHUNK = 1 << 22
+_BLOCK_FP8 = WeightFormat(E4M3, torch.float32)
 
 
 class QuantizedTensor(Tensor):
     elements: Tensor  # E4M3 [..., K], or 4-bit elements packed as `pack_weight_only` takes them
-    scales: Tensor  # [..., ceil(K / 32)]: E8M0 bytes, or floats for INT4
+    scales: Tensor  # [..., ceil(K / 32)]: E8M0 bytes, or floats for INT4 and block FP8
     label: str  # the file and name, for error messages
 
     __torch_function__: Any = torch._C._disabled_torch_function_impl
@@ -79,10 +84,12 @@ class QuantizedTensor(Tensor):
 
     def checked(self, device: torch.device) -> Rows:
         """Like `rows`, but raises CheckpointError unless every value is finite."""
-        data, _ = rows = self.rows(device)
+        data, scales = rows = self.rows(device)
+        if is_block_fp8(self):  # `encode` has checked its scales
+            scales = torch.zeros_like(scales, dtype=torch.uint8)
         try:
             if data.numel():
-                check_finite(MXTensor(*rows)) if data.dtype == E4M3 else check_four_bit(rows)
+                check_finite(MXTensor(data, scales)) if data.dtype == E4M3 else check_four_bit(rows)
         except ValueError as error:
             raise CheckpointError(f"{self.label}: {error}") from None
         return rows
@@ -106,6 +113,8 @@ class QuantizedTensor(Tensor):
                 raise CheckpointError(f"{first.label}: the model's loader changes it in place")
             if not kwargs and (result := first._without_dequantizing(func, args[1:])) is not None:
                 return result
+        if func is _aten.cat.default and not kwargs and (joined := _joined(*args)) is not None:
+            return joined
         target = first.device if func is _aten.copy_.default else None
         if target is not None and first.ndim > 1 and first.shape == args[1].shape:
             for rows in row_chunks(len(first), first[:1].numel(), target):  # an embedding is large
@@ -141,6 +150,43 @@ class QuantizedTensor(Tensor):
                 scales = self.scales[..., start // BLOCK : -(-stop // BLOCK)]
                 return QuantizedTensor(elements, scales, self.label)
         return None
+
+
+def is_block_fp8(tensor: Tensor) -> TypeGuard[QuantizedTensor]:
+    return isinstance(tensor, QuantizedTensor) and tensor.weight_format == _BLOCK_FP8
+
+
+def transposed_blocks(stack: QuantizedTensor) -> QuantizedTensor:
+    """The transpose of block FP8, which is block FP8 too, because its blocks are square."""
+    scales = stack.scales[..., ::BLOCK, :].mT.repeat_interleave(BLOCK, -2)
+    return QuantizedTensor(stack.elements.mT, scales[..., : stack.shape[-1], :], stack.label)
+
+
+def _joined(parts: Sequence[Tensor], dim: int = 0) -> QuantizedTensor | None:
+    """Concatenate block FP8 as it is, because bfloat16 would round it. None for anything else."""
+    quantized = [p for p in parts if isinstance(p, QuantizedTensor) and p.elements.dtype == E4M3]
+    if len(quantized) < len(parts) or not any(map(is_block_fp8, quantized)):
+        return None
+    if (dim + 1) % parts[0].ndim == 0:
+        return None
+    return QuantizedTensor(
+        torch.cat([part.elements for part in quantized], dim),
+        torch.cat([as_factors(part.scales) for part in quantized], dim),
+        " and ".join(part.label for part in quantized),
+    )
+
+
+def as_factors(scales: Tensor) -> Tensor:
+    """Scales as floats, whether they are stored so or as E8M0 bytes."""
+    return decode_scales(scales) if scales.dtype == torch.uint8 else scales
+
+
+def as_served(rows: Rows) -> Rows:
+    """Round block FP8 to MXFP8, as the converter does. Any other format is served as it is."""
+    if rows.data.dtype != E4M3 or rows.scales.dtype == torch.uint8:
+        return rows
+    q = quantize(dequantize_rows(rows))
+    return Rows(q.data, q.scales)
 
 
 class Transposed(Tensor):

@@ -25,6 +25,7 @@ from mxfp8_plugin.checkpoint.layer_names import experts_of, module_of
 MX_BLOCK = (1, BLOCK)
 COARSE_BLOCKS = ((32, 32), (128, 128))
 _BYTE_SCALES = (torch.uint8, torch.float8_e8m0fnu)
+_LARGEST_FLOAT_SCALE = 2.0**118  # the largest element times this still rounds to a finite value
 
 # Patterns for the name of a scale tensor, each with the template for its weight's plain name.
 # SGLang's loader may have appended "_inv" to any of them.
@@ -194,13 +195,14 @@ def fp8_layout(
 
 
 def plain_scales(scales: Tensor, weight: Sequence[int]) -> Tensor:
-    """Convert scales of any layout, exactly, to E8M0 bytes [..., N, ceil(K / 32)].
+    """Convert scales of any layout, exactly, to one for each 32 columns: [..., N, ceil(K / 32)].
 
-    Raises ValueError for a scale that is NaN or no power of two.
+    They are E8M0 bytes, or float32 for coarse blocks whose scales are not all powers of two.
+    Raises ValueError for a scale that is NaN, or that the layout does not allow.
     """
     layout = scale_layout(weight, scales.dtype, scales.shape)
     *experts, n, k = weight
-    plain = _to_bytes(scales)
+    plain = _bytes_if_possible(scales, layout)
     if layout.swizzled:
         # Tiles of 128 rows by 4 columns, each stored as [row % 32][row // 32][column].
         tiles = plain.reshape(*experts, ceil(n / 128), ceil(k / 128), 32, 4, 4)
@@ -209,17 +211,21 @@ def plain_scales(scales: Tensor, weight: Sequence[int]) -> Tensor:
         plain = plain.repeat_interleave(layout.block[0], -2)
         plain = plain.repeat_interleave(layout.block[1] // BLOCK, -1)
     plain = plain[..., :n, : ceil(k / BLOCK)]
-    if plain.max() == E8M0_NAN:
+    if plain.dtype == torch.uint8 and plain.max() == E8M0_NAN:
         raise ValueError("holds NaN (byte 255): the source held NaN or Inf, or the file is damaged")
     return plain
 
 
-def _to_bytes(scales: Tensor) -> Tensor:
+def _bytes_if_possible(scales: Tensor, layout: Layout) -> Tensor:
     if scales.dtype in _BYTE_SCALES:
         return scales.view(torch.uint8)
     values = scales.float()
     exponents = (values.view(torch.int32) >> 23).to(torch.uint8)
     wrong = decode_scales(exponents) != values
-    if wrong.any():
+    if not wrong.any():
+        return exponents
+    if layout.block == MX_BLOCK:
         raise ValueError(f"holds {values[wrong][0].item():g}, which is no power of two: not MXFP8")
-    return exponents
+    if (wrong := ~((values >= 0) & (values <= _LARGEST_FLOAT_SCALE))).any():
+        raise ValueError(f"holds {values[wrong][0].item():g}, but a scale must be from 0 to 2^118")
+    return values

@@ -18,7 +18,13 @@ from mxfp8_plugin.checkpoint.arrangement import Arrangement, Named, is_stack
 from mxfp8_plugin.checkpoint.files import CheckpointError
 from mxfp8_plugin.checkpoint.layer_names import stack_is_transposed
 from mxfp8_plugin.checkpoint.model_facts import Stacks
-from mxfp8_plugin.checkpoint.quantized_tensor import QuantizedTensor, encode, moved
+from mxfp8_plugin.checkpoint.quantized_tensor import (
+    QuantizedTensor,
+    encode,
+    is_block_fp8,
+    moved,
+    transposed_blocks,
+)
 from mxfp8_plugin.checkpoint.storage import is_redundant, quantized_name, scale_owner
 
 # SGLang sets this attribute on tensors whose memory its streaming reader will reuse.
@@ -125,7 +131,7 @@ class WeightStream:
             refused = self._refused.pop(plain, None)
             if refused is not None and not _same_bytes(refused, tensor):
                 other.pop(plain, None)  # the waiting half belongs to another version
-            if which is None and is_stack(name, tensor) and tensor.shape[1] != tensor.shape[2]:
+            if which != 1 and is_stack(plain, tensor) and tensor.shape[1] != tensor.shape[2]:
                 self._transposed = None  # this call shows its own layout, which may be new
         return list(self.translate(tensors))
 
@@ -195,7 +201,9 @@ class WeightStream:
             return
         facts = self.arrangement.facts
         self._square_stacks.pop(name, None)
-        if facts.family.stacks is not Stacks.EITHER or isinstance(tensor, QuantizedTensor):
+        is_either = facts.family.stacks is Stacks.EITHER and not isinstance(tensor, QuantizedTensor)
+        # Block FP8 keeps the layout of the model that it was made from, whichever that was.
+        if not is_either and not (is_block_fp8(tensor) and facts.family.stacks is not Stacks.PLAIN):
             transposed = facts.family.stacks is Stacks.TRANSPOSED
             yield from self.arrangement.unstacked(name, tensor, transposed)
             return
@@ -203,8 +211,12 @@ class WeightStream:
         if (shown := stack_is_transposed(name, tensor.shape, facts.hidden)) is not None:
             self._transposed = shown
         while self._transposed is not None and self._square_stacks:
-            name, stack = self._square_stacks.popitem()
-            yield from self.arrangement.unstacked(name, stack.tensor, self._transposed)
+            name, (_, stack, _) = self._square_stacks.popitem()
+            transposed = self._transposed
+            if is_block_fp8(stack):
+                stack = transposed_blocks(stack) if transposed else stack
+                transposed = facts.family.stacks is Stacks.TRANSPOSED
+            yield from self.arrangement.unstacked(name, stack, transposed)
 
     def _with_partners(self, name: str, tensor: Tensor) -> Iterator[Named]:
         partners = self.arrangement.partners(name)

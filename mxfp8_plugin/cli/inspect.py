@@ -20,12 +20,14 @@ from mxfp8_plugin.checkpoint.files import CheckpointError
 from mxfp8_plugin.checkpoint.layer_names import expert_slices, in_any_layer, served_as
 from mxfp8_plugin.checkpoint.manifest import Manifest, Matrix, read_manifest, transposed_stacks
 from mxfp8_plugin.checkpoint.patterns import Patterns
-from mxfp8_plugin.checkpoint.quantized_tensor import QuantizedTensor
+from mxfp8_plugin.checkpoint.quantized_tensor import QuantizedTensor, as_served, is_block_fp8
 from mxfp8_plugin.checkpoint.transfer import row_chunks
 from mxfp8_plugin.cli import console
 from mxfp8_plugin.policy.rules import Decision, Reason
 from mxfp8_plugin.policy.stored import decide_layers
 from mxfp8_plugin.weights.live import largest_magnitude
+
+_BLOCK_FP8 = "block FP8"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -100,10 +102,12 @@ class _Measures:
     folding: _Error = field(default_factory=_Error)
     against: _Error = field(default_factory=_Error)
     folding_loss: float = 0.0  # for a stack, that of the worst expert
+    is_block_fp8: bool = False
 
 
 def _measure(matrix: Matrix, originals: _Originals | None, device: torch.device) -> _Measures:
-    found, stored = _Measures(), matrix.read()
+    stored = matrix.read()
+    found = _Measures(is_block_fp8=is_block_fp8(stored))
     for name, at in _pieces(matrix):
         piece = stored[at]
         assert isinstance(piece, QuantizedTensor)
@@ -111,8 +115,8 @@ def _measure(matrix: Matrix, originals: _Originals | None, device: torch.device)
         original = originals.get(name, piece.shape).flatten(0, -2) if originals else None
         relative_errors, k = [], piece.shape[-1]
         for rows in row_chunks(len(data), k, device):
-            values = dequantize_rows(Rows(data[rows], scales[rows]))
-            if piece.weight_format == MXFP8:
+            values = dequantize_rows(as_served(Rows(data[rows], scales[rows])))
+            if matrix.weight_format == MXFP8:
                 folded = reference.quantize_rows(values).dequantize()
                 found.folding.add(folded, values)
                 relative_errors.append(reference.block_errors(values, folded))
@@ -187,6 +191,11 @@ def _notes(
     dialect = manifest.dialect
     if dialect is not None and dialect.name == UNDECLARED:
         yield "the weights are MXFP8, but no config says so, and other engines would misread them"
+    if any(layer.get("format") == _BLOCK_FP8 for layer in layers.values()):
+        yield (
+            "some scales are no powers of two, so --quantization mxfp8 rounds those weights a "
+            "second time. The errors shown are those after that"
+        )
     for matrix, decision in decisions.items():
         name, listed = matrix.module, dialect is not None and not dialect.quantizes(matrix.module)
         if matrix.quantized and not decision.quantized:
@@ -223,6 +232,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
                         "folding_loss": found.folding_loss,
                     }
                     layer |= {"error": found.against.overall} if originals else {}
+                    layer |= {"format": _BLOCK_FP8} if found.is_block_fp8 else {}
                 del unread[matrix.scales.name]
             else:
                 would_be = decisions[matrix].quantized and not errors

@@ -13,6 +13,7 @@ class Summary:
     backends: dict[str, set[str]] = field(default_factory=dict)  # by kind
     left_out: dict[str, list[str]] = field(default_factory=dict)  # layer names, by reason
     unfolded: list[str] = field(default_factory=list)  # layers that folding would damage
+    rounded_twice: int = 0  # layers that came as block FP8
     packed_bytes: int = 0
     sixteen_bit_bytes: int = 0
 
@@ -34,6 +35,8 @@ class Summary:
         )
         if self.unfolded:
             compute += f" (exact for {len(self.unfolded)} layers, such as {self.unfolded[0]})"
+        if self.rounded_twice:
+            source += f", with {self.rounded_twice} layers rounded a second time to MXFP8"
         saved = (self.sixteen_bit_bytes - self.packed_bytes) / 2**20
         ratio = self.packed_bytes / max(1, self.sixteen_bit_bytes)
         return (

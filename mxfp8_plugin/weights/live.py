@@ -21,7 +21,6 @@ from mxfp8_kernels.host import (
     MXFP8,
     Rows,
     WeightFormat,
-    decode_scales,
     dequantize_rows,
     encode_rows,
     folding,
@@ -29,7 +28,7 @@ from mxfp8_kernels.host import (
     read_rows,
     write_rows,
 )
-from mxfp8_plugin.checkpoint.quantized_tensor import QuantizedTensor
+from mxfp8_plugin.checkpoint.quantized_tensor import QuantizedTensor, as_factors, as_served
 from mxfp8_plugin.checkpoint.transfer import row_chunks, upload, upload_block_starts
 
 # A value this large rounds up to 2^128 in MXFP8, which overflows float32.
@@ -55,11 +54,11 @@ def check_quantizable(name: str, weight: Tensor) -> float:
     if isinstance(weight, QuantizedTensor):
         scales = weight.checked(weight.device).scales
         largest = scales.max() if scales.numel() else scales.new_zeros(())
-        return E4M3_MAX * float(decode_scales(largest) if scales.dtype == torch.uint8 else largest)
+        return E4M3_MAX * float(as_factors(largest))
     if weight.dtype not in FLOAT_DTYPES:
         raise ValueError(
             f"{name} is {weight.dtype}; weights must be bfloat16, float16, float32, "
-            "or MXFP8 with its scales"
+            "or MXFP8 or block FP8 with its scales"
         )
     if not (magnitude := largest_magnitude(weight)) < _TOO_LARGE:
         raise ValueError(f"{name} holds NaN, Inf or a value too large for MXFP8")
@@ -214,7 +213,7 @@ class LiveWeight:
         sample = upload_block_starts(values, device).float()
         norms = torch.linalg.vector_norm(sample, dim=-1)
         if isinstance(weight, QuantizedTensor):
-            norms *= decode_scales(upload(weight.scales, device))
+            norms *= as_factors(upload(weight.scales, device))
         return folding.safe_magnitude(norms)
 
     def _source(self, name: str, weight: Tensor, checked: bool = False) -> _Source:
@@ -229,7 +228,7 @@ class LiveWeight:
             return lambda part: _quantized(floats[part])
         data, scales = weight.rows(device) if checked else weight.checked(device)
         if self.weight_format == MXFP8:
-            return lambda part: Rows(data[part], scales[part])
+            return lambda part: as_served(Rows(data[part], scales[part]))
         return lambda part: Rows(data[part], self._kept_scales(scales[part]))
 
     def _as_stored(self, rows: Rows) -> Rows:

@@ -29,12 +29,12 @@ def plain(suffix, scales=lambda s: s):
     return store
 
 
-def coarse(size, suffix, scales):
+def coarse(size, suffix, scales, powers_of_two=True):
     def store(name, w):
         n, k = w.shape
         padded = F.pad(w.float(), (0, -k % size, 0, -n % size))
         amax = padded.abs().unflatten(1, (-1, size)).unflatten(0, (-1, size)).amax((1, 3))
-        scale = (amax / 448).log2().ceil().exp2()
+        scale = (amax / 448).log2().ceil().exp2() if powers_of_two else amax / 448
         full = torch.kron(scale, torch.ones(size, size))[:n, :k]
         data = (w / full).to(torch.float8_e4m3fn)
         return {

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from mxfp8_kernels import PackedTensor, quantize
 from mxfp8_kernels.host import MXFP8, Plan, WeightFormat, allocate, device, layout_of, unfolded
-from mxfp8_plugin.checkpoint.quantized_tensor import QuantizedTensor
+from mxfp8_plugin.checkpoint.quantized_tensor import QuantizedTensor, is_block_fp8
 from mxfp8_plugin.integration import compat
 from mxfp8_plugin.integration.layers.shapes import Shape, check_shape
 from mxfp8_plugin.integration.layers.sharding import kept_pieces
@@ -51,7 +51,7 @@ class QuantizedWeight:
         self.name = name
         self._names = name, f"{name}_mxfp8"
         self._arrived: dict[str, torch.Size] = {}
-        self.got_floats = self.is_unfolded = False
+        self.got_floats = self.got_block_fp8 = self.is_unfolded = False
         storage = allocate(shape, plan, torch.get_default_device(), weight_format)
         self._device = device.describe(storage.data.device)
         self._dtypes = storage.data.dtype, storage.scales.dtype
@@ -120,6 +120,7 @@ class QuantizedWeight:
         for piece in pieces:
             self.live.receive(name, *piece, checked=passed_dry_run.get())
             self.got_floats = self.got_floats or not _was_mxfp8(piece.values)
+            self.got_block_fp8 = self.got_block_fp8 or is_block_fp8(piece.values)
         self._arrived[shard.name] = loaded_weight.shape
 
 

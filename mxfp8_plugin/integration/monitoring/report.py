@@ -20,6 +20,7 @@ def summarize(model: nn.Module) -> Summary:
     for name, _, method in quantized_layers(model):
         if any(weight.is_unfolded for weight in method.weights):
             summary.unfolded.append(name)
+        summary.rounded_twice += any(weight.got_block_fp8 for weight in method.weights)
         prefix = "" if method.weight_format == MXFP8 else f"{method.weight_format} "
         summary.add(prefix + method.kind, [weight.packed() for weight in method.weights])
     for name, layer in model.named_modules():

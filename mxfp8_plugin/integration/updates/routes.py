@@ -148,6 +148,7 @@ def _remarks(transaction: Transaction) -> str:
         "Not part of the model": transaction.ignored,
         "Not part of the checkpoint, and not read": [path.name for path in strays],
         "Sent quantized, but served in 16 bits": list(dict.fromkeys(transaction.dequantized)),
+        "Rounded a second time, from block FP8": list(dict.fromkeys(transaction.rounded_twice)),
     }
     remarks = "".join(f" {what}: {some(names)}." for what, names in lists.items() if names)
     return remarks + sessions.what_was_kept(transaction)

@@ -72,6 +72,7 @@ class Transaction:
     is_complete: bool = False  # whether the last load was written to the end
     ignored: list[str] = field(default_factory=list)
     dequantized: list[str] = field(default_factory=list)
+    rounded_twice: list[str] = field(default_factory=list)
     _given: set[str] = field(default_factory=set)
     _unread: set[str] = field(default_factory=set)
     _states: list[ModelState] = field(default_factory=list)
@@ -135,6 +136,7 @@ class Transaction:
             self.loaded.update((name, tensor.shape) for name, tensor in tensors)
             self.writes.update(dry_run.writes)
             self.dequantized += dry_run.dequantized
+            self.rounded_twice += dry_run.rounded_twice
             self.is_complete = True
         return result
 

@@ -20,7 +20,12 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 from mxfp8_kernels.host import E4M3
-from mxfp8_plugin.checkpoint.quantized_tensor import QuantizedTensor, Transposed, stored
+from mxfp8_plugin.checkpoint.quantized_tensor import (
+    QuantizedTensor,
+    Transposed,
+    is_block_fp8,
+    stored,
+)
 from mxfp8_plugin.checkpoint.transfer import row_chunks
 from mxfp8_plugin.weights.guard import GuardedWeight, written_directly
 from mxfp8_plugin.weights.live import LiveWeight, check_quantizable, largest_magnitude
@@ -144,6 +149,7 @@ class DryRun(PackedGuard):
         self.unread = {name for name, _ in tensors}
         self.changed: set[str | None] = set()  # tensors that the loading code modifies in place
         self.dequantized: list[str] = []  # quantized tensors sent to a 16-bit layer
+        self.rounded_twice: list[str] = []  # block FP8 sent to an MXFP8 layer
         self.largest_piece = 0  # the most bytes that the real load will upload at once
         self._failure: Exception | None = None
         self._model, self._tensors = model, _TrackedList(tensors)
@@ -187,7 +193,9 @@ class DryRun(PackedGuard):
         data = live.storage().data
         width, (parameter, _) = data.shape[-1], self._parameters[memory_of(data)][0]
         self.writes.runs[parameter].add(range(rows.start * width, rows.stop * width))
-        self._note_read([values])
+        source = self._note_read([values])
+        if is_block_fp8(values):
+            self.rounded_twice.append(source or values.label)
         with _disable_current_modes():  # the checks write no weight, and this mode is slow
             self._packed_write(live, name, rows, values)
 
