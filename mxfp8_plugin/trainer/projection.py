@@ -97,8 +97,8 @@ class Projection:
             )
         if is_parametrized(self.matrix.module):  # PEFT adds these during each pass
             raise ValueError(
-                f"{self.matrix.name} is parametrized, as by LoRA on experts, which no server "
-                "applies to a quantized layer. Name it in `ignore` and in MXFP8_IGNORE"
+                f"{self.matrix.name} is parametrized, as by LoRA on experts, which fake_quantize "
+                "would round with the weight. Name it in `ignore` and in MXFP8_IGNORE"
             )
         x, compute = autocast(x), self.served.compute
         bias = None if bias is None else bias.to(x.dtype)

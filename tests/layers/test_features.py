@@ -85,12 +85,6 @@ def test_offloaded_layers_compute_with_the_tensors_that_are_swapped_in(moe, monk
     assert {"mlp.experts.w2_weight_mxfp8", "self_attn.o_proj.weight"} <= set(swapped)
 
 
-def test_lora_on_quantized_experts_is_refused(moe):
-    targets = ["gate_up_proj", "down_proj"]
-    with pytest.raises(ValueError, match=r"layers\.0\.mlp\.experts: .* LoRA on quantized experts"):
-        running(moe.path, lora_target_modules=targets, **LORA, **MXFP8).__enter__()
-
-
 @pytest.mark.parametrize(("name", "serialized"), [("qwen2", False), ("qwen3_moe", True)])
 def test_lora_adds_to_the_quantized_base_of_the_requests_that_ask(tmp_path, name, serialized):
     model = zoo.build(name)

@@ -10,6 +10,7 @@ from mxfp8_kernels.core.layouts import Rows
 from mxfp8_kernels.core.operands import Activation, Experts, Projection
 from mxfp8_kernels.core.packed import write_rows
 from mxfp8_kernels.ops.moe import moe_forward
+from mxfp8_kernels.ops.moe_lora import Adapters, moe_forward_with_lora
 from mxfp8_kernels.ops.packing import allocate
 from support.numerics import (
     activations,
@@ -190,6 +191,31 @@ def test_options_reach_the_kernels(plan, tokens, option):
     want = mixture(x, *exact, topk_weights, ids, FORMULAS[activation], rounded, biases, on_input)
     # Last-bit differences flip some roundings to E4M3. Ignoring any option gives an error over 0.3.
     assert worst_row_error(y, 2 * want) <= (0.01 if plan[0] == "weight-only" else 0.08)
+
+
+@pytest.mark.parametrize("tokens", [1, 9])
+@pytest.mark.parametrize("activation", [Activation(), ALPHA._replace(interleaved=True)])
+def test_lora_adds_to_both_projections(plan, tokens, activation):
+    (w13, w2), (exact13, exact2) = layer(plan, 4, 96, 64)
+    x = randn(tokens, 96, dtype=DTYPES[0], device=DEVICE)
+    topk_weights, ids = routes(tokens, 4, 3, device=DEVICE)
+    ids[0, 1] = -1
+    delta13, delta2 = exact13.roll(1, 0), exact2.roll(1, 1)
+
+    def gate_up(x, out):
+        delta = torch.einsum("th,tknh->tkn", x.double(), delta13[ids])
+        out.copy_((out + delta).masked_fill(ids[..., None] < 0, torch.nan))
+
+    def down(inner, out):
+        delta = torch.einsum("tki,tkhi->tkh", inner.double().unflatten(0, ids.shape), delta2[ids])
+        out += (delta * topk_weights[..., None]).masked_fill(ids[..., None] < 0, 0).to(out.dtype)
+
+    experts = Experts(w13, w2, activation, 2.0)
+    y = moe_forward_with_lora(x, experts, topk_weights, ids, Adapters(gate_up, down))
+    merged = exact13 + delta13, exact2 + delta2
+    want = 2 * mixture(x, *merged, topk_weights, ids, FORMULAS[activation])
+    # Only the base rounds its activations to E4M3. Without either delta the error is over 0.5.
+    assert worst_row_error(y, want) <= (0.01 if plan[0] == "weight-only" else 0.08)
 
 
 def test_skipped_ids_add_nothing(plan, dtype):

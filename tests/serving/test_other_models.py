@@ -176,15 +176,17 @@ def test_four_bit_experts_beside_weight_only_layers(tmp_path, experts):
 
 
 @needs_gpu
-def test_feature_lora(tmp_path):
-    model = zoo.build("qwen3", **HEADS)
+@pytest.mark.parametrize(("name", "layers"), [("qwen3", "8 dense"), ("qwen3_moe", "2 MoE")])
+def test_feature_lora(tmp_path, name, layers):
+    model = zoo.build(name, **HEADS)
     targets = "q_proj", "k_proj", "v_proj", "o_proj", "down_proj"
-    path = zoo.save(model, "qwen3", tmp_path / "model")
+    targets += ("gate_proj", "up_proj") * (name == "qwen3_moe")
+    path = zoo.save(model, name, tmp_path / "model")
     adapted = add_adapter(model, tmp_path / "a", targets)
     on_rounded = add_adapter(zoo.rounded(model), tmp_path / "same", targets)
     flags = MXFP8, NO_PREFILL_GRAPH, f"--lora-paths a={tmp_path / 'a'}"
     with serving(tmp_path, path, *flags) as server:
-        assert "8 dense layers" in server.summary
+        assert f"{layers} layers" in server.summary
         plain = replies_of(server)
         asked = replies_of(server, adapter="a")
     check_near(plain, model)

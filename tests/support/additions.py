@@ -23,16 +23,29 @@ def add_prediction_head(folder):
     return folder
 
 
-def add_adapter(model, folder, targets, rank=16):
+def _matrices(model):
+    """Views of each linear layer's weight, and of each expert's projections as if they were one."""
+    for name, parameter in model.named_parameters():
+        module, _, leaf = name.rpartition(".")
+        if parameter.ndim == 2:
+            yield module, parameter.data
+        elif parameter.ndim == 3:
+            parts = ("gate_proj", "up_proj") if leaf == "gate_up_proj" else (leaf,)
+            for expert, matrix in enumerate(parameter.data):
+                for part, rows in zip(parts, matrix.chunk(len(parts)), strict=True):
+                    yield f"{module}.{expert}.{part}", rows
+
+
+def add_adapter(model, folder, targets, rank=16, only_experts=False):
     """Writes a seeded adapter as PEFT does. Returns a copy of the model with it merged in."""
     merged, tensors, generator = copy.deepcopy(model), {}, torch.Generator().manual_seed(0)
-    for name, layer in merged.named_modules():
-        if name.endswith(targets):
-            shapes = (rank, layer.in_features), (layer.out_features, rank)
+    for name, weight in _matrices(merged):
+        if name.endswith(targets) and (".experts." in name or not only_experts):
+            shapes = (rank, weight.shape[1]), (len(weight), rank)
             a, b = ((0.06 * torch.randn(s, generator=generator)).bfloat16() for s in shapes)
             tensors[f"base_model.model.{name}.lora_A.weight"] = a
             tensors[f"base_model.model.{name}.lora_B.weight"] = b
-            layer.weight.data += 2 * b.float() @ a.float()
+            weight += 2 * b.float() @ a.float()
     folder.mkdir()
     save_file(tensors, folder / "adapter_model.safetensors")
     config = {"peft_type": "LORA", "r": rank, "lora_alpha": 2 * rank, "target_modules": targets}

@@ -63,6 +63,29 @@ class Unpinned(TorchFunctionMode):
         return func(*args, **{k: v for k, v in (kwargs or {}).items() if k != "pin_memory"})
 
 
+def _add_experts_lora(
+    output, qcurr_hidden_states, lora_a_stacked, lora_b_stacked, topk_weights, sorted_token_ids,
+    expert_ids, top_k_num, shrink_block_size_m, mul_routed_weight=False, **_,
+):  # fmt: skip
+    """For each adapter, SGLang has sorted the token-expert pairs into blocks of one expert."""
+    out = output.view(topk_weights.numel(), -1)
+    for adapter, block in (expert_ids >= 0).nonzero().tolist():
+        pairs = sorted_token_ids[adapter].split(shrink_block_size_m)[block]
+        pairs, at = pairs[pairs < len(out)], (adapter, expert_ids[adapter, block])
+        x = qcurr_hidden_states[pairs if mul_routed_weight else pairs // top_k_num]
+        factors = zip(lora_a_stacked, lora_b_stacked, strict=True)
+        delta = torch.cat([x @ a[at].T @ b[at].T for a, b in factors], 1)
+        out[pairs] += delta * topk_weights.flatten()[pairs, None] if mul_routed_weight else delta
+
+
+@contextmanager
+def experts_lora_kernels():
+    kernel = "sglang.kernels.ops.lora.moe.fused_moe_lora_kernel.fused_moe_lora"
+    sorts_on_host = mock.patch("sglang.srt.lora.lora_moe_runners._is_xpu", True)
+    with mock.patch(kernel, _add_experts_lora), sorts_on_host, Unpinned():
+        yield
+
+
 _STAND_INS = {
     "layers.logits_processor.fused_softcap": _soft_cap,
     "models.qwen2_moe.fused_gate_sigmoid_mul_add": _add_shared,

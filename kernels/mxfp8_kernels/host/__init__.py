@@ -62,6 +62,7 @@ from mxfp8_kernels.host import self_check, warm_up
 from mxfp8_kernels.host.libraries import build_libraries
 from mxfp8_kernels.ops import folding, training
 from mxfp8_kernels.ops.moe import moe_forward
+from mxfp8_kernels.ops.moe_lora import Adapters, moe_forward_with_lora, why_no_lora
 from mxfp8_kernels.ops.packing import allocate, check_finite, encode_rows
 from mxfp8_kernels.ops.rotary import rotate
 from mxfp8_kernels.ops.weight_only import check_four_bit
@@ -127,6 +128,9 @@ __all__ = [  # noqa: RUF022 (grouped by subject)
     "TopK",
     "current_stream",
     "moe_forward",
+    "moe_forward_with_lora",
+    "why_no_lora",
+    "Adapters",
     "never_compiled",
     "rotate",
     "training",

@@ -50,15 +50,7 @@ def moe_forward(
                 [experts.weights_on_input, *activation[1:3]], [experts.scale, *activation[3:]],
             )  # fmt: skip
         return compiled
-    if x.ndim != 2 or ids.ndim != 2 or ids.shape[1] == 0:
-        raise ValueError(
-            f"x must be [T, H] and topk_ids [T, top_k], not {list(x.shape)} and {list(ids.shape)}"
-        )
-    x = checked_rows(x, w13, 3)
-    _check_experts(experts)
-    choices = (x.shape[0], ids.shape[1])
-    ids = checked("topk_ids", ids, x, choices, INDEX_DTYPES)
-    weights = checked("topk_weights", weights, x, choices, FLOAT_DTYPES)
+    x, weights, ids = checked_arguments(x, experts, weights, ids)
     if x.shape[0] == 0:
         return x.new_empty(x.shape)
     if experts.weights_on_input:  # each token-expert pair becomes a token with one expert
@@ -96,6 +88,21 @@ def worth_sorting(ids: Tensor, experts: int) -> bool:
     """Sorting costs a launch, but without it each token-expert pair reads its expert's weights."""
     pairs = ids.numel()
     return pairs > _MAX_UNSORTED_PAIRS or (len(ids) > 1 and 8 * pairs > experts)
+
+
+def checked_arguments(
+    x: Tensor, experts: Experts, weights: Tensor, ids: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """x, the weights and the ids as kernels read them. Raises ValueError or TypeError."""
+    if x.ndim != 2 or ids.ndim != 2 or ids.shape[1] == 0:
+        raise ValueError(
+            f"x must be [T, H] and topk_ids [T, top_k], not {list(x.shape)} and {list(ids.shape)}"
+        )
+    x = checked_rows(x, experts.w13, 3)
+    _check_experts(experts)
+    choices = (x.shape[0], ids.shape[1])
+    ids = checked("topk_ids", ids, x, choices, INDEX_DTYPES)
+    return x, checked("topk_weights", weights, x, choices, FLOAT_DTYPES), ids
 
 
 def _check_experts(experts: Experts) -> None:

@@ -361,6 +361,31 @@ _CPU = {
     ),
 }
 
+_LORA = {
+    "wrap_for_lora": Row(
+        ".lora.layers:BaseLayerWithLoRA.__init__",
+        "self, base_layer, lora_backend",
+        "layers.lora:wrap_for_lora",
+    ),
+    "wrap_experts": Row(
+        ".lora.layers:FusedMoEWithLoRA.__init__",
+        patch="layers.expert_lora:wrap_experts",
+    ),
+    "wrapped_experts": Row(
+        ".lora.layers:FusedMoEWithLoRA",
+        members="_uses_interleaved_gate_up get_moe_quant_info runner_backend",
+    ),
+    "lora_hooks": Row(".lora.lora_moe_runners:LoRAHooks", members="after_down after_gate_up"),
+    "runner_core": Row(
+        ".layers.moe.moe_runner.base:DispatchMoeRunnerCore.run_from_dispatch",
+        "self, dispatch_output, quant_info, runner_config, hooks",
+    ),
+    "register_runner_core": Row(
+        ".layers.moe.moe_runner.runner:register_moe_runner_core", "backend_name, factory"
+    ),
+    "resolve_runner_backend": Row(".layers.moe.utils:resolve_moe_runner_backend", "backend"),
+}
+
 TABLE: dict[str, Row] = {
     **_STARTUP,
     **_LOADING,
@@ -371,12 +396,7 @@ TABLE: dict[str, Row] = {
     **_of(Feature.FUSION, _FUSION),
     **_of(Feature.MONITORING, _MONITORING),
     **_of(Feature.CPU, _CPU),
-    "wrap_for_lora": Row(
-        ".lora.layers:BaseLayerWithLoRA.__init__",
-        "self, base_layer, lora_backend",
-        "layers.lora:wrap_for_lora",
-        Feature.LORA,
-    ),
+    **_of(Feature.LORA, _LORA),
     "read_config_file": Row(
         "transformers.configuration_utils:PreTrainedConfig._dict_from_json_file",
         "json_file",

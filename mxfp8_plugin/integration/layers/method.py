@@ -100,5 +100,7 @@ class Mxfp8Method:
 
 def quantized_layers(model: nn.Module) -> Iterator[tuple[str, nn.Module, Mxfp8Method]]:
     for name, layer in model.named_modules():
-        if isinstance(method := vars(layer).get("quant_method"), Mxfp8Method):
+        method = vars(layer).get("quant_method")
+        # LoRA's wrapper around experts has their method too.
+        if isinstance(method, Mxfp8Method) and "base_layer" not in layer._modules:
             yield name, layer, method

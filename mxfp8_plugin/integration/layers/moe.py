@@ -109,10 +109,10 @@ class Mxfp8MoEMethod(Mxfp8Method, FusedMoEMethodBase):
         )
         return StandardCombineInput(hidden_states=out)
 
-    def _forward(self, layer: nn.Module, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
+    def experts(self, layer: nn.Module) -> Experts:
         config = self.moe_runner_config
         factor = config.routed_scaling_factor if self.applies_routed_scaling else None
-        experts = Experts(
+        return Experts(
             self.weights[0].packed(),
             self.weights[1].packed(),
             self.activation,
@@ -121,8 +121,10 @@ class Mxfp8MoEMethod(Mxfp8Method, FusedMoEMethodBase):
             layer._parameters.get(_BIASES[0]),
             layer._parameters.get(_BIASES[1]),
         )
+
+    def _forward(self, layer: nn.Module, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
         operand = None if self.prequantized is None else self.prequantized.take(x)
-        return moe_forward(x, experts, weights, ids, operand)
+        return moe_forward(x, self.experts(layer), weights, ids, operand)
 
     def warm_up(self, layer: Any, dtype: torch.dtype) -> None:
         # Some models pass `top_k` to their router but not to `FusedMoE`, so fall back to the value
