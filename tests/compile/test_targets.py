@@ -23,15 +23,16 @@ from mxfp8_kernels import (
 from mxfp8_kernels.backends import deep_gemm
 from mxfp8_kernels.backends.registry import BACKENDS, default_compute, select
 from mxfp8_kernels.core import device
-from mxfp8_kernels.core.operands import Norm
+from mxfp8_kernels.core.operands import Activation, Experts, Norm
 from mxfp8_kernels.formats import COMPUTE_MODES
-from mxfp8_kernels.host import KvSlots, Rotary, rotate, warm_up
+from mxfp8_kernels.host import KvSlots, Rotary, masked_experts, rotate, warm_up
 from mxfp8_kernels.ops import folding, training
 from mxfp8_kernels.ops.packing import allocate
 from mxfp8_kernels.tiles import selection
 from support.meta_weights import formats_on
 
 META = torch.device("meta")
+GELU = Activation("gelu")
 
 
 @pytest.fixture
@@ -128,6 +129,15 @@ def test_weight_only_layers_decode_in_registers(compiled, sm):
         assert re.search(intended(sm, "weight-only"), found)
     assert "_widen_kernel" in [kernel.name for kernel in compiled]
     assert_decoded_in_registers(compiled, sm)
+
+
+@pytest.mark.parametrize("sm", [slow_unless(sm == 90, sm) for sm in device.SERVED_SMS])
+def test_masked_experts_compile(compiled, sm):
+    for compute in COMPUTE_MODES if sm >= 89 else ("exact", "weight-only"):
+        experts = Experts(*(packed(compute, 6, *shape) for shape in [(512, 9216), (9216, 256)]))
+        counts = tokens(6, dtype=torch.int32)
+        masked_experts(tokens(6, 64, 9216), experts._replace(activation=GELU), counts, 4, 2)
+    assert "_masked_rows_kernel" in [kernel.name for kernel in compiled]
 
 
 def assert_decoded_in_registers(compiled, sm):
@@ -259,9 +269,11 @@ def test_warming_up_leaves_nothing_to_compile(imagined, monkeypatch, plan, n, k,
 
 @pytest.mark.parametrize("sm", [80, 89, 90])
 @pytest.mark.parametrize("rotated", [128, 64])
-def test_the_rotary_kernel_moves_16_bytes_at_a_time(compiled, sm, rotated):
+def test_the_rotary_kernel_stores_whole_vectors(compiled, sm, rotated):
     rotary = Rotary(32, 4, tokens(50, rotated, dtype=torch.float32), (tokens(128), tokens(128)))
     slots = tokens(3, dtype=torch.int64)
     rotate(tokens(3, 40 * 128), slots, rotary, KvSlots(tokens(9, 4, 128), tokens(9, 4, 128), slots))
     (kernel,) = compiled
-    assert set(re.findall(r"st\.global\S*", kernel.asm["ptx"])) == {"st.global.v4.b32"}
+    # A thread has 8 bytes of each rotated half of a head, and 16 of the columns after them.
+    want = {"st.global.v2.b32"} | ({"st.global.v4.b32"} if rotated < 128 else set())
+    assert set(re.findall(r"st\.global\S*", kernel.asm["ptx"])) == want

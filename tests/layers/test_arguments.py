@@ -21,8 +21,8 @@ def test_the_moe_backend_stays_as_typed(model, backend):
     [
         ({"moe_runner_backend": "aiter"}, "--moe-runner-backend aiter .* deep_gemm, marlin"),
         ({"fp8_gemm_runner_backend": "aiter"}, "--fp8-gemm-backend aiter .* auto, triton, cutlass"),
-        ({"moe_a2a_backend": "deepep"}, "--moe-a2a-backend deepep"),
-        ({"speculative_moe_a2a_backend": "deepep"}, "--speculative-moe-a2a-backend deepep"),
+        ({"moe_a2a_backend": "mooncake"}, "--moe-a2a-backend mooncake"),
+        ({"speculative_moe_a2a_backend": "deepep_v2"}, "--speculative-moe-a2a-backend deepep_v2"),
         (
             {"enable_deterministic_inference": True, "moe_runner_backend": "cutlass"},
             "cutlass .* --enable-deterministic-inference",

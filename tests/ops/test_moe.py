@@ -11,6 +11,7 @@ from mxfp8_kernels.core.operands import Activation, Experts, Projection
 from mxfp8_kernels.core.packed import write_rows
 from mxfp8_kernels.ops.moe import moe_forward
 from mxfp8_kernels.ops.moe_lora import Adapters, moe_forward_with_lora
+from mxfp8_kernels.ops.moe_masked import masked_experts
 from mxfp8_kernels.ops.packing import allocate
 from support.numerics import (
     activations,
@@ -32,6 +33,7 @@ from support.targets import DEVICE, DTYPES, INTERPRETED, ON_GPU
 GROUPS = [([0, 1, 17, 0, 3], 48, 96), ([0, 0, 70], 80, 256), ([0, 0], 32, 32)]
 # Tokens, experts, top k, hidden, intermediate. The first two cases have too few pairs to sort.
 LAYERS = [(1, 8, 2, 64, 32), (2, 32, 2, 64, 64), (19, 5, 3, 160, 96)]
+MASKED_LAYERS = [(19, 5, 3, 160, 96), (14, 2, 3, 64, 32)]
 if not INTERPRETED:
     GROUPS += [([0, 1, 257, 2049, 0, 3, 128, 129], 256, 256)]
 if ON_GPU:
@@ -40,6 +42,7 @@ if ON_GPU:
     LAYERS += [(t, 128, 8, 2048, 768) for t in (1, 32, 300, 2500)]
     LAYERS += [(40, 8, 2, 2688, 1856), (700, 8, 2, 2688, 928), (4, 256, 8, 7168, 256)]
     LAYERS += [(600, 256, 8, 512, 256), (3000, 8, 2, 512, 4352)]
+    MASKED_LAYERS += [(1024, 16, 4, 2048, 768), (64, 4, 2, 9216, 256)]
 
 
 @pytest.mark.parametrize(("counts", "n", "k"), GROUPS)
@@ -216,6 +219,49 @@ def test_lora_adds_to_both_projections(plan, tokens, activation):
     want = 2 * mixture(x, *merged, topk_weights, ids, FORMULAS[activation])
     # Only the base rounds its activations to E4M3. Without either delta the error is over 0.5.
     assert worst_row_error(y, want) <= (0.01 if plan[0] == "weight-only" else 0.08)
+
+
+def dispatched(x, ids, experts):
+    """The masked layout with NaN for padding, its counts, and which rows hold which tokens."""
+    chosen = (ids[None] == torch.arange(experts, device=DEVICE)[:, None, None]).any(2)
+    real = torch.arange(len(x), device=DEVICE) < chosen.sum(1, keepdim=True)
+    masked = x.new_full((experts, *x.shape), torch.nan)
+    masked[real] = x[chosen.nonzero()[:, 1]]
+    return masked, chosen.sum(1).int(), real, chosen.nonzero()
+
+
+@pytest.mark.parametrize("activation", [Activation(), ALPHA])
+@pytest.mark.parametrize(("tokens", "experts", "top_k", "hidden", "intermediate"), MASKED_LAYERS)
+def test_masked_experts_equal_the_plain_layer(
+    plan, activation, tokens, experts, top_k, hidden, intermediate
+):
+    stacks = Experts(*layer(plan, experts, hidden, intermediate)[0], activation, 2.0)
+    x = activations(tokens, hidden, DTYPES[0], device=DEVICE)
+    _, ids = routes(tokens, 2 * experts, top_k, device=DEVICE)  # half are another rank's
+    masked, counts, real, pairs = dispatched(x, ids.masked_fill(ids == 1, -1), experts)
+    y = masked_experts(masked, stacks, counts, top_k, 2)
+    ones = torch.ones((len(pairs), 1), device=DEVICE)
+    want = moe_forward(x[pairs[:, 1]], stacks._replace(scale=1.0), ones, pairs[:, :1])
+    assert worst_row_error(y[real], want.double()) <= tolerance(intermediate)
+    assert y[~real].isnan().all()  # as `poisoned_outputs` left it
+    assert masked_experts(masked, stacks, counts * 0, top_k, 2).isnan().all()
+
+
+@pytest.mark.skipif(not ON_GPU, reason="CUDA graphs need a GPU")
+def test_a_graph_of_masked_experts_replays_with_other_counts(plan):
+    stacks, x = (
+        Experts(*layer(plan, 8, 512, 256)[0]),
+        activations(300, 512, DTYPES[0], device=DEVICE),
+    )
+    batches = [dispatched(x, routes(300, n, 4, device=DEVICE)[1], 8) for n in (256, 8, 64)]
+    masked, counts = (tensor.clone() for tensor in batches[0][:2])
+    masked_experts(masked, stacks, counts, 4, 4)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = masked_experts(masked, stacks, counts, 4, 4)
+    for other, other_counts, real, _ in batches:
+        masked.copy_(other), counts.copy_(other_counts)
+        graph.replay()
+        assert torch.equal(y[real], masked_experts(other, stacks, other_counts, 4, 4)[real])
 
 
 def test_skipped_ids_add_nothing(plan, dtype):

@@ -47,6 +47,9 @@ class _AttentionWithSinks(TorchNativeAttnBackend):
         with mock.patch(f"{module}.scaled_dot_product_attention", attend):
             return forward(*args, **kwargs)
 
+    def get_cuda_graph_seq_len_fill_value(self):
+        return 1  # SGLang pads a batch with this under all-to-all dispatch
+
     def forward_extend(self, *args, **kwargs):
         return self._with_sinks(super().forward_extend, *args, **kwargs)
 

@@ -61,6 +61,8 @@ def served_logprobs(runner, sequences=SEQUENCES, adapters=()):
     runner.token_to_kv_pool_allocator.clear()
     prompts = [sequence[:-_DECODED] for sequence in sequences]
     requests = driver.prepare_synthetic_inputs_for_latency_test(len(prompts), 0, prompts)
+    for request in requests:
+        request.rid = str(request.rid)  # as in a server
     for request, adapter in zip(requests, adapters, strict=False):
         request.lora_id = adapter
     with mock.patch.object(runner, "sample"):

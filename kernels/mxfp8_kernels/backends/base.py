@@ -29,6 +29,7 @@ from mxfp8_kernels.core.operands import (
 from mxfp8_kernels.core.packed import PackedTensor
 from mxfp8_kernels.cuda.jit import build_in_background
 from mxfp8_kernels.triton.activations import normalize, prepare
+from mxfp8_kernels.triton.masked import prepare_masked, to_masked
 from mxfp8_kernels.triton.routing import combine, route
 
 KINDS = ("dense", "MoE")  # of layers. A server chooses a backend for each kind.
@@ -40,6 +41,16 @@ class Quantizer:
     def operand(self, x: Tensor, compute: str, activation: Activation | None = None) -> Operand:
         """x, or `activation` of x, quantized as the compute mode requires."""
         return prepare(x, compute, activation)
+
+    def masked_operand(
+        self, x: Tensor, ends: Tensor, rows: int, compute: str, activation: Activation | None = None
+    ) -> Operand:
+        """`operand` of the rows that `ends` counts, sorted. x is sorted too, or masked if 3-D."""
+        if compute != "exact":
+            return prepare_masked(x, ends, rows, compute == "folded", activation)
+        # Each backend has its own form of exact operand, and makes that of the unused rows too.
+        x = x if x.ndim == 2 else prepare_masked(x, ends, rows, False).values
+        return self.operand(x, compute, activation)
 
     def normalized(self, x: Tensor, norm: Norm) -> Operand:
         """The RMSNorm of x, quantized for folded compute."""
@@ -152,6 +163,10 @@ class GroupedGemm(_Gemm, ABC):
     def combine(self, y: Tensor, routing: Routing, weights: Tensor, scale: float) -> Tensor:
         """Each token's weighted sum of its rows of y, times `scale`, in y's type. May clobber y."""
         return combine(y, routing, weights, scale)
+
+    def to_masked(self, y: Tensor, ends: Tensor, capacity: int) -> Tensor:
+        """Sorted rows as [experts, capacity, N], with each expert's first and then padding."""
+        return to_masked(y, ends, capacity)
 
 
 class _NoGroupedGemm(GroupedGemm):

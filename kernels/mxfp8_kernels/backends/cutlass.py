@@ -124,7 +124,7 @@ class CutlassGrouped(GroupedGemm):
             self.require_kernels(dtype)
         elif not has_cutlass_kernels(dtype):
             return self._fallback.gemm(x, projection, routing, dtype)
-        count, _ = projection.result_shape(x.values, routing)
+        count = projection.likely_rows(x.values, routing)
         experts, _, k = projection.weight.shape
         tile = hopper_grouped.choose(count, experts, k)
         return grouped_gemm(x, projection, routing, dtype, tile)

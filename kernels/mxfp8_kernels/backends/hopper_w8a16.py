@@ -116,7 +116,7 @@ class HopperWeightOnlyGrouped(GroupedGemm):
     ) -> Tensor:
         if not _has_kernel(projection.weight, dtype):
             return TRITON_WEIGHT_ONLY.grouped.gemm(x, projection, routing, dtype)
-        rows, _ = projection.result_shape(x.values, routing)
+        rows = projection.likely_rows(x.values, routing)
         tile = hopper_grouped.choose_for_w8a16(rows, len(projection.weight.data))
         return grouped_gemm(x, projection, routing, dtype, tile)
 

@@ -85,7 +85,7 @@ class TritonGrouped(GroupedGemm):
     def gemm(
         self, x: Operand, projection: Projection, routing: Routing, dtype: torch.dtype
     ) -> Tensor:
-        rows, _ = projection.result_shape(x.values, routing)
+        rows = projection.likely_rows(x.values, routing)
         tile = self._choose(rows, projection.weight).tile
         return grouped_gemm(x, projection, routing, dtype, tile)
 

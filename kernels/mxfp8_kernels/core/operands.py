@@ -76,6 +76,7 @@ class Routing(NamedTuple):
     tokens: Tensor | None = None
     rows: Tensor | None = None
     ids: Tensor | None = None  # int32 or int64 [tokens, top_k]
+    expected_rows: int | None = None  # set if most rows are likely to have no expert
 
 
 class Projection(NamedTuple):
@@ -93,6 +94,10 @@ class Projection(NamedTuple):
         pairs = routing.tokens if routing.ids is None else routing.ids
         rows = pairs.numel() if self.place == "first" and pairs is not None else x.shape[0]
         return rows, self.weight.data.shape[1] // (2 if self.swiglu else 1)
+
+    def likely_rows(self, x: Tensor, routing: Routing) -> int:
+        """The number of rows to choose a tile for."""
+        return routing.expected_rows or self.result_shape(x, routing)[0]
 
 
 class TopK(NamedTuple):

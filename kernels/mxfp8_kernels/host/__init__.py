@@ -61,8 +61,9 @@ from mxfp8_kernels.formats import (
 from mxfp8_kernels.host import self_check, warm_up
 from mxfp8_kernels.host.libraries import build_libraries
 from mxfp8_kernels.ops import folding, training
-from mxfp8_kernels.ops.moe import moe_forward
-from mxfp8_kernels.ops.moe_lora import Adapters, moe_forward_with_lora, why_no_lora
+from mxfp8_kernels.ops.moe import moe_forward, why_not_in_steps
+from mxfp8_kernels.ops.moe_lora import Adapters, moe_forward_with_lora
+from mxfp8_kernels.ops.moe_masked import masked_experts
 from mxfp8_kernels.ops.packing import allocate, check_finite, encode_rows
 from mxfp8_kernels.ops.rotary import rotate
 from mxfp8_kernels.ops.weight_only import check_four_bit
@@ -129,7 +130,8 @@ __all__ = [  # noqa: RUF022 (grouped by subject)
     "current_stream",
     "moe_forward",
     "moe_forward_with_lora",
-    "why_no_lora",
+    "why_not_in_steps",
+    "masked_experts",
     "Adapters",
     "never_compiled",
     "rotate",

@@ -90,6 +90,13 @@ def worth_sorting(ids: Tensor, experts: int) -> bool:
     return pairs > _MAX_UNSORTED_PAIRS or (len(ids) > 1 and 8 * pairs > experts)
 
 
+def why_not_in_steps(experts: Experts) -> str | None:
+    """Why these experts cannot run as separate GEMMs with the router's weights applied last."""
+    if BACKENDS[experts.w2.backend].moe is not None:
+        return f"backend {experts.w2.backend} runs both GEMMs in one call, unlike triton"
+    return "the router's weights multiply the experts' input" if experts.weights_on_input else None
+
+
 def checked_arguments(
     x: Tensor, experts: Experts, weights: Tensor, ids: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:

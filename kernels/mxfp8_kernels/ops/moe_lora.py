@@ -10,7 +10,7 @@ from mxfp8_kernels.backends.registry import BACKENDS, plan_for_other_formats
 from mxfp8_kernels.core import device
 from mxfp8_kernels.core.contexts import without_autocast
 from mxfp8_kernels.core.operands import Experts, Projection
-from mxfp8_kernels.ops.moe import checked_arguments
+from mxfp8_kernels.ops.moe import checked_arguments, why_not_in_steps
 
 
 class Adapters(NamedTuple):
@@ -23,18 +23,12 @@ class Adapters(NamedTuple):
     down: Callable[[Tensor, Tensor], None]  # takes [T * top_k, I], and applies the router's weights
 
 
-def why_no_lora(experts: Experts) -> str | None:
-    if BACKENDS[experts.w2.backend].moe is not None:
-        return f"backend {experts.w2.backend} runs both GEMMs in one call, unlike triton"
-    return "the router's weights multiply the experts' input" if experts.weights_on_input else None
-
-
 @without_autocast
 def moe_forward_with_lora(
     x: Tensor, experts: Experts, weights: Tensor, ids: Tensor, adapters: Adapters
 ) -> Tensor:
     """`moe_forward`, with the activation taken out of the first GEMM's epilogue."""
-    if reason := why_no_lora(experts):
+    if reason := why_not_in_steps(experts):
         raise ValueError(f"these experts cannot take LoRA: {reason}")
     x, weights, ids = checked_arguments(x, experts, weights, ids)
     if len(x) == 0:

@@ -37,7 +37,7 @@ def _at_most(x: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _load(
+def load_row(
     row_ptr: tl.tensor, columns: tl.tensor, K: tl.constexpr, ACTIVATION: tl.constexpr
 ) -> tl.tensor:
     """Loads columns of a row as float32 and applies ACTIVATION, if any. Columns past K are 0."""
@@ -90,21 +90,23 @@ def _row_scaled_kernel(
     pdl_wait(HOPPER)
     row_ptr = _source_row(x_ptr, stride)
     columns = tl.arange(0, WIDTH)
-    head = _load(row_ptr, columns, K, ACTIVATION)
+    head = load_row(row_ptr, columns, K, ACTIVATION)
     amax = magnitude_bits(head)
     if TAIL is None:
         for start in range(WIDTH, K, WIDTH):
-            amax = tl.maximum(amax, magnitude_bits(_load(row_ptr, start + columns, K, ACTIVATION)))
+            amax = tl.maximum(
+                amax, magnitude_bits(load_row(row_ptr, start + columns, K, ACTIVATION))
+            )
         largest = tl.max(amax)
     else:
-        tail = _load(row_ptr, WIDTH + tl.arange(0, TAIL), K, ACTIVATION)
+        tail = load_row(row_ptr, WIDTH + tl.arange(0, TAIL), K, ACTIVATION)
         largest = tl.maximum(tl.max(amax), tl.max(magnitude_bits(tail)))
     byte = scale_byte(largest, True)
     tl.store(scales_ptr + tl.program_id(0), scale_value(byte))
     _store_e4m3(out_ptr, columns, head * inverse_scale(byte), K, HOPPER)
     if TAIL is None:
         for start in range(WIDTH, K, WIDTH):
-            x = _load(row_ptr, start + columns, K, ACTIVATION)
+            x = load_row(row_ptr, start + columns, K, ACTIVATION)
             _store_e4m3(out_ptr, start + columns, x * inverse_scale(byte), K, HOPPER)
     else:
         _store_e4m3(out_ptr, WIDTH + tl.arange(0, TAIL), tail * inverse_scale(byte), K, HOPPER)
@@ -127,8 +129,8 @@ def _normalize_kernel(
     pdl_wait(HOPPER)
     columns = tl.arange(0, WIDTH)
     own = tl.program_id(0).to(tl.int64) * K + columns
-    x = _load(_source_row(x_ptr, stride), columns, K, None)
-    weight = _load(weight_ptr, columns, K, None)
+    x = load_row(_source_row(x_ptr, stride), columns, K, None)
+    weight = load_row(weight_ptr, columns, K, None)
     if residual_ptr is not None:
         x += tl.load(residual_ptr + own, columns < K, 0.0).to(tl.float32)
         tl.store(residual_ptr + own, x, columns < K)
@@ -155,7 +157,7 @@ def _sixteen_bit_kernel(
     pdl_wait(HOPPER)
     block = tl.program_id(1) * BLOCKS + tl.arange(0, BLOCKS)
     columns = block[:, None] * 32 + tl.arange(0, 32)[None, :]
-    x = _load(_source_row(x_ptr, stride), columns, K, ACTIVATION)
+    x = load_row(_source_row(x_ptr, stride), columns, K, ACTIVATION)
     if ROUND_TO_MXFP8:
         byte = scale_byte(tl.max(magnitude_bits(x), 1), True)[:, None]
         x = decode_e4m3(encode_e4m3(x * inverse_scale(byte), HOPPER)) * scale_value(byte)
@@ -183,7 +185,7 @@ def _group_scaled_kernel(
     PER_WORD: tl.constexpr = 128 // SIZE
     group = tl.program_id(1) * (1024 // SIZE) + tl.arange(0, 1024 // SIZE)
     columns = group[:, None] * SIZE + tl.arange(0, SIZE)[None, :]
-    x = _load(_source_row(x_ptr, stride), columns, K, ACTIVATION)
+    x = load_row(_source_row(x_ptr, stride), columns, K, ACTIVATION)
     byte = scale_byte(tl.max(magnitude_bits(x), 1), True)
     _store_e4m3(out_ptr, columns, x * inverse_scale(byte)[:, None], K, HOPPER)
     words = _source_row(scales_ptr, row_stride) + (group // PER_WORD).to(tl.int64) * word_stride
@@ -200,7 +202,7 @@ def _warps(rows: int, width: int) -> int:
     return min(16, max(1, width // (256 if rows <= 256 else 1024)))
 
 
-def _width(x: Tensor, activation: Activation | None) -> int:
+def activated_width(x: Tensor, activation: Activation | None) -> int:
     return x.shape[1] // (2 if activation is not None and activation.gated else 1)
 
 
@@ -230,7 +232,7 @@ def prepare(x: Tensor, compute: str, activation: Activation | None = None) -> Op
     gives E4M3 with one scale per row. "exact" rounds to MXFP8 and returns the values as bfloat16,
     which holds them exactly. "weight-only" keeps x's type. Safe under CUDA graph capture.
     """
-    rows, k = len(x), _width(x, activation)
+    rows, k = len(x), activated_width(x, activation)
     if compute == "folded":
         operand = _empty_operand(rows, k, x.device)
         width, tail = power_of_two_above(k) if k <= _MAX_ROW_IN_REGISTERS else 4096, None
@@ -266,7 +268,7 @@ def prepare(x: Tensor, compute: str, activation: Activation | None = None) -> Op
 def _scale_groups(
     x: Tensor, activation: Activation | None, scales: Tensor, *strides: int
 ) -> Tensor:
-    rows, k = len(x), _width(x, activation)
+    rows, k = len(x), activated_width(x, activation)
     values = torch.empty((rows, k), dtype=E4M3, device=x.device)
     launch(
         _group_scaled_kernel,
@@ -281,7 +283,7 @@ def _scale_groups(
 
 def prepare_mxfp8(x: Tensor, activation: Activation | None) -> Operand:
     """Like `prepare`, but gives MXFP8: E4M3 values and E8M0 scale bytes [M, K / 32]."""
-    blocks = _width(x, activation) // BLOCK
+    blocks = activated_width(x, activation) // BLOCK
     scales = torch.empty((len(x), blocks), dtype=torch.uint8, device=x.device)
     return Operand(_scale_groups(x, activation, scales, blocks, 4), scales)
 
@@ -299,7 +301,7 @@ def prepare_words(x: Tensor, compute: str, activation: Activation | None) -> Ope
     """
     exact = compute == "exact"
     words = empty_words(
-        len(x), _width(x, activation), torch.int32 if exact else torch.float32, x.device
+        len(x), activated_width(x, activation), torch.int32 if exact else torch.float32, x.device
     )
     scales, per_word = (words.t().unsqueeze(-1).view(torch.uint8), 4) if exact else (words, 1)
     values = _scale_groups(x, activation, scales, per_word, per_word * words.stride(1))

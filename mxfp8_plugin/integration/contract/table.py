@@ -16,6 +16,7 @@ class Feature(StrEnum):
     FUSION = "quantizer fusion"
     MONITORING = "/server_info and /metrics"
     LORA = "LoRA"
+    DEEPEP = "DeepEP"
     CPU = "serving on a CPU"
     BOM = "config.json with a BOM"
     IF_PRESENT = "used if present"  # only some versions have the name, and the others need none
@@ -105,6 +106,7 @@ _STARTUP = {
     "server_args": Row(".runtime_context:get_server_args", ""),
     "get_exec": Row(".runtime_context:get_exec", ""),
     "get_parallel": Row(".runtime_context:get_parallel", ""),
+    "dispatch_backend": Row(".layers.moe.utils:get_moe_a2a_backend", ""),
     "is_cuda": Row(".utils:is_cuda", ""),
     "cpu_engine_enabled": Row(".utils:is_cpu", ""),
 }
@@ -386,6 +388,19 @@ _LORA = {
     "resolve_runner_backend": Row(".layers.moe.utils:resolve_moe_runner_backend", "backend"),
 }
 
+_DISPATCHER = ".layers.moe.token_dispatcher.deepep"
+_RECEIVED = "hidden_states hidden_states_scale topk_ids topk_weights"
+_COMBINED = "hidden_states, topk_ids, topk_weights"
+_DEEPEP = {
+    "deepep_config": Row(f"{_DISPATCHER}:DeepEPDispatcher.set_quant_config", "self, quant_config"),
+    "normal_dispatch": Row(f"{_DISPATCHER}:DeepEPNormalDispatchOutput", members=_RECEIVED),
+    "low_latency_dispatch": Row(
+        f"{_DISPATCHER}:DeepEPLLDispatchOutput", members=f"{_RECEIVED} expected_m masked_m"
+    ),
+    "normal_combine_input": Row(f"{_DISPATCHER}:DeepEPNormalCombineInput", _COMBINED),
+    "low_latency_combine_input": Row(f"{_DISPATCHER}:DeepEPLLCombineInput", _COMBINED),
+}
+
 TABLE: dict[str, Row] = {
     **_STARTUP,
     **_LOADING,
@@ -397,6 +412,7 @@ TABLE: dict[str, Row] = {
     **_of(Feature.MONITORING, _MONITORING),
     **_of(Feature.CPU, _CPU),
     **_of(Feature.LORA, _LORA),
+    **_of(Feature.DEEPEP, _DEEPEP),
     "read_config_file": Row(
         "transformers.configuration_utils:PreTrainedConfig._dict_from_json_file",
         "json_file",

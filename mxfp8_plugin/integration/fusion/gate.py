@@ -21,6 +21,7 @@ logger = logging.getLogger(__name__)
 # With any other value, SGLang wraps or moves the layers, or reads what passes between them.
 PLAIN_FLAGS: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("attn_dp_size", "attn_cp_size", "dcp_size"), (1, None)),
+    **dict.fromkeys(("moe_a2a_backend", "speculative_moe_a2a_backend"), ("none", None)),
     "offload_group_size": (-1, 0, None),
     **dict.fromkeys(
         (

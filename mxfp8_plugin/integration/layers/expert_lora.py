@@ -11,7 +11,7 @@ from sglang.srt.layers.moe.token_dispatcher import StandardCombineInput
 from sglang.srt.layers.moe.utils import resolve_moe_runner_backend
 from torch import Tensor, nn
 
-from mxfp8_kernels.host import Adapters, moe_forward_with_lora, why_no_lora
+from mxfp8_kernels.host import Adapters, moe_forward_with_lora, why_not_in_steps
 from mxfp8_plugin.integration.layers.moe import Mxfp8MoEMethod
 
 _RUNNER_NAME = "mxfp8"
@@ -63,7 +63,7 @@ def wrap_experts(
     if not isinstance(method, Mxfp8MoEMethod):
         original(wrapper, base_layer, *args, **kwargs)
         return
-    if reason := why_no_lora(method.experts(base_layer)):
+    if reason := why_not_in_steps(method.experts(base_layer)):
         raise ValueError(
             f"{method.name}: mxfp8 cannot add LoRA to these experts, because {reason}. Leave "
             "gate_up_proj or down_proj out of --lora-target-modules, or set MXFP8_IGNORE=experts"

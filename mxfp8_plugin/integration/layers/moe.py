@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from mxfp8_kernels.host import BACKENDS, BLOCK, Experts, Operand, moe_forward, warm_up
 from mxfp8_plugin.integration import compat
+from mxfp8_plugin.integration.layers import deepep
 from mxfp8_plugin.integration.layers.method import Mxfp8Method
 from mxfp8_plugin.integration.layers.moe_options import UnsupportedOption, read_activation
 from mxfp8_plugin.integration.layers.parameters import Shard
@@ -26,6 +27,7 @@ class Mxfp8MoEMethod(Mxfp8Method, FusedMoEMethodBase):
     kind = "MoE"
     prequantized: Precomputed[Operand] | None = None  # set if a fused norm quantizes the input
     applies_routed_scaling = True  # False if the model's MoE block applies the factor itself
+    _behind_deepep = False
 
     def create_weights(
         self,
@@ -101,8 +103,21 @@ class Mxfp8MoEMethod(Mxfp8Method, FusedMoEMethodBase):
     def create_moe_runner(self, layer: nn.Module, moe_runner_config: Any) -> None:
         """No runner is made, so routing arrives as plain top-k weights and local expert ids."""
         self.moe_runner_config = moe_runner_config
+        self._behind_deepep = deepep.is_on()
+        if self._behind_deepep:
+            try:
+                deepep.check_launch(self.experts(layer), moe_runner_config.params_dtype)
+            except ValueError as error:
+                raise ValueError(f"{self.name}: {error}") from None
+
+    def process_weights_after_loading(self, layer: nn.Module) -> None:
+        super().process_weights_after_loading(layer)
+        if self._behind_deepep:
+            deepep.ask_for_bf16(layer)
 
     def apply(self, layer: nn.Module, dispatch_output: Any) -> Any:
+        if not dispatch_output.format.is_standard():
+            return deepep.run(self.experts(layer), dispatch_output)
         top_k = dispatch_output.topk_output
         out = self._forward(
             layer, dispatch_output.hidden_states, top_k.topk_weights, top_k.topk_ids

@@ -101,8 +101,8 @@ def _refuse_unsupported(flags: compat.Flags) -> None:
                 "writes past the layers' weight loaders; use auto or sharded_state"
             )
     for field in _DISPATCH_FLAGS:
-        if (value := getattr(flags, field)) not in (None, "none"):
+        if (value := getattr(flags, field)) not in (None, "none", "deepep"):
             raise ValueError(
                 f"--{field.replace('_', '-')} {value} is not supported with mxfp8; "
-                "use none, which --ep-size works with"
+                "use deepep, or none, which --ep-size works with"
             )

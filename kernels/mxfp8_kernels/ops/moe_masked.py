@@ -1,0 +1,44 @@
+"""The experts alone, on tokens that an all-to-all dispatcher has already grouped by expert."""
+
+import torch
+from torch import Tensor
+
+from mxfp8_kernels.backends.registry import BACKENDS
+from mxfp8_kernels.core.contexts import without_autocast
+from mxfp8_kernels.core.operands import SWIGLU, Experts, Projection, Routing
+from mxfp8_kernels.ops.checks import INDEX_DTYPES, checked, checked_rows
+from mxfp8_kernels.ops.moe import why_not_in_steps
+
+
+@without_autocast
+def masked_experts(
+    x: Tensor, experts: Experts, counts: Tensor, top_k: int, expected: int
+) -> Tensor:
+    """Each expert on its first `counts[e]` rows of x [experts, capacity, H]. Returns that shape.
+
+    The other rows of x may hold anything, and those of the result do. Neither the router's weights
+    nor `experts.scale` are applied. `capacity` tokens were each sent to at most `top_k` experts,
+    and `expected`, the likely mean of `counts`, chooses the tiles. The host never reads `counts`,
+    so a CUDA graph may be replayed with others.
+    """
+    w13, w2, dtype = experts.w13, experts.w2, x.dtype
+    if reason := why_not_in_steps(experts):
+        raise ValueError(f"these experts cannot take the masked layout: {reason}")
+    if x.ndim != 3 or len(x) != w13.shape[0] or x.shape[1] == 0:
+        raise ValueError(f"x must be [{w13.shape[0]}, capacity, H], not {list(x.shape)}")
+    x = checked_rows(x.flatten(0, 1), w13, 3).contiguous().view(x.shape)
+    count, capacity, _ = x.shape
+    counts = checked("counts", counts, x, (count,), INDEX_DTYPES)
+    rows, ends = capacity * min(top_k, count), counts.cumsum(0, dtype=torch.int32)
+    in_order = torch.arange(rows, dtype=torch.int32, device=x.device)
+    routing = Routing(count, ends, in_order, expected_rows=min(rows, max(1, expected) * count))
+
+    first, second = BACKENDS[w13.backend], BACKENDS[w2.backend]
+    swiglu = experts.activation == SWIGLU and first.grouped.fuses_swiglu
+    operand = first.quantizer.masked_operand(x, ends, rows, w13.compute)
+    up = Projection(w13, experts.w13_bias, "first", swiglu)
+    hidden = first.grouped.gemm(operand, up, routing, dtype)
+    activation = None if swiglu else experts.activation
+    operand = second.quantizer.masked_operand(hidden, ends, rows, w2.compute, activation)
+    y = second.grouped.gemm(operand, Projection(w2, experts.w2_bias, "second"), routing, dtype)
+    return second.grouped.to_masked(y, ends, capacity)
