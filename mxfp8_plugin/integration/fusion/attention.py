@@ -70,5 +70,6 @@ class FusedAttention:
         heads, where = rotary.query_heads + 2 * rotary.key_heads, rotary.table.device
         qkv = torch.zeros((1, heads * size), dtype=dtype, device=where)
         zero = torch.zeros(1, dtype=torch.int64, device=where)
-        for cache in (None, KvSlots(qkv.clone(), qkv.clone(), zero)):
+        keys, values = qkv.new_zeros((2, 1, rotary.key_heads, size))
+        for cache in (None, KvSlots(keys, values, zero)):
             rotate(qkv, zero, rotary, cache)
