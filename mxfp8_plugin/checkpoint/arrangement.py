@@ -8,7 +8,13 @@ from typing import Any
 from torch import Tensor
 
 from mxfp8_plugin.checkpoint.files import CheckpointError
-from mxfp8_plugin.checkpoint.layer_names import JOINED, expert_slices, stacked_projections
+from mxfp8_plugin.checkpoint.layer_names import (
+    JOINED,
+    expert_slices,
+    module_of,
+    served_as,
+    stacked_projections,
+)
 from mxfp8_plugin.checkpoint.model_facts import ModelFacts, Stacks
 from mxfp8_plugin.checkpoint.quantized_tensor import QuantizedTensor, Transposed
 from mxfp8_plugin.checkpoint.skeleton import Skeleton, skeleton_of
@@ -56,6 +62,7 @@ class Arrangement:
     stored_names: Collection[str] | None = None
     # The result of `joined_parts` for the model.
     joined: Mapping[tuple[str, str], Sequence[str]] = field(default_factory=dict)
+    parameters: Collection[str] = ()  # the names of the served model's
 
     @cached_property
     def facts(self) -> ModelFacts:
@@ -74,6 +81,8 @@ class Arrangement:
         stored = self.stored_names
         if stored is None or name in stored:
             return [name]
+        if not stored and f"{served_as(module_of(name))}.weight" in self.parameters:
+            return [name]  # transformers would save Kimi Linear's dense MLP as an MoE block
         if self._skeleton is None or name not in self._skeleton.shapes:
             return [name]
         ways = self._skeleton.saved_as(name) or [[name]]
@@ -85,7 +94,7 @@ class Arrangement:
         by_experts = "*" in names[0]
         if len(names) == 1 and not by_experts:
             return [(names[0], tensor)]
-        if tensor.ndim != 2 + by_experts or tensor.shape[-2] % len(names):
+        if tensor.ndim < 2 + by_experts or tensor.shape[by_experts] % len(names):
             raise CheckpointError(f"{name}, {list(tensor.shape)}, cannot be cut into its parts")
         return [
             (part.replace("*", str(expert)), rows)

@@ -16,6 +16,7 @@ _LAYER_NUMBER = re.compile(r"(?:^|\.)([0-9]{1,9})\.")
 _FUSED: Mapping[str, Sequence[str]] = {
     "qkv_proj": ("q_proj", "k_proj", "v_proj"),
     "gate_up_proj": ("gate_proj", "up_proj"),
+    "index_qkv_proj": ("index_q_proj", "index_k_proj"),
     "in_proj_qkvz": ("in_proj_qkv", "in_proj_z"),
 }
 # Layers that only some models fuse. Those models concatenate the parts as they load, so they need

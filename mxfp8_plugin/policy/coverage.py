@@ -6,23 +6,32 @@ from collections.abc import Callable, Iterable
 from itertools import takewhile
 
 from mxfp8_kernels.host import MXFP8, WeightFormat
-from mxfp8_plugin.checkpoint.layer_names import all_or_none, experts_of, module_of
+from mxfp8_plugin.checkpoint.layer_names import all_or_none, experts_of, in_tower, module_of
 from mxfp8_plugin.checkpoint.manifest import Matrix
 from mxfp8_plugin.policy.rules import Decision, Layer, Policy
 
 
 def _key(module: str) -> tuple[str, ...]:
-    """A key that SGLang's name and the checkpoint's share, such as ("layers", "3", "q_proj")."""
-    parts = module.split(".")
+    """A key that SGLang's name and the checkpoint's share, such as ("layers", "3", "q_proj").
+
+    A tower's layers have keys of their own, since they may be named like the language model's.
+    """
+    parts, tower = module.split("."), ("tower",) * in_tower(module)
     number = next((i for i, part in enumerate(parts) if part.isdigit()), None)
-    return (parts[-1],) if number is None else (*parts[max(0, number - 1) : number + 1], parts[-1])
+    place = [] if number is None else parts[max(0, number - 1) : number + 1]
+    return (*tower, *place, parts[-1])
 
 
-def _similarity(a: str, b: str) -> tuple[int, int]:
-    """Score two names by their common trailing components, then by all common components."""
+def _similarity(a: str, b: str) -> tuple[int, int, int]:
+    """Score two names by common trailing components, all common components, and depth in the layer.
+
+    The depth tells DeepSeek-V4's `attn.wkv` from its `attn.compressor.wkv`.
+    """
     a_parts, b_parts = a.split("."), b.split(".")
     from_the_end = map(str.__eq__, reversed(a_parts), reversed(b_parts))
-    return sum(takewhile(bool, from_the_end)), len({*a_parts} & {*b_parts})
+    depths = [re.sub(r".*?\.\d+\.", "", name, count=1).count(".") for name in (a, b)]
+    common = len({*a_parts} & {*b_parts})
+    return sum(takewhile(bool, from_the_end)), common, -abs(depths[0] - depths[1])
 
 
 def _names_in_draft(module: str, depth: int) -> list[str]:

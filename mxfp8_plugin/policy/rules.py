@@ -81,8 +81,10 @@ _ALWAYS_KEPT = {
     Reason.RECURRENT_GATE: (
         r"(^|\.)(in_proj_(a|b|ba)|(a|b|ab|f|[fg]_[ab]|gk|dt|x|fused_bfg_a|fused_fg_b)_proj)$"
     ),
-    Reason.INDEXER: r"(^|\.)((wk_)?weights_proj|indexer\.wk|compressor\.\w+)$",
-    Reason.ABSORBED: r"(^|\.)(kv_b_proj|wo_a)$",
+    Reason.INDEXER: (
+        r"(^|\.)((wk_)?weights_proj|indexer\.wk|compressor\.(\w+|indexer\.(kv|gate)_proj))$"
+    ),
+    Reason.ABSORBED: r"(^|\.)(kv_b_proj|wo_a|o_a_proj)$",
 }
 _NEVER_ROUNDED = {
     Reason.EMBEDDING: r"(^|\.)(\w*embed\w*|wte|wpe)$",

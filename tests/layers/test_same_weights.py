@@ -1,5 +1,6 @@
 """Every way in which a model can reach a server gives it the same weights, bit for bit."""
 
+import re
 import shutil
 from contextlib import closing
 from types import SimpleNamespace
@@ -18,21 +19,33 @@ from support.models import convert
 from support.updates import tensors_of
 
 # SGLang's classes let a server quantize these towers. No file or trainer can know that.
-TOWER_ONLINE = {"qwen2_5_vl"}
+TOWER_ONLINE = {"qwen2_5_vl", "gemma4", "gemma4_moe"}
 # Their tensors look like those of any other model, so only a config shows what stays 16-bit.
 NEEDS_CONFIG = {"olmo", "afmoe"}
-# The published checkpoint is of another class than transformers has.
-NOT_AS_IN_TRANSFORMERS = {"minimax_m3"}
+# transformers has another class than the published checkpoint, or would save other names.
+NOT_AS_IN_TRANSFORMERS = {"minimax_m3", "minimax_m3_vl", "kimi_k25", "deepseek_v4"}
+# Patterns for transformers' names of layers, each with SGLang's name, where the two differ.
+OTHER_NAMES = {
+    "deepseek_v4": {"(q_a|kv)_proj": "wqkv_a", "q_b_proj": "wq_b", "o_b_proj": "wo_b"},
+    "minimax_m3_vl": {r"indexer\.\w+": "index_qkv_proj"},
+}
 KEPT = {
     "qwen3_5": ["in_proj_ba"],
     "qwen3_5_moe": ["in_proj_ba", "gate", "shared_expert_gate"],
-    "glm5": ["weights_proj", "wk", "kv_b_proj"],
+    "qwen3_next": ["in_proj_ba", "gate", "shared_expert_gate"],
+    **{name: ["weights_proj", "wk", "kv_b_proj"] for name in ("glm5", "deepseek_v32")},
+    "deepseek_v4": ["weights_proj", "wo_a", "wkv_gate"],
+    "kimi_linear": ["b_proj", "f_a_proj", "g_b_proj", "kv_b_proj"],
     "gpt_oss": ["qkv_proj", "o_proj", "router"],
     "llama4": ["router"],
 }
 QUANTIZED = {
     "qwen3_5": ["in_proj_qkvz", "out_proj"],
-    "glm5": ["wq_b", "experts"],
+    "qwen3_next": ["in_proj_qkvz", "out_proj", "experts"],
+    **{name: ["wq_b", "experts"] for name in ("glm5", "deepseek_v32", "deepseek_v4")},
+    **{name: ["qkv_proj", "experts"] for name in ("kimi_linear", "gemma4_moe")},
+    "minimax_m3_vl": ["index_qkv_proj", "experts"],
+    "kimi_k25": ["q_b_proj", "experts"],
     **{name: ["experts"] for name in ("gpt_oss", "llama4", "qwen3_vl_moe", "qwen3_5_moe")},
 }
 
@@ -54,8 +67,13 @@ def check_same(case, got, towers=True):
     assert [name for name in names if not torch.equal(got[name], case.online[name])] == []
 
 
-def test_online_holds_the_upstream_weights_with_the_right_layers_rounded(case):
-    upstream, _ = load(case.path, moe_runner_backend="triton", **case.flags)
+def test_online_holds_the_upstream_weights_with_the_right_layers_rounded(case, monkeypatch):
+    flags = {"moe_runner_backend": "triton", **case.flags}
+    if case.name == "kimi_linear":  # SGLang joins more of its projections if nothing is quantized
+        monkeypatch.setenv("MXFP8_IGNORE", "layers")
+        flags["quantization"] = "mxfp8"
+    upstream, untouched = load(case.path, **flags)
+    assert not untouched
     for name, want in upstream.items():
         if name.rpartition(".")[0] in case.quantized and name.endswith("weight"):
             want = quantize(want).dequantize()
@@ -67,9 +85,14 @@ def test_online_holds_the_upstream_weights_with_the_right_layers_rounded(case):
 
 def test_a_prepared_trainer_quantizes_the_same_layers(case):
     towers = {"qwen2_5_vl": "visual", "llama4": "vision_model,multi_modal_projector"}
+    towers |= dict.fromkeys(("gemma4", "gemma4_moe"), "vision_tower,embed_vision")
+    towers |= dict.fromkeys(("kimi_k25", "minimax_m3_vl"), "vision_tower,*_projector")
     handle = fake_quantize(case.model, ignore=towers.get(case.name, ()))
     handle.remove()
-    assert disagreements(case.quantized, handle.layers) == []
+    trained = list(handle.layers)
+    for pattern, served in OTHER_NAMES.get(case.name, {}).items():
+        trained = [re.sub(pattern, served, name) for name in trained]
+    assert disagreements(case.quantized, trained) == []
     if case.name in zoo.KINDS:  # the patterns of MXFP8_IGNORE match these names
         assert set(handle.layers) == case.quantized
 

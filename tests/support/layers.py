@@ -3,6 +3,7 @@
 import os
 import tempfile
 from contextlib import closing, contextmanager
+from unittest import mock
 
 import torch
 from sglang.srt.configs.device_config import DeviceConfig
@@ -11,7 +12,8 @@ from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.distributed import parallel_state
 from sglang.srt.layers.dp_attention import initialize_dp_attention
 from sglang.srt.layers.rotary_embedding import base as rotary
-from sglang.srt.model_loader import get_model
+from sglang.srt.layers.rotary_embedding import factory
+from sglang.srt.model_loader import get_model, loader
 from sglang.srt.plugins import load_plugins
 from sglang.srt.runtime_context import SpawnRanks, publish, reset_context
 from sglang.srt.server_args import ServerArgs
@@ -48,8 +50,7 @@ def on_rank(model, rank=0, **flags):
 
 
 @contextmanager
-def loaded_model(path, load_format="auto", draft=False, **flags):
-    """A whole model, built and loaded as a worker would."""
+def _as_worker(path, **flags):
     arguments = resolved_arguments(path, **flags)
     publish(arguments, role="scheduler", ranks=SpawnRanks(world_rank=0, gpu_id=0))
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
@@ -59,21 +60,39 @@ def loaded_model(path, load_format="auto", draft=False, **flags):
             parallel_state.init_distributed_environment(1, 0, f"file://{scratch}/meet", 0, "gloo")
             parallel_state.initialize_model_parallel()
             initialize_dp_attention(server_args=arguments)
-            model = get_model(
-                model_config=ModelConfig.from_server_args(arguments, is_draft_model=True)
-                if draft
-                else compat.get("model_config_of")(arguments),
-                load_config=LoadConfig(load_format=load_format),
-                device_config=DeviceConfig("cpu"),
-            )
-            if is_mxfp8(model):
-                prepare_to_serve(model)
-            yield model
+            yield arguments
         finally:
             torch.set_default_dtype(torch.float32)
             parallel_state.destroy_model_parallel()
             parallel_state.destroy_distributed_environment()
             reset_context()
+
+
+@contextmanager
+def loaded_model(path, load_format="auto", draft=False, **flags):
+    """A whole model, built and loaded as a worker would."""
+    with _as_worker(path, **flags) as arguments:
+        model = get_model(
+            model_config=ModelConfig.from_server_args(arguments, is_draft_model=True)
+            if draft
+            else compat.get("model_config_of")(arguments),
+            load_config=LoadConfig(load_format=load_format),
+            device_config=DeviceConfig("cpu"),
+        )
+        if is_mxfp8(model):
+            prepare_to_serve(model)
+        yield model
+
+
+@contextmanager
+def built_model(path, **flags):
+    """A whole model on the meta device, from its config alone."""
+    with _as_worker(path, **flags) as arguments:
+        configs = compat.get("model_config_of")(arguments), LoadConfig(load_format="dummy")
+        torch.set_default_dtype(configs[0].dtype)
+        # SGLang keeps RoPE's tables for later models, which need real ones.
+        with torch.device("meta"), mock.patch.dict(factory._ROPE_DICT, clear=True):
+            yield loader._initialize_model(*configs, loader._get_quantization_config(*configs))
 
 
 def served_weights(model):

@@ -34,19 +34,21 @@ def _nemotron_as_published(config, tensors):
     config["layers_block_type"] = [names.get(kind, kind) for kind in config["layers_block_type"]]
 
 
+MINIMAX_M3_AS_PUBLISHED = {
+    "architectures": ["MiniMaxM3SparseForCausalLM"],
+    "model_type": "minimax_m2",
+    "hidden_act": "swigluoai",
+    "n_shared_experts": 1,
+    "scoring_func": "sigmoid",
+    "use_routing_bias": True,
+    "use_qk_norm": True,
+    "use_gemma_norm": True,
+    "qk_norm_type": "per_head",
+}
+
+
 def _minimax_m3_as_published(config, tensors):
-    config.update(
-        architectures=["MiniMaxM3SparseForCausalLM"],
-        model_type="minimax_m2",
-        hidden_act="swigluoai",
-        moe_layer_freq=[0, 1],
-        n_shared_experts=1,
-        scoring_func="sigmoid",
-        use_routing_bias=True,
-        use_qk_norm=True,
-        use_gemma_norm=True,
-        qk_norm_type="per_head",
-    )
+    config.update(MINIMAX_M3_AS_PUBLISHED, moe_layer_freq=[0, 1])
     for name in [name for name in tensors if ".mlp." in name]:
         tensor = tensors.pop(name)
         name = name.replace("1.mlp.", "1.block_sparse_moe.").replace("gate.e_score", "e_score")
@@ -159,6 +161,8 @@ def seeded(model_class, config, seed=0, dtype=torch.bfloat16):
         torch.manual_seed(seed)
         model = model_class(config).float().eval()
         for name, tensor in model.state_dict().items():
+            if not tensor.is_floating_point():
+                continue  # a table of experts
             if tensor.ndim == 1 or name.endswith("bias"):
                 tensor += 0.2 * torch.randn_like(tensor)
             else:

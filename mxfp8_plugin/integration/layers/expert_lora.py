@@ -70,7 +70,7 @@ def wrap_experts(
         )
     # The constructor asks the layer which runner it has, and then the method for that one's input.
     runner, base_layer.runner = base_layer.runner, SimpleNamespace(runner_backend=_runner_backend())
-    vars(method)["get_moe_quant_info"] = lambda layer, _: _QuantInfo(layer)
+    base_layer.quant_method.get_moe_quant_info = lambda layer, _: _QuantInfo(layer)
     original(wrapper, base_layer, *args, **kwargs)
     base_layer.runner = runner
     # SGLang guesses this from `gemm1_alpha`, which is wrong for MiniMax-M3.

@@ -1,6 +1,8 @@
 """The method for SGLang's linear layers."""
 
 import threading
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -54,31 +56,52 @@ class Mxfp8LinearMethod(Mxfp8Method, LinearMethodBase):
             plain = plain_method(self.quant_config)
             self._leave_unquantized(layer, plain, *sizes, params_dtype, **extra)
             return
-        upstream_loader = extra["weight_loader"]
-
-        def load(param: nn.Parameter, loaded_weight: Tensor, *args: Any, **kwargs: Any) -> None:
-            with self._lock:
-                if self.follows_first_tensor and not isinstance(loaded_weight, QuantizedTensor):
-                    self.revert_to_unquantized(layer, Reason.STORED)
-                self.follows_first_tensor = False
-            which = shard_of(args, kwargs)
-            expected = linear_shape(layer, which)
-            if not self.weights:
-                if current_dry_run.get():
-                    unpadded = self.state.unpadded_sizes
-                    check_shape(self.name, loaded_weight.shape, expected, unpadded)
-                upstream_loader(param, loaded_weight, *args, **kwargs)
-                return
-            shard = Shard(
-                self.name if which is None else f"{self.name} shard {which}",
-                expected,
-                lambda stand_in, tensor: upstream_loader(stand_in, tensor, *args, **kwargs),
-            )
-            self.weights[0].load(shard, loaded_weight)
-
+        load = partial(self._load, layer, extra["weight_loader"])
         shape = sum(output_partition_sizes), input_size_per_partition
         self._create(layer, {"weight": shape}, load)
         vars(layer.weight).update(output_dim=0, input_dim=1)  # models' loading code looks at these
+
+    def _load(
+        self,
+        layer: nn.Module,
+        upstream_loader: Callable[..., None],
+        param: nn.Parameter,
+        loaded_weight: Tensor,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        def load(target: nn.Parameter, tensor: Tensor) -> None:
+            upstream_loader(target, tensor, *args, **kwargs)
+
+        if param.is_meta:  # a stand-in, which `enclose_models_loader` sent through the model's code
+            load(param, loaded_weight)
+            return
+        with self._lock:
+            if self.follows_first_tensor and not isinstance(loaded_weight, QuantizedTensor):
+                self.revert_to_unquantized(layer, Reason.STORED)
+            self.follows_first_tensor = False
+        which = shard_of(args, kwargs)
+        expected = linear_shape(layer, which)
+        if self.weights:
+            name = self.name if which is None else f"{self.name} shard {which}"
+            self.weights[0].load(Shard(name, expected, load), loaded_weight)
+            return
+        if current_dry_run.get():
+            check_shape(self.name, loaded_weight.shape, expected, self.state.unpadded_sizes)
+        load(param, loaded_weight)
+
+    def enclose_models_loader(self, layer: Any) -> None:
+        """A model may wrap our loader in one that calls it for shards, but copies whole weights."""
+        weight, theirs = self.weights[0], layer.weight.weight_loader
+        if theirs is weight.loader:
+            return
+
+        def load(param: nn.Parameter, tensor: Tensor, *args: Any, **kwargs: Any) -> None:
+            is_whole = shard_of(args, kwargs) is None
+            loader = partial(self._load, layer, theirs) if is_whole else theirs
+            loader(param, tensor, *args, **kwargs)
+
+        weight.loader = layer.weight.weight_loader = load
 
     def revert_to_unquantized(self, layer: Any, reason: Reason) -> None:
         """Leave a layer unquantized after all, before anything is loaded into it."""

@@ -47,7 +47,7 @@ class QuantizedWeight:
         weight_format: WeightFormat = MXFP8,
     ) -> None:
         self._layer, self._plan, self._shape = layer, plan, shape
-        self._loader, self._unpadded_sizes = loader, unpadded_sizes
+        self.loader, self._unpadded_sizes = loader, unpadded_sizes
         self.name = name
         self._names = name, f"{name}_mxfp8"
         self._arrived: dict[str, torch.Size] = {}
@@ -62,7 +62,7 @@ class QuantizedWeight:
     def is_as_made(self) -> bool:
         """Whether the parameters still load through our loader, and the model has cast none."""
         packed = self.packed()
-        ours = _leads_to(getattr(packed.data, "weight_loader", None), self._loader)
+        ours = _leads_to(getattr(packed.data, "weight_loader", None), self.loader)
         return ours and (packed.data.dtype, packed.scales.dtype) == self._dtypes
 
     def release(self, dtype: torch.dtype) -> None:

@@ -64,6 +64,7 @@ def finalize_layers(model: nn.Module, config: Mxfp8Config) -> None:
             method.revert_to_unquantized(layer, reason)
         else:
             method.follows_first_tensor = not is_final
+            method.enclose_models_loader(layer)
     _finalize_experts(model, config.state)
     for name, layer, _ in quantized_layers(model):
         guard.guard_weights(layer, name)
@@ -84,7 +85,9 @@ def after_loading(model: nn.Module) -> None:
     architecture = state.architecture
     architecture.parameters = {name for name, _ in model.named_parameters()}
     joined = joined_parts(architecture.parameters)
-    state.stream.arrangement = Arrangement(architecture.config, architecture.shapes, joined)
+    state.stream.arrangement = Arrangement(
+        architecture.config, architecture.shapes, joined, architecture.parameters
+    )
     for _, _, method in quantized_layers(model):
         if isinstance(method, Mxfp8LinearMethod):
             method.follows_first_tensor = False  # after a dummy start no tensor has come
