@@ -9,13 +9,15 @@ from contextlib import closing
 import pytest
 import torch
 from sglang.srt.layers.linear import QKVParallelLinear, RowParallelLinear
+from transformers import AutoModelForCausalLM
 
 from mxfp8_kernels import quantize
 from mxfp8_plugin.checkpoint.mapped import MappedCheckpoint
 from mxfp8_plugin.checkpoint.quantized_tensor import encode
 from mxfp8_plugin.cli.main import main
 from mxfp8_plugin.integration.updates.transaction import Refused
-from support import dialects, more_models
+from support import dialects, more_models, zoo
+from support.dialects import in_blocks
 from support.layers import (
     differences,
     finish,
@@ -29,24 +31,11 @@ from support.layers import (
 )
 from support.models import convert
 from support.numerics import weights
+from support.runner import error, reference_logprobs, running, served_logprobs
 from support.updates import tensors_of
 
 PROJECTIONS = r"layers.*(_proj|_mqa|_proj_qkv|_proj_z|wq_b)(\.weight)?$"
 DOWN = "model.layers.0.mlp.experts.1.down_proj.weight"
-
-
-def in_blocks(size):
-    one_matrix = dialects.coarse(size, ".weight_scale_inv", lambda s: s, powers_of_two=False)
-
-    def store(name, w):
-        if w.ndim == 2:
-            return one_matrix(name, w)
-        stored, values = zip(*(one_matrix(name, expert) for expert in w), strict=True)
-        data, scales = (torch.stack(part) for part in zip(*map(dict.values, stored), strict=True))
-        return {name: data, f"{name}_scale_inv": scales}, torch.stack(values)
-
-    config = {"quant_method": "fp8", "weight_block_size": [size, size]}
-    return dialects.EXAMPLES["blocks-128"]._replace(config=config, store=store)
 
 
 def assert_same(got, want):
@@ -96,6 +85,15 @@ def test_a_push_in_any_order_is_served_and_reported(model, tmp_path, compute):
         assert {n for item in items for n in update(served, [item]).rounded_twice} == set(values)
         assert_same(served_weights(served)[0], want)
         assert differences(served, path) is None
+
+
+def test_experts_need_not_be_whole_blocks(tmp_path, weight_only):
+    source = zoo.save(zoo.build("qwen3_moe"), "qwen3_moe", tmp_path / "bf16")  # 64 rows each
+    values = dialects.write(source, path := tmp_path / "fp8", in_blocks(128))
+    dialects.edit_tensors(source, lambda tensors: tensors.update(values))
+    want = zoo.rounded(AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32))
+    with running(path, quantization="mxfp8", dtype="float32") as runner:
+        assert error(served_logprobs(runner), reference_logprobs(want)) < zoo.TOLERANCE
 
 
 def test_powers_of_two_are_not_called_a_second_rounding(model, tmp_path, caplog):
@@ -155,6 +153,6 @@ def test_inspect_measures_both_roundings(model, tmp_path, capsys):
     report = json.loads(capsys.readouterr().out)
     (layer,) = (layer for layer in report["layers"] if f"{layer['name']}.weight" == DOWN)
     original = tensors_of(model)[DOWN].float()
-    error = (quantize(values[DOWN]).dequantize() - original).norm() / original.norm()
-    assert (layer["format"], layer["error"]) == ("block FP8", pytest.approx(float(error), 1e-4))
+    want = (quantize(values[DOWN]).dequantize() - original).norm() / original.norm()
+    assert (layer["format"], layer["error"]) == ("block FP8", pytest.approx(float(want), 1e-4))
     assert any("second time" in note for note in report["notes"])

@@ -12,7 +12,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, Qwen3_5ForCausalLM
 
-from support import zoo
+from support import dialects, zoo
 from support.additions import add_adapter, add_prediction_head, rescaled
 from support.mixed import mixed_checkpoint
 from support.models import SIZES, convert
@@ -113,6 +113,22 @@ def test_deepseek_serialized_and_then_updated(tmp_path):
         alone = Replies([ask(server, [prompt])[0] for prompt in ASKED], ASKED)  # at batch 1
     check_near(alone, second)
     check_routed_scaling(alone, second)
+
+
+@slow_on_cpu
+def test_block_fp8_is_served_and_reloaded_with_a_second_rounding(tmp_path):
+    models, paths = (deepseek(0), deepseek(1)), (tmp_path / "first", tmp_path / "second")
+    for model, path in zip(models, paths, strict=True):
+        source = zoo.save(model, "deepseek_v3", tmp_path / "bf16")
+        dialects.write(source, path, dialects.in_blocks(128), r"(_proj|_mqa)\.weight$")
+    flags = [TRITON, ONE_PREFILL_GRAPH] if ON_GPU else []
+    with serving(tmp_path, paths[0], MXFP8, *flags) as server:
+        assert "layers rounded a second time" in server.summary
+        check_near(replies_of(server), models[0], roundings=3)
+        reply = server.ask("/update_weights_from_disk", model_path=str(paths[1]))
+        assert "Rounded a second time, from block FP8: model.layers." in reply["message"]
+        check_near(replies_of(server), models[1], roundings=3)
+        server.ask("/weights_checker", action=f"compare:{paths[1]}")
 
 
 @needs_gpu

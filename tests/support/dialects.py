@@ -130,6 +130,21 @@ EXAMPLES = {
 }
 
 
+def in_blocks(size):
+    """Block FP8 whose scales are no powers of two. A stack is taken as it is laid out."""
+    one_matrix = coarse(size, ".weight_scale_inv", lambda s: s, powers_of_two=False)
+
+    def store(name, w):
+        if w.ndim == 2:
+            return one_matrix(name, w)
+        stored, values = zip(*(one_matrix(name, expert) for expert in w), strict=True)
+        data, scales = (torch.stack(part) for part in zip(*map(dict.values, stored), strict=True))
+        return {name: data, f"{name}_scale_inv": scales}, torch.stack(values)
+
+    config = {"quant_method": "fp8", "weight_block_size": [size, size]}
+    return EXAMPLES["blocks-128"]._replace(config=config, store=store)
+
+
 def edit_json(path, change):
     value = json.loads(path.read_text())
     change(value)

@@ -114,6 +114,11 @@ _STARTUP = {
 _LOADING = {
     "runner": Row(f"{_RUNNER}:ModelRunner", members="model model_config"),
     "load_model": Row(f"{_RUNNER}:ModelRunner.load_model", "self", "loading.hooks:load_model"),
+    "check_expert_shards": Row(
+        f"{_RUNNER}:ModelRunner.check_quantized_moe_compatibility",
+        "self",
+        "loading.hooks:check_expert_shards",
+    ),
     "model_class": Row(
         f"{_LOADER}:get_model_architecture", "model_config", "loading.hooks:model_class"
     ),

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from mxfp8_kernels.host import use_tables
 from mxfp8_plugin.checkpoint.layer_names import served_as
+from mxfp8_plugin.checkpoint.storage import MX_BLOCK
 from mxfp8_plugin.integration import compat
 from mxfp8_plugin.integration.contract.check import require
 from mxfp8_plugin.integration.contract.table import Feature
@@ -38,6 +39,20 @@ def model_class(original: Callable[[Any], Any], model_config: Any) -> Any:
         return original(model_config)
     finally:
         model_config.quantization = "mxfp8"
+
+
+def check_expert_shards(original: Callable[[Any], None], runner: Any) -> None:
+    """SGLang wants a rank's experts in whole stored blocks, but we cut block FP8 anywhere."""
+    config = runner.model_config.hf_config
+    stored = getattr(config, "quantization_config", None)
+    if runner.model_config.quantization != "mxfp8" or "weight_block_size" not in (stored or {}):
+        original(runner)
+        return
+    config.quantization_config = {"weight_block_size": MX_BLOCK}
+    try:
+        original(runner)
+    finally:
+        config.quantization_config = stored
 
 
 def quant_config(original: Callable[..., Any], model_config: Any, load_config: Any) -> Any:
