@@ -39,6 +39,11 @@ def scheduler_infos(controller: Any) -> list[dict[str, Any]]:
     return list(controller._scheduler_init_infos)
 
 
+def set_lora_row_order(wrapper: Any, interleaved: bool) -> None:
+    """SGLang guesses gate and up's order from `gemm1_alpha`, which is wrong for MiniMax-M3."""
+    wrapper._uses_interleaved_gate_up = interleaved
+
+
 def retire_request(scheduler: Any, request: Any) -> None:
     """Send the reply of a request that was aborted before it was queued."""
     if hasattr(scheduler, "request_retirer"):

@@ -12,6 +12,7 @@ from sglang.srt.layers.moe.utils import resolve_moe_runner_backend
 from torch import Tensor, nn
 
 from mxfp8_kernels.host import Adapters, moe_forward_with_lora, why_not_in_steps
+from mxfp8_plugin.integration import compat
 from mxfp8_plugin.integration.layers.moe import Mxfp8MoEMethod
 
 _RUNNER_NAME = "mxfp8"
@@ -73,8 +74,7 @@ def wrap_experts(
     base_layer.quant_method.get_moe_quant_info = lambda layer, _: _QuantInfo(layer)
     original(wrapper, base_layer, *args, **kwargs)
     base_layer.runner = runner
-    # SGLang guesses this from `gemm1_alpha`, which is wrong for MiniMax-M3.
-    wrapper._uses_interleaved_gate_up = method.activation.interleaved
+    compat.set_lora_row_order(wrapper, method.activation.interleaved)
     # A model's `load_weights` looks for the parameters under the names that they had before.
     parameters: dict[str, nn.Parameter] = dict(base_layer.named_parameters(recurse=False))
     wrapper._parameters.update(parameters)
