@@ -131,6 +131,8 @@ class QuantizedTensor(Tensor):
         """The result of `func` without dequantizing, or None if that is not possible."""
         if func in (_aten.detach.default, _aten.alias.default):
             return QuantizedTensor(self.elements, self.scales, self.label)
+        if func is _aten.clone.default and is_block_fp8(self):  # bfloat16 would round it
+            return moved(self, self.device, copy=True)
         if func not in _SPLITTING_OPS:
             return None
         dim = rest[_SPLITTING_OPS[func] - 1] if len(rest) >= _SPLITTING_OPS[func] else 0

@@ -42,7 +42,7 @@ def test_the_ranks_shares_add_up_to_the_plain_layer(model, form):
                 for expert, matrix in enumerate(stack):
                     send(layer, name, matrix, name, shard, expert)
             finish(layer)
-            received = layer.dispatch(x, StandardTopKOutput(topk_weights, ids, None))
+            received = layer.dispatcher.dispatch(x, StandardTopKOutput(topk_weights, ids, None))
             shares.append(layer.dispatcher.combine(layer.run_moe_core(received)))
     gate, up, down = (quantize(stack).dequantize() for stack in STACKS.values())
     want = mixture(x, torch.cat([gate, up], 1), down, topk_weights, ids)
