@@ -60,9 +60,11 @@ class Arrangement:
     config: Mapping[str, Any] = field(default_factory=dict)
     # The tensor names in the start-up checkpoint, or None while that checkpoint is loading.
     stored_names: Collection[str] | None = None
-    # The result of `joined_parts` for the model.
-    joined: Mapping[tuple[str, str], Sequence[str]] = field(default_factory=dict)
-    parameters: Collection[str] = ()  # the names of the served model's
+    parameters: Collection[str] = ()  # the names of the served model's parameters
+
+    @cached_property
+    def joined(self) -> Mapping[tuple[str, str], Sequence[str]]:
+        return joined_parts(self.parameters)
 
     @cached_property
     def facts(self) -> ModelFacts:

@@ -13,8 +13,8 @@ from mxfp8_kernels.host import (
     E4M3,
     FLOAT_DTYPES,
     Rows,
+    as_factors,
     check_finite,
-    decode_scales,
     dequantize_rows,
 )
 from mxfp8_plugin.checkpoint import storage
@@ -80,8 +80,7 @@ class Part(NamedTuple):
             return dequantize_rows(stored)[:, : self.sizes[1]]
         # A table is five times as fast as torch's cast, and its result can be scaled in place.
         values = _E4M3_VALUES.index_select(0, data.view(torch.uint8).flatten().int())
-        factors = decode_scales(scales) if scales.dtype == torch.uint8 else scales
-        values.view(*scales.shape, BLOCK).mul_(factors[..., None])
+        values.view(*scales.shape, BLOCK).mul_(as_factors(scales)[..., None])
         return values.view_as(data)[:, : self.sizes[1]]
 
     def _elements(self, device: torch.device) -> Tensor:

@@ -25,9 +25,9 @@ from mxfp8_kernels.host import (
     MXFP8,
     Rows,
     WeightFormat,
+    as_factors,
     check_finite,
     check_four_bit,
-    decode_scales,
     dequantize_rows,
     elements_per_item,
 )
@@ -176,11 +176,6 @@ def _joined(parts: Sequence[Tensor], dim: int = 0) -> QuantizedTensor | None:
         torch.cat([as_factors(part.scales) for part in quantized], dim),
         " and ".join(part.label for part in quantized),
     )
-
-
-def as_factors(scales: Tensor) -> Tensor:
-    """Scales as floats, whether they are stored so or as E8M0 bytes."""
-    return decode_scales(scales) if scales.dtype == torch.uint8 else scales
 
 
 def as_served(rows: Rows) -> Rows:

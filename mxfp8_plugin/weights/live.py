@@ -21,6 +21,7 @@ from mxfp8_kernels.host import (
     MXFP8,
     Rows,
     WeightFormat,
+    as_factors,
     dequantize_rows,
     encode_rows,
     folding,
@@ -28,7 +29,7 @@ from mxfp8_kernels.host import (
     read_rows,
     write_rows,
 )
-from mxfp8_plugin.checkpoint.quantized_tensor import QuantizedTensor, as_factors, as_served
+from mxfp8_plugin.checkpoint.quantized_tensor import QuantizedTensor, as_served
 from mxfp8_plugin.checkpoint.transfer import row_chunks, upload, upload_block_starts
 
 # A value this large rounds up to 2^128 in MXFP8, which overflows float32.

@@ -13,6 +13,11 @@ from mxfp8_kernels.formats import BLOCK, E4M3, decode_scales
 _E2M1_VALUES = [sign * size for sign in (1, -1) for size in (0.0, 0.5, 1, 1.5, 2, 3, 4, 6)]
 
 
+def as_factors(scales: Tensor) -> Tensor:
+    """Scales as floats, whether they are stored so or as E8M0 bytes."""
+    return decode_scales(scales) if scales.dtype == torch.uint8 else scales
+
+
 def dequantize_rows(rows: Rows, dtype: torch.dtype = torch.float32) -> Tensor:
     """Elements of any weight format times their scales: E8M0 bytes, floats, or none."""
     data, scales = rows
@@ -24,8 +29,7 @@ def dequantize_rows(rows: Rows, dtype: torch.dtype = torch.float32) -> Tensor:
     else:
         values = data.to(wide, copy=True)
     if groups := scales.shape[1]:
-        factors = decode_scales(scales) if scales.dtype == torch.uint8 else scales
-        values.view(len(values), groups, -1).mul_(factors[..., None])
+        values.view(len(values), groups, -1).mul_(as_factors(scales)[..., None])
     return values.to(dtype)
 
 

@@ -9,7 +9,7 @@ from sglang.srt.layers.quantization.fp8 import Fp8KVCacheMethod
 from sglang.srt.layers.radix_attention import RadixAttention
 from torch import nn
 
-from mxfp8_plugin.checkpoint.arrangement import Arrangement, joined_parts
+from mxfp8_plugin.checkpoint.arrangement import Arrangement
 from mxfp8_plugin.checkpoint.layer_names import is_separate_expert
 from mxfp8_plugin.checkpoint.storage import is_kv_scale
 from mxfp8_plugin.integration import compat
@@ -84,9 +84,8 @@ def after_loading(model: nn.Module) -> None:
     state.loaded = True
     architecture = state.architecture
     architecture.parameters = {name for name, _ in model.named_parameters()}
-    joined = joined_parts(architecture.parameters)
     state.stream.arrangement = Arrangement(
-        architecture.config, architecture.shapes, joined, architecture.parameters
+        architecture.config, architecture.shapes, architecture.parameters
     )
     for _, _, method in quantized_layers(model):
         if isinstance(method, Mxfp8LinearMethod):
