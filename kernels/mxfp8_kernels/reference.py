@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mxfp8_kernels.core.layouts import TILE, Rows
-from mxfp8_kernels.core.operands import SWIGLU, Activation, Norm, Projection, Rotary, Routing, TopK
+from mxfp8_kernels.core.operands import Activation, Norm, Projection, Rotary, Routing, TopK
 from mxfp8_kernels.core.packed import PackedTensor, dequantize_rows, read_rows
 from mxfp8_kernels.formats import (
     BLOCK,
@@ -138,7 +138,7 @@ def rms_norm(x: Tensor, norm: Norm) -> Tensor:
         total = total + norm.residual
         norm.residual.copy_(total)
     inverse_rms = total.square().mean(-1, keepdim=True).add_(norm.epsilon).rsqrt_()
-    y = (total * inverse_rms * norm.weight).to(x.dtype)
+    y = (total * inverse_rms * (norm.weight.float() + norm.offset)).to(x.dtype)
     return y if norm.out is None else norm.out.copy_(y)
 
 
@@ -188,7 +188,7 @@ def _groups(routing: Routing) -> list[tuple[int, slice]]:
 
 def grouped_matmul(x: Tensor, projection: Projection, routing: Routing) -> Tensor:
     """Each row times its expert's weight, in float32. Rows without an expert are zero."""
-    weight, bias, place, swiglu = projection
+    weight, bias, place, activation = projection
     if place == "first":
         ids = routing.ids
         x = x[routing.tokens] if ids is None else x.repeat_interleave(ids.shape[1], 0)
@@ -197,7 +197,7 @@ def grouped_matmul(x: Tensor, projection: Projection, routing: Routing) -> Tenso
         out[rows] = matmul(x[rows], weight, expert)
         if bias is not None:
             out[rows] += bias[expert]
-    return activate(out, SWIGLU) if swiglu else out
+    return out if activation is None else activate(out, activation)
 
 
 def top_experts(logits: Tensor, top_k: TopK) -> tuple[Tensor, Tensor]:
@@ -232,7 +232,7 @@ def rotate(qkv: Tensor, positions: Tensor, rotary: Rotary) -> tuple[Tensor, Tens
 
     def rotated(x: Tensor, weight: Tensor | None) -> Tensor:
         x, half = x.float(), cos.shape[-1]
-        x = x if weight is None else rms_norm(x, Norm(weight, rotary.epsilon))
+        x = x if weight is None else rms_norm(x, Norm(weight, rotary.epsilon, offset=rotary.offset))
         first, second, rest = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
         parts = [first * cos - second * sin, second * cos + first * sin, rest]
         return torch.cat(parts, -1).flatten(1).to(qkv.dtype)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from mxfp8_kernels import PackedTensor, linear
-from mxfp8_kernels.host import BACKENDS, Norm, Operand, warm_up
+from mxfp8_kernels.host import BACKENDS, Activation, Norm, Operand, warm_up
 
 
 class FusionOutcome(NamedTuple):
@@ -81,7 +81,7 @@ class FusedLinear:
         self._parameters, self.storage = layer._parameters, storage
         self.compute, backend = storage().compute, BACKENDS[storage().backend]
         self._quantizer, self._dense = backend.quantizer, backend.fused_dense or backend.dense
-        self.gated = False  # whether it returns silu(gate) * up, for the next layer
+        self.activation: Activation | None = None  # applied to its result, for the next layer
         self.queries = 0  # if not 0, how many of its columns are returned apart from the rest
 
     def bias(self) -> Tensor | None:
@@ -101,8 +101,9 @@ class FusedLinear:
         else:
             operand = self._quantizer.operand(values, self.compute)
         dtype = x.dtype
-        if self.gated:
-            return QuantizedActivation(dense.gemm_swiglu(operand, weight, bias, dtype), dtype)
+        if self.activation:
+            inner = dense.gemm_gated(operand, weight, bias, dtype, self.activation)
+            return QuantizedActivation(inner, dtype)
         if self.queries:
             return QueriesAndRest(
                 *dense.gemm_split_output(operand, weight, bias, dtype, self.queries)
@@ -113,8 +114,8 @@ class FusedLinear:
         self, x: Tensor, weight: PackedTensor, bias: Tensor | None, norm: Norm | None
     ) -> tuple[Any, Tensor | None]:
         assert self._dense.gemv is not None
-        y, residual = self._dense.gemv.linear(x, weight, bias, norm, self.gated)
-        return GatedActivation(y) if self.gated else y, residual
+        y, residual = self._dense.gemv.linear(x, weight, bias, norm, self.activation)
+        return GatedActivation(y) if self.activation else y, residual
 
     def normalize(self, x: Tensor, norm: Norm) -> tuple[Any, Tensor | None] | None:
         """A `Normalize`. A GEMV runs at once, so that the new residual is ready."""

@@ -9,7 +9,16 @@ import torch
 from torch._subclasses import FakeTensor, FakeTensorMode
 
 from mxfp8_kernels.core import device
-from mxfp8_kernels.core.operands import Experts, Norm, Operand, Projection, Router, Routing, TopK
+from mxfp8_kernels.core.operands import (
+    Activation,
+    Experts,
+    Norm,
+    Operand,
+    Projection,
+    Router,
+    Routing,
+    TopK,
+)
 from mxfp8_kernels.cuda import abi, jit, toolchain
 from mxfp8_kernels.cuda.cutlass import blockwise
 from mxfp8_kernels.cuda.hopper import (
@@ -27,6 +36,8 @@ from mxfp8_kernels.formats import MAX_FAST_ACCUMULATION
 
 BF16 = torch.bfloat16
 STREAM, SM_COUNT = 77, 132
+CLAMPED = Activation(alpha=3.0, gate_limit=4.0, result_limit=5.0, up_limit=6.0, up_offset=7.0)
+CLAMPED_GATE = abi.GATE.pack(2, 1.5, 0.0, 4.0, 5.0, 6.0, 7.0)
 
 
 @pytest.fixture(autouse=True)
@@ -107,7 +118,7 @@ def test_the_dense_launch_fills_each_field(check_launch):
     out, rest = dense.dense_gemm_split_output(x, weight, bias, BF16, range(10, 20), 64)
     check_launch(
         abi.DENSE, x=x.values, x_scales=x.scales, w=weight.data, w_scales=weight.scales, bias=bias,
-        out=out, out_rest=rest, m=3, n=192, k=256, gated=0, cut=64, sm_count=SM_COUNT,
+        out=out, out_rest=rest, m=3, n=192, k=256, gate=bytes(32), cut=64, sm_count=SM_COUNT,
         max_accumulation=MAX_FAST_ACCUMULATION, groups=10, width=11, tokens_as_a=12, stages=13,
         split_k=14, cluster_n=15, cluster_m=16, passes=17, ctas_per_sm=18, lookahead=19,
     )  # fmt: skip
@@ -116,24 +127,25 @@ def test_the_dense_launch_fills_each_field(check_launch):
 def test_the_grouped_launch_fills_each_field(check_launch):
     x, bias, ends, tokens = Operand(tensor(3, 256), tensor(3)), tensor(5, 192), tensor(5), tensor(6)
     weight = SimpleNamespace(data=tensor(5, 192, 256), scales=tensor(5, 192))
-    projection = Projection(weight, bias, "first", True)
-    out = grouped.grouped_gemm(x, projection, Routing(5, ends, tokens), BF16, range(10, 16))
+    projection = Projection(weight, bias, "first", CLAMPED)
+    out = grouped.grouped_gemm(x, projection, Routing(5, ends, tokens), BF16, range(10, 17))
     check_launch(
         abi.GROUPED, x=x.values, x_scales=x.scales, w=weight.data, w_scales=weight.scales,
         bias=bias, out=out, routes=ends, gather=tokens, rows=6, experts=5, n=192, k=256, id_bytes=0,
-        repeat=1, routed_earlier=0, gated=1, sm_count=SM_COUNT,
+        repeat=1, routed_earlier=0, gate=CLAMPED_GATE, sm_count=SM_COUNT,
         max_accumulation=MAX_FAST_ACCUMULATION, groups=10, slabs=11, widest=12, capacity=13,
-        shared_kib=14, ctas_per_sm=15,
+        shared_kib=14, ctas_per_sm=15, prefetch_mib=16,
     )  # fmt: skip
 
 
 def test_the_quantizer_launch_fills_each_field(check_launch):
     x = torch.empty_strided((3, 256), (512, 1), dtype=BF16, device="cuda:0")
-    norm = Norm(tensor(256), 0.5, tensor(3, 256), tensor(3, 256))
+    norm = Norm(tensor(256), 0.5, tensor(3, 256), tensor(3, 256), 1.5)
     values, scales = rows.quantize_rows(x, norm)
     check_launch(
         abi.ROWS, x=x, residual=norm.residual, weight=norm.weight, normalized=norm.out,
-        values=values, scales=scales, stride=512, rows=3, k=256, epsilon=0.5,
+        values=values, scales=scales, stride=512, rows=3, k=256, backwards=1, epsilon=0.5,
+        offset=1.5,
     )  # fmt: skip
 
 
@@ -149,12 +161,12 @@ def test_the_routing_launch_fills_each_field(check_launch):
 def test_the_gemv_launch_fills_each_field(check_launch):
     x, bias = torch.empty_strided((3, 256), (512, 1), dtype=BF16, device="cuda:0"), tensor(192)
     weight = SimpleNamespace(data=tensor(192, 256), scales=tensor(192), compute="folded")
-    norm = Norm(tensor(256), 0.5, tensor(3, 256))
-    out, total = gemv.linear(x, weight, bias, norm, True)
+    norm = Norm(tensor(256), 0.5, tensor(3, 256), offset=1.5)
+    out, total = gemv.linear(x, weight, bias, norm, CLAMPED)
     check_launch(
         abi.GEMV, x=x, residual=norm.residual, norm_weight=norm.weight, sum=total, w=weight.data,
-        w_scales=weight.scales, bias=bias, out=out, stride=512, m=3, n=192, k=256, gated=1,
-        block_scaled=0, sm_count=SM_COUNT, epsilon=0.5,
+        w_scales=weight.scales, bias=bias, out=out, stride=512, m=3, n=192, k=256,
+        gate=CLAMPED_GATE, block_scaled=0, sm_count=SM_COUNT, epsilon=0.5, offset=1.5,
     )  # fmt: skip
 
 
@@ -164,16 +176,17 @@ def test_the_experts_launch_fills_each_field(check_launch):
         for shape in ((5, 256, 384), (5, 384, 128))
     )
     x, weights, ids = tensor(2, 384), tensor(2, 3), tensor(2, 3, dtype=torch.int64)
-    out = gemv.experts(x, Experts(w13, w2, scale=2.5), weights, ids)
+    out = gemv.experts(x, Experts(w13, w2, CLAMPED, 2.5), weights, ids)
     check_launch(
         abi.EXPERTS, x=x, w13=w13.data, w13_scales=w13.scales, w2=w2.data, w2_scales=w2.scales,
         ids=ids, weights=weights, hidden=ANY, out=out, stride=384, tokens=2, top_k=3, experts=5,
         width=384, inner=128, id_bytes=8, block_scaled=1, sm_count=SM_COUNT, scale=2.5,
+        gate=CLAMPED_GATE,
     )  # fmt: skip
 
 
 def test_the_router_launch_fills_each_field(check_launch):
-    x, norm = tensor(3, 320), Norm(tensor(320), 0.5, tensor(3, 320))
+    x, norm = tensor(3, 320), Norm(tensor(320), 0.5, tensor(3, 320), offset=1.5)
     top_k = TopK(6, True, False, 2.5, tensor(128), 4, 2, 7, 0.25)
     gate = Router(tensor(128, 320, dtype=torch.float32), False, top_k)
     got = router.route_tokens(x, norm, gate, True)
@@ -183,7 +196,7 @@ def test_the_router_launch_fills_each_field(check_launch):
         w=gate.weight, bias=top_k.bias, logits=got.logits, weights=got.choices[0],
         ids=got.choices[1], stride=320, m=3, experts=128, k=320, per_cluster=1, cluster=8,
         float_weights=1, float_logits=0, top_k=6, sigmoid=1, renormalize=0, groups=4, top_groups=2,
-        shared_experts=7, epsilon=0.5, scale=2.5, shared_weight=0.25,
+        shared_experts=7, epsilon=0.5, offset=1.5, scale=2.5, shared_weight=0.25,
     )  # fmt: skip
 
 

@@ -6,7 +6,7 @@ import torch
 from mxfp8_kernels import fused_moe, pack, quantize, reference
 from mxfp8_kernels.backends import cutlass
 from mxfp8_kernels.core import device
-from mxfp8_kernels.core.operands import Operand, Projection
+from mxfp8_kernels.core.operands import SWIGLU, Operand, Projection
 from mxfp8_kernels.cuda.hopper import grouped_library
 from mxfp8_kernels.cuda.hopper.grouped import grouped_gemm
 from mxfp8_kernels.cuda.hopper.routing import route
@@ -14,6 +14,7 @@ from mxfp8_kernels.cuda.hopper.rows import quantize_rows
 from mxfp8_kernels.cuda.toolchain import BuildError
 from mxfp8_kernels.tiles import hopper_grouped
 from mxfp8_kernels.tiles.hopper_grouped import GroupedTile
+from support.formulas import ALPHA, FORMULAS
 from support.numerics import (
     activations,
     decode,
@@ -65,16 +66,17 @@ def test_every_kernel_at_every_width(plan, kernel, n, k, dtype):
     gemm = grouped_matmul(operand(x, plan[0])[routing.tokens], decode(q), counts.tolist())
     want = gemm + bias.repeat_interleave(counts, 0)
 
-    def run(capacity, gated):
-        projection = Projection(pack(q, *plan), bias, "first", gated)
-        tile = GroupedTile(*kernel, capacity, 227, 1)
+    def run(capacity, activation=None):
+        projection = Projection(pack(q, *plan), bias, "first", activation)
+        tile = GroupedTile(*kernel, capacity, 227, 1, prefetch_mib=1)
         tokens = quantize_rows(x) if plan[0] == "folded" else Operand(x, None)
         return grouped_gemm(tokens, projection, routing, dtype, tile)
 
-    y = run(kernel[2], False)
+    y = run(kernel[2])
     assert worst_row_error(y, want) <= tolerance(k)
-    assert torch.equal(y, run(16, False))
-    assert is_swiglu_of(run(kernel[2], True), y)
+    assert torch.equal(y, run(16))
+    assert is_swiglu_of(run(kernel[2], SWIGLU), y)
+    assert worst_row_error(run(kernel[2], ALPHA), FORMULAS[ALPHA](want)) <= tolerance(k)
 
 
 @pytest.mark.parametrize("experts", [1, 31, 32, 128, 1023])

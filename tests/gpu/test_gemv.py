@@ -7,9 +7,10 @@ import torch.nn.functional as F
 from mxfp8_kernels import pack, quantize, reference
 from mxfp8_kernels.backends.hopper_gemv import HOPPER_GEMV as GEMV
 from mxfp8_kernels.core import device
-from mxfp8_kernels.host import Experts, Norm, Router, TopK
+from mxfp8_kernels.host import SWIGLU, Experts, Norm, Router, TopK
 from support import numerics
-from support.numerics import activations, operand, randn, routes, swiglu, worst_row_error
+from support.formulas import ALPHA, EPILOGUES, FORMULAS
+from support.numerics import activations, operand, randn, routes, worst_row_error
 from support.targets import DEVICE, DTYPES
 
 pytestmark = [
@@ -28,19 +29,19 @@ def packed(compute, *shape, seed=1):
 
 def norm_for(x, has_residual=True):
     gain = (1 + randn(x.shape[1], seed=2, device=DEVICE) / 2).to(x.dtype)
-    return Norm(gain, 1e-5, activations(*x.shape, x.dtype, 5, DEVICE) if has_residual else None)
+    residual = activations(*x.shape, x.dtype, 5, DEVICE) if has_residual else None
+    return Norm(gain, 1e-5, residual, offset=float(len(x) in (3, 4)))
 
 
 def check_norm(x, norm, residual):
     """Returns the norm's result in float64."""
     total = x.double() + (0 if norm.residual is None else norm.residual)
     assert residual is None if norm.residual is None else torch.equal(residual, total.to(x.dtype))
-    return F.rms_norm(total, x.shape[1:], norm.weight.double(), norm.epsilon)
+    return F.rms_norm(total, x.shape[1:], norm.weight.double() + norm.offset, norm.epsilon)
 
 
 @every_dtype
 @every_mode
-@pytest.mark.parametrize("gated", [False, True])
 @pytest.mark.parametrize(
     ("m", "n", "k"),
     [
@@ -48,14 +49,15 @@ def check_norm(x, norm, residual):
         *((1, 19456, 2560), (1, 32, 16384), (2, 152064, 256)),
     ],
 )
-def test_linear(dtype, compute, gated, m, n, k):
+def test_linear(dtype, compute, m, n, k):
     (weight, values), x = packed(compute, n, k), activations(m, 2 * k, dtype, device=DEVICE)[:, :k]
     assert GEMV.takes_linear(x, weight)
     for bias in (None, randn(n + 1, dtype=dtype, device=DEVICE)[1:]):
-        got, _ = GEMV.linear(x, weight, bias, None, gated)
         want = operand(x, compute) @ values.T + (0 if bias is None else bias)
-        assert worst_row_error(got, swiglu(want) if gated else want) < 4e-3
-        assert torch.equal(got, GEMV.linear(x, weight, bias, None, gated)[0])
+        for activation in (None, *EPILOGUES):
+            got, _ = GEMV.linear(x, weight, bias, None, activation)
+            assert worst_row_error(got, FORMULAS[activation](want) if activation else want) < 4e-3
+            assert torch.equal(got, GEMV.linear(x, weight, bias, None, activation)[0])
 
 
 @every_dtype
@@ -89,17 +91,17 @@ def test_a_bad_value_spoils_its_row_alone(compute, bad):
 
 @every_dtype
 @every_mode
-@pytest.mark.parametrize("ids_dtype", [torch.int32, torch.int64])
+@pytest.mark.parametrize(("ids_dtype", "activation"), [(torch.int32, SWIGLU), (torch.int64, ALPHA)])
 @pytest.mark.parametrize(
     ("tokens", "top_k", "width", "inner"),
     [(1, 1, 128, 128), (1, 8, 2048, 768), (2, 8, 2048, 768), (1, 9, 7168, 256), (5, 3, 384, 640)],
 )
-def test_experts(dtype, compute, ids_dtype, tokens, top_k, width, inner):
+def test_experts(dtype, compute, ids_dtype, activation, tokens, top_k, width, inner):
     (w13, first), (w2, second) = (
         packed(compute, 12, 2 * inner, width),
         packed(compute, 12, width, inner),
     )
-    x, layer = activations(tokens, width, dtype, device=DEVICE), Experts(w13, w2, scale=2.5)
+    x, layer = activations(tokens, width, dtype, device=DEVICE), Experts(w13, w2, activation, 2.5)
     weights, ids = routes(tokens, 12, top_k, device=DEVICE)
     assert GEMV.takes_experts(x, layer, weights)
     for skipped in (False, True):
@@ -107,7 +109,7 @@ def test_experts(dtype, compute, ids_dtype, tokens, top_k, width, inner):
             ids[0, 0], ids[-1, -1], weights[0, 0] = -1, 12, torch.nan
         got = GEMV.experts(x, layer, weights, ids.to(ids_dtype))
         rounded = lambda values: operand(values.to(dtype), compute)  # noqa: E731
-        want = 2.5 * numerics.mixture(x, first, second, weights, ids, rounded=rounded)
+        want = 2.5 * numerics.mixture(x, first, second, weights, ids, FORMULAS[activation], rounded)
         assert worst_row_error(got, want) < (2e-2 if compute == "folded" else 5e-3)
         assert torch.equal(got, GEMV.experts(x, layer, weights, ids.to(ids_dtype)))
 

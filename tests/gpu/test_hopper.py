@@ -5,7 +5,6 @@ from itertools import product
 
 import pytest
 import torch
-import torch.nn.functional as F
 
 from mxfp8_kernels import linear, pack, quantize, reference
 from mxfp8_kernels.backends import cutlass, hopper
@@ -15,6 +14,7 @@ from mxfp8_kernels.cuda.hopper import library
 from mxfp8_kernels.cuda.hopper.dense import dense_gemm, dense_gemm_split_output
 from mxfp8_kernels.cuda.hopper.rows import quantize_rows
 from mxfp8_kernels.tiles.hopper_dense import KERNELS, HopperTile
+from support.formulas import EPILOGUES, FORMULAS
 from support.numerics import (
     activations,
     as_bytes,
@@ -50,7 +50,6 @@ def test_every_form_on_ragged_shapes(kernel, dtype):
         q, x = quantize(weights(n, k, device=DEVICE)), activations(m, k, dtype, device=DEVICE)
         packed, bias = pack(q), randn(n, dtype=dtype, device=DEVICE)
         want = operand(x, "folded") @ decode(q).T + bias
-        gated = F.silu(want[:, : n // 2]) * want[:, n // 2 :]
         for tile in tiles(kernel, k):
             y = dense_gemm(quantize_rows(x), packed, bias, dtype, tile)
             assert worst_row_error(y, want) <= tolerance(k), tile
@@ -58,9 +57,9 @@ def test_every_form_on_ragged_shapes(kernel, dtype):
                 quantize_rows(x), packed, bias, dtype, tile, n // 80 * 64
             )
             assert torch.equal(torch.cat(parts, 1), y), tile
-            if not tile.tokens_as_a:
-                y = dense_gemm(quantize_rows(x), packed, bias, dtype, tile, gated=True)
-                assert worst_row_error(y, gated) <= tolerance(k), tile
+            for activation in () if tile.tokens_as_a else EPILOGUES:
+                y = dense_gemm(quantize_rows(x), packed, bias, dtype, tile, activation)
+                assert worst_row_error(y, FORMULAS[activation](want)) <= tolerance(k), tile
 
 
 @pytest.mark.parametrize("k", [4096, 8192, 9728, 16384, 28672])

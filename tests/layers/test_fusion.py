@@ -51,7 +51,7 @@ def add_shared(x, weight, shared, out):
 
 @pytest.fixture
 def calls(monkeypatch):
-    counts = SimpleNamespace(normalized=0, gemm_swiglu=0)
+    counts = SimpleNamespace(normalized=0, gemm_gated=0)
 
     def counted(name, original):
         def method(*args):
@@ -60,7 +60,7 @@ def calls(monkeypatch):
 
         return method
 
-    for part, name in ((ReferenceQuantizer, "normalized"), (ReferenceDense, "gemm_swiglu")):
+    for part, name in ((ReferenceQuantizer, "normalized"), (ReferenceDense, "gemm_gated")):
         monkeypatch.setattr(part, name, counted(name, getattr(part, name)))
     monkeypatch.setattr(RadixAttention, "forward", attend)
     monkeypatch.setattr(
@@ -105,7 +105,7 @@ def distance(got, want):
 def test_fused_and_unfused_are_equally_near(tmp_path, calls, monkeypatch, kind):
     (path, want), (_, norms, gates) = checkpoint(tmp_path, kind), MODELS[kind]
     fused = distance(hidden_states(path), want)
-    assert (calls.normalized, calls.gemm_swiglu) == (2 * norms, 2 * gates)
+    assert (calls.normalized, calls.gemm_gated) == (2 * norms, 2 * gates)
     monkeypatch.setenv("MXFP8_FUSE", "0")
     unfused = distance(hidden_states(path), want)
     assert calls.normalized == 2 * norms
@@ -120,7 +120,7 @@ def test_only_quantized_layers_are_paired(tmp_path, calls, monkeypatch, ignore, 
     monkeypatch.setenv("MXFP8_IGNORE", ignore)
     path, want = checkpoint(tmp_path, "qwen3")
     assert distance(hidden_states(path), want) < 0.15
-    assert (calls.normalized, calls.gemm_swiglu) == (norms, gates)
+    assert (calls.normalized, calls.gemm_gated) == (norms, gates)
 
 
 def test_a_feature_that_reads_between_the_layers_turns_fusion_off(tmp_path, calls, caplog):
@@ -201,5 +201,5 @@ def test_edited_code_loses_that_fusion_alone_and_stays_right(
 def test_code_that_cannot_be_checked_is_not_fused(tmp_path, calls, monkeypatch, caplog):
     edit(monkeypatch, qwen3.Qwen3MLP, lambda f, _, x: f(x) if len(x) == len(TOKENS) else 1 / 0)
     hidden_states(checkpoint(tmp_path, "qwen3")[0])
-    assert (calls.normalized, calls.gemm_swiglu) == (0, 0)
+    assert (calls.normalized, calls.gemm_gated) == (0, 0)
     assert "the model cannot be run alone: ZeroDivisionError" in caplog.text

@@ -6,8 +6,9 @@ import torch.nn.functional as F
 
 from mxfp8_kernels import fold, fused_moe, linear, pack, per_token_group_quant, quantize, reference
 from mxfp8_kernels.backends.registry import BACKENDS
-from mxfp8_kernels.core.operands import Experts, Norm
+from mxfp8_kernels.core.operands import SWIGLU, Experts, Norm
 from mxfp8_kernels.ops.moe import moe_forward
+from support.formulas import EPILOGUES, FORMULAS
 from support.numerics import activations, decode, operand, randn, routes, weights
 from support.targets import DEVICE, INTERPRETED, ON_GPU, PLANS
 
@@ -24,11 +25,11 @@ def values_of(quantized):
     return values if quantized.scales is None else values * quantized.scales.double()[:, None]
 
 
-@pytest.mark.parametrize("has_residual", [False, True])
+@pytest.mark.parametrize(("has_residual", "offset"), [(False, 0.0), (True, 0.0), (True, 1.0)])
 @pytest.mark.parametrize(
     ("rows", "k"), [(3, 96), (2, 2560), *([(300, 2560), (5, 16384), (257, 7168)] * ON_GPU)]
 )
-def test_norm(backend, dtype, rows, k, has_residual):
+def test_norm(backend, dtype, rows, k, has_residual, offset):
     x, residual = (activations(rows, k, dtype, seed, DEVICE) for seed in (0, 1))
     x[0] *= 1e-3  # where epsilon matters
     gain = (1 + randn(k, seed=2, device=DEVICE) / 2).to(dtype)
@@ -36,14 +37,14 @@ def test_norm(backend, dtype, rows, k, has_residual):
     out = torch.empty(x.shape, dtype=dtype, device=DEVICE)
     spare = residual.clone() if has_residual else None
     got = BACKENDS[backend].quantizer.normalized(
-        x, Norm(gain, 1e-5, residual if has_residual else None, out)
+        x, Norm(gain, 1e-5, residual if has_residual else None, out, offset)
     )
-    want = F.rms_norm(total, [k], gain.double(), 1e-5)
+    want = F.rms_norm(total, [k], gain.double() + offset, 1e-5)
     torch.testing.assert_close(out.double(), want, rtol=2.01 * ROUNDING[dtype], atol=1e-7)
     if has_residual:
         torch.testing.assert_close(residual.double(), total, rtol=2 * ROUNDING[dtype], atol=1e-7)
     assert torch.equal(values_of(got), operand(out, "folded"))
-    without_out = BACKENDS[backend].quantizer.normalized(x, Norm(gain, 1e-5, spare))
+    without_out = BACKENDS[backend].quantizer.normalized(x, Norm(gain, 1e-5, spare, None, offset))
     assert torch.equal(values_of(without_out), values_of(got))
 
 
@@ -58,17 +59,22 @@ def test_a_bad_value_spoils_its_row_alone(backend, bad):
 
 @pytest.mark.parametrize("has_bias", [False, True])
 @pytest.mark.parametrize(
-    ("m", "inner", "k"),
-    [(3, 96, 64), (20, 32, 256), *([(m, 9728, 2560) for m in (1, 32, 300, 1100)] * ON_GPU)],
+    ("m", "inner", "k", "activation"),
+    [
+        *((3, 96, 64, activation) for activation in EPILOGUES),
+        (20, 32, 256, SWIGLU),
+        *([(m, 9728, 2560, SWIGLU) for m in (1, 32, 300, 1100)] * ON_GPU),
+    ],
 )
-def test_gemm_swiglu(backend, dtype, m, inner, k, has_bias):
+def test_gemm_gated(backend, dtype, m, inner, k, activation, has_bias):
     q = quantize(weights(2 * inner, k, device=DEVICE))
     packed, x = pack(q, "folded", backend), activations(m, k, dtype, device=DEVICE)
     bias = randn(2 * inner, dtype=dtype, device=DEVICE) if has_bias else None
     quantizer, dense = BACKENDS[backend].quantizer, BACKENDS[backend].dense
-    got = values_of(dense.gemm_swiglu(quantizer.operand(x, "folded"), packed, bias, dtype))
-    gate, up = (operand(x, "folded") @ decode(q).T + (bias if has_bias else 0)).chunk(2, dim=1)
-    want = F.silu(gate) * up
+    got = values_of(
+        dense.gemm_gated(quantizer.operand(x, "folded"), packed, bias, dtype, activation)
+    )
+    want = FORMULAS[activation](operand(x, "folded") @ decode(q).T + (bias if has_bias else 0))
     # Apart from rounding to E4M3, which is at most 1/16, the GEMM tolerance holds.
     beyond_rounding = ((got - want).abs() - want.abs() / 16).clamp(min=0)
     assert (beyond_rounding.norm(dim=1) / want.norm(dim=1)).max() < 5e-3

@@ -2,22 +2,21 @@ import math
 
 import pytest
 import torch
-import torch.nn.functional as F
 
 from mxfp8_kernels import MXTensor, fused_moe, grouped_gemm, pack, quantize, reference
 from mxfp8_kernels.backends.registry import BACKENDS, Plan
 from mxfp8_kernels.core.layouts import Rows
-from mxfp8_kernels.core.operands import Activation, Experts, Projection
+from mxfp8_kernels.core.operands import SWIGLU, Activation, Experts, Projection
 from mxfp8_kernels.core.packed import write_rows
 from mxfp8_kernels.ops.moe import moe_forward
 from mxfp8_kernels.ops.moe_lora import Adapters, moe_forward_with_lora
 from mxfp8_kernels.ops.moe_masked import masked_experts
 from mxfp8_kernels.ops.packing import allocate
+from support.formulas import ALPHA, FORMULAS, every_epilogue
 from support.numerics import (
     activations,
     decode,
     grouped_matmul,
-    halves,
     is_swiglu_of,
     mixture,
     operand,
@@ -80,30 +79,6 @@ def test_routing_is_a_stable_sort_with_skipped_pairs_last(plan, ids_dtype, token
     assert routing.rows.flatten().tolist() == [row_of.get(s, -1) for s in range(len(flat))]
 
 
-def with_alpha(gate, up):
-    gate = gate.clamp(max=0.75)
-    return gate * (1.702 * gate).sigmoid() * (up.clamp(-0.75, 0.75) + 1)
-
-
-ALPHA = Activation(alpha=1.702, gate_limit=0.75, up_limit=0.75, up_offset=1.0)
-FORMULAS = {
-    Activation(): swiglu,
-    Activation("gelu"): halves(lambda gate, up: F.gelu(gate) * up),
-    Activation("gelu_tanh"): halves(lambda gate, up: F.gelu(gate, approximate="tanh") * up),
-    Activation("silu", gated=False): F.silu,
-    Activation("gelu", gated=False): F.gelu,
-    Activation("relu2", gated=False): lambda x: x.relu().square(),
-    ALPHA: halves(with_alpha),
-    ALPHA._replace(interleaved=True): lambda x: with_alpha(x[:, ::2], x[:, 1::2]),
-    Activation(result_limit=0.5, up_limit=0.5): halves(
-        lambda gate, up: F.silu(gate).clamp(max=0.5) * up.clamp(-0.5, 0.5)
-    ),
-    Activation(gate_limit=0.5, up_limit=0.5): halves(
-        lambda gate, up: F.silu(gate.clamp(max=0.5)) * up.clamp(-0.5, 0.5)
-    ),
-}
-
-
 @pytest.mark.parametrize("index", range(len(FORMULAS)))
 def test_activation_feeds_the_second_gemm(plan, index):
     activation, formula = list(FORMULAS.items())[index]
@@ -136,6 +111,20 @@ def layer(plan, experts, hidden, intermediate):
     return packed, [decode(q) for q in stacks]
 
 
+@every_epilogue
+def test_the_first_gemm_applies_an_activation(plan, activation):
+    backend, dtype = BACKENDS[plan[1]], DTYPES[0]
+    if not backend.grouped.fuses_activation:
+        pytest.skip("this backend applies it in the quantizer")
+    (w13, _), (exact13, _) = layer(plan, 3, 128, 64)
+    x, ids = 4 * activations(9, 128, dtype, device=DEVICE), routes(9, 3, 2, device=DEVICE)[1]
+    routing, counts = backend.grouped.route(ids, 3, dtype), ids.flatten().bincount().tolist()
+    up = Projection(w13, None, "first", activation)
+    got = backend.grouped.gemm(backend.quantizer.operand(x, plan[0]), up, routing, dtype)
+    want = grouped_matmul(operand(x, plan[0])[routing.tokens], exact13, counts)
+    assert worst_row_error(got, FORMULAS[activation](want)) <= tolerance(128)
+
+
 @pytest.mark.parametrize(("tokens", "experts", "top_k", "hidden", "intermediate"), LAYERS)
 def test_fused_moe(plan, dtype, tokens, experts, top_k, hidden, intermediate):
     """Each step against float64 on that step's own input, then the whole against the steps.
@@ -154,11 +143,11 @@ def test_fused_moe(plan, dtype, tokens, experts, top_k, hidden, intermediate):
         grouped.gemm(
             quantizer.operand(x, plan[0]), Projection(w13, None, "first", fused), routing, dtype
         )
-        for fused in (False, grouped.fuses_swiglu)
+        for fused in (None, SWIGLU if grouped.fuses_activation else None)
     )
     want = grouped_matmul(operand(x, plan[0])[routing.tokens], exact13, counts)
     assert worst_row_error(gate_up, want) <= tolerance(hidden)
-    if grouped.fuses_swiglu:
+    if grouped.fuses_activation:
         assert is_swiglu_of(inner, gate_up)
     else:  # the quantizer applies it, in float32
         inner = swiglu(gate_up.float())

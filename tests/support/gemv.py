@@ -6,7 +6,7 @@ import torch
 
 from mxfp8_kernels import reference
 from mxfp8_kernels.backends.reference import REFERENCE
-from mxfp8_kernels.host import SWIGLU, Gemv, Routed
+from mxfp8_kernels.host import Gemv, Routed
 
 
 def _normalized(x, norm):
@@ -28,12 +28,12 @@ class PlainGemv(Gemv):
     def takes_linear(self, x, weight, norm=None):
         return True
 
-    def linear(self, x, weight, bias, norm=None, gated=False):
-        self.calls.update(norm=norm is not None, gated=gated)
+    def linear(self, x, weight, bias, norm=None, activation=None):
+        self.calls.update(norm=norm is not None, gated=activation is not None)
         x, residual = (x, None) if norm is None else _normalized(x, norm)
         operand = REFERENCE.quantizer.operand(x, weight.compute)
         y = REFERENCE.dense.gemm(operand, weight, bias, torch.float32)
-        return (reference.activate(y, SWIGLU) if gated else y).to(x.dtype), residual
+        return (reference.activate(y, activation) if activation else y).to(x.dtype), residual
 
     def takes_experts(self, x, experts, weights):
         return False

@@ -33,11 +33,11 @@ def calls():
             return torch.nn.functional.linear(x.values, weight.dequantize()).to(dtype) + bias
 
     class Grouped(ReferenceGrouped):
-        fuses_swiglu = takes_unsorted = False
+        fuses_activation = takes_unsorted = False
 
         def gemm(self, x, projection, routing, dtype):
             counts["grouped"] += 1
-            assert routing.ids is None and not projection.swiglu
+            assert routing.ids is None and projection.activation is None
             return super().gemm(x, projection, routing, dtype)
 
     toy = Backend(

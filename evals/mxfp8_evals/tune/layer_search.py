@@ -21,7 +21,7 @@ from mxfp8_evals.common.timing import (
 from mxfp8_evals.tune.tile_search import Search, cuda_candidates, random_weights
 from mxfp8_kernels import PackedTensor
 from mxfp8_kernels.core import device
-from mxfp8_kernels.core.operands import Norm
+from mxfp8_kernels.core.operands import SWIGLU, Norm
 from mxfp8_kernels.cuda.hopper.dense import dense_gemm
 from mxfp8_kernels.cuda.hopper.rows import quantize_rows
 from mxfp8_kernels.tiles import selection
@@ -39,7 +39,7 @@ def _layer(attended: Tensor, gain: Tensor, weights: Sequence[PackedTensor], tile
     qkv, o, gate_up, down = weights
     norm = Norm(gain, 1e-6)
     y = dense_gemm(quantize_rows(attended), o, None, gain.dtype, tiles[1])
-    y = dense_gemm(quantize_rows(y, norm), gate_up, None, gain.dtype, tiles[_GATE_UP], gated=True)
+    y = dense_gemm(quantize_rows(y, norm), gate_up, None, gain.dtype, tiles[_GATE_UP], SWIGLU)
     y = dense_gemm(quantize_rows(y), down, None, gain.dtype, tiles[3])
     y = dense_gemm(quantize_rows(y, norm), qkv, None, gain.dtype, tiles[0])
     gain.mul_(1)  # stands in for attention: an ordinary kernel that no GEMM overlaps

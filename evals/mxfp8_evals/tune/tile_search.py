@@ -22,7 +22,7 @@ from mxfp8_evals.common.timing import (
 from mxfp8_kernels import PackedTensor, pack, quantize
 from mxfp8_kernels.backends.hopper import cublas_gemm
 from mxfp8_kernels.core import device
-from mxfp8_kernels.core.operands import Operand, Projection, Routing
+from mxfp8_kernels.core.operands import SWIGLU, Operand, Projection, Routing
 from mxfp8_kernels.cuda.hopper import dense as cuda
 from mxfp8_kernels.cuda.hopper.rows import quantize_rows
 from mxfp8_kernels.tiles import cost_model, hopper_dense, selection, tables
@@ -114,7 +114,10 @@ def _expert_calls(
     ids = skewed_routes(tokens, experts.number, experts.top_k)[1]
     x = random(tokens if first else ids.numel(), weights[0].shape[2])
     routing = route(ids, experts.number)
-    projections = (Projection(w, None, "first" if first else "second", first) for w in weights)
+    projections = (
+        Projection(w, None, "first", SWIGLU) if first else Projection(w, None, "second")
+        for w in weights
+    )
     return [partial(_run_grouped, x, routing, projection) for projection in projections]
 
 

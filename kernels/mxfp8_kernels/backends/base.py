@@ -16,7 +16,6 @@ from torch import Tensor
 from mxfp8_kernels.core.device import Device
 from mxfp8_kernels.core.layouts import Plain
 from mxfp8_kernels.core.operands import (
-    SWIGLU,
     Activation,
     Experts,
     Norm,
@@ -43,7 +42,7 @@ class Quantizer:
         return prepare(x, compute, activation)
 
     def masked_operand(
-        self, x: Tensor, ends: Tensor, rows: int, compute: str, activation: Activation | None = None
+        self, ends: Tensor, rows: int, x: Tensor, compute: str, activation: Activation | None = None
     ) -> Operand:
         """`operand` of the rows that `ends` counts, sorted. x is sorted too, or masked if 3-D."""
         if compute != "exact":
@@ -74,9 +73,9 @@ class Gemv(ABC):
         weight: PackedTensor,
         bias: Tensor | None,
         norm: Norm | None = None,
-        gated: bool = False,
+        activation: Activation | None = None,
     ) -> tuple[Tensor, Tensor | None]:
-        """The layer's result, or SwiGLU of its halves, and the new residual."""
+        """The layer's result, or `activation` of its halves, and the new residual."""
 
     @abstractmethod
     def takes_experts(self, x: Tensor, experts: Experts, weights: Tensor) -> bool: ...
@@ -137,17 +136,22 @@ class DenseGemm(_Gemm, ABC):
         y = self.gemm(x, weight, bias, dtype)
         return y[:, :cut], y[:, cut:]
 
-    def gemm_swiglu(
-        self, x: Operand, weight: PackedTensor, bias: Tensor | None, dtype: torch.dtype
+    def gemm_gated(
+        self,
+        x: Operand,
+        weight: PackedTensor,
+        bias: Tensor | None,
+        dtype: torch.dtype,
+        activation: Activation,
     ) -> Operand:
-        """silu(gate) * up, as the next GEMM's operand. Gate and up are the halves of `gemm`."""
-        return prepare(self.gemm(x, weight, bias, dtype), weight.compute, SWIGLU)
+        """`activation` of `gemm`, as the next GEMM's operand. It must fit an epilogue."""
+        return prepare(self.gemm(x, weight, bias, dtype), weight.compute, activation)
 
 
 class GroupedGemm(_Gemm, ABC):
     """Runs the experts of a MoE layer."""
 
-    fuses_swiglu = True  # whether `gemm` honours `Projection.swiglu`
+    fuses_activation = True  # whether `gemm` honours `Projection.activation`
     takes_unsorted = True  # whether `gemm` accepts a `Routing` that holds only `ids`
 
     def route(self, topk_ids: Tensor, experts: int, dtype: torch.dtype) -> Routing:

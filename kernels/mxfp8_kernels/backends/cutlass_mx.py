@@ -25,7 +25,7 @@ class CutlassBlockScaledDense(DenseGemm):
 
 
 class CutlassBlockScaledGrouped(GroupedGemm):
-    fuses_swiglu = takes_unsorted = False
+    fuses_activation = takes_unsorted = False
 
     def gemm(
         self, x: Operand, projection: Projection, routing: Routing, dtype: torch.dtype

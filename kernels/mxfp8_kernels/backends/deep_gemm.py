@@ -80,7 +80,7 @@ class DeepGemmDense(DenseGemm):
 class DeepGemmGrouped(GroupedGemm):
     """Copies the rows so that each expert's start on a tile boundary, as DeepGEMM requires."""
 
-    fuses_swiglu = takes_unsorted = False
+    fuses_activation = takes_unsorted = False
 
     def variant(self, rows: int, weight: PackedTensor, dtype: torch.dtype) -> Hashable:
         height = library().get_mk_alignment_for_contiguous_layout()

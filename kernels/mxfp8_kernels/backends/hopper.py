@@ -19,7 +19,7 @@ from mxfp8_kernels.backends.cutlass import (
 from mxfp8_kernels.backends.hopper_gemv import HOPPER_GEMV
 from mxfp8_kernels.backends.triton import TRITON, choice_for
 from mxfp8_kernels.core import device
-from mxfp8_kernels.core.operands import Operand
+from mxfp8_kernels.core.operands import Activation, Operand
 from mxfp8_kernels.core.packed import PackedTensor
 from mxfp8_kernels.cuda.hopper import gemv_library, library, rows
 from mxfp8_kernels.cuda.hopper.dense import CUT_MULTIPLE, dense_gemm, dense_gemm_split_output
@@ -82,13 +82,18 @@ class HopperDense(DenseGemm):
             x, weight, bias, dtype, self._choice(x, weight, False).tile, cut
         )
 
-    def gemm_swiglu(
-        self, x: Operand, weight: PackedTensor, bias: Tensor | None, dtype: torch.dtype
+    def gemm_gated(
+        self,
+        x: Operand,
+        weight: PackedTensor,
+        bias: Tensor | None,
+        dtype: torch.dtype,
+        activation: Activation,
     ) -> Operand:
         if not has_cuda_kernels(dtype) or weight.data.shape[0] > 2 * rows.LONGEST_ROW:
-            return super().gemm_swiglu(x, weight, bias, dtype)
+            return super().gemm_gated(x, weight, bias, dtype, activation)
         tile = self._choice(x, weight, True).tile
-        return rows.quantize_rows(dense_gemm(x, weight, bias, dtype, tile, True))
+        return rows.quantize_rows(dense_gemm(x, weight, bias, dtype, tile, activation))
 
 
 HOPPER = Backend(

@@ -8,7 +8,7 @@ from torch import Tensor
 from mxfp8_kernels.backends.base import Gemv
 from mxfp8_kernels.backends.builds import loads
 from mxfp8_kernels.core import device
-from mxfp8_kernels.core.operands import SWIGLU, Experts, Norm, Routed, Router
+from mxfp8_kernels.core.operands import Activation, Experts, Norm, Routed, Router
 from mxfp8_kernels.core.packed import PackedTensor
 from mxfp8_kernels.cuda.hopper import gemv, gemv_library
 from mxfp8_kernels.cuda.hopper.router import clusters, route_tokens
@@ -33,15 +33,19 @@ class HopperGemv(Gemv):
         weight: PackedTensor,
         bias: Tensor | None,
         norm: Norm | None = None,
-        gated: bool = False,
+        activation: Activation | None = None,
     ) -> tuple[Tensor, Tensor | None]:
-        return gemv.linear(x, weight, bias, norm, gated)
+        return gemv.linear(x, weight, bias, norm, activation)
 
     def takes_experts(self, x: Tensor, experts: Experts, weights: Tensor) -> bool:
         (_, width, inner), pairs = experts.w2.data.shape, weights.numel()
         if pairs > gemv.MAX_PAIRS or width % gemv.K_MULTIPLE or inner % gemv.K_MULTIPLE:
             return False
-        if experts.activation != SWIGLU or experts.weights_on_input or weights.itemsize != 4:
+        if (
+            not experts.activation.fits_epilogue
+            or experts.weights_on_input
+            or weights.itemsize != 4
+        ):
             return False
         if experts.w13_bias is not None or experts.w2_bias is not None:
             return False

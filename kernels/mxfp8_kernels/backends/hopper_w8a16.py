@@ -88,12 +88,17 @@ class HopperWeightOnlyDense(DenseGemm):
             return TRITON_WEIGHT_ONLY.dense.gemm(x, weight, bias, dtype)
         return dense_gemm(x, weight, bias, dtype, _tile(x, weight))
 
-    def gemm_swiglu(
-        self, x: Operand, weight: PackedTensor, bias: Tensor | None, dtype: torch.dtype
+    def gemm_gated(
+        self,
+        x: Operand,
+        weight: PackedTensor,
+        bias: Tensor | None,
+        dtype: torch.dtype,
+        activation: Activation,
     ) -> Operand:
         if not _has_kernel(weight, dtype):
-            return super().gemm_swiglu(x, weight, bias, dtype)
-        return Operand(dense_gemm(x, weight, bias, dtype, _tile(x, weight), True), None)
+            return super().gemm_gated(x, weight, bias, dtype, activation)
+        return Operand(dense_gemm(x, weight, bias, dtype, _tile(x, weight), activation), None)
 
 
 class HopperWeightOnlyGrouped(GroupedGemm):

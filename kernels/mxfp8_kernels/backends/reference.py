@@ -6,7 +6,7 @@ from torch import Tensor
 
 from mxfp8_kernels import reference
 from mxfp8_kernels.backends.base import Alias, Backend, DenseGemm, GroupedGemm, Quantizer, anywhere
-from mxfp8_kernels.core.operands import SWIGLU, Activation, Norm, Operand, Projection, Routing
+from mxfp8_kernels.core.operands import Activation, Norm, Operand, Projection, Routing
 from mxfp8_kernels.core.packed import PackedTensor
 from mxfp8_kernels.formats import FLOAT_DTYPES
 
@@ -25,7 +25,7 @@ class ReferenceQuantizer(Quantizer):
         return Operand(reference.round_activations(values, compute, x.dtype), None)
 
     def masked_operand(
-        self, x: Tensor, ends: Tensor, rows: int, compute: str, activation: Activation | None = None
+        self, ends: Tensor, rows: int, x: Tensor, compute: str, activation: Activation | None = None
     ) -> Operand:
         real = x[_real_rows(ends, x.shape[1])] if x.ndim == 3 else x[: int(ends[-1])]
         return self.operand(F.pad(real, (0, 0, 0, rows - len(real))), compute, activation)
@@ -41,11 +41,16 @@ class ReferenceDense(DenseGemm):
         y = reference.matmul(x.values, weight)
         return (y if bias is None else y.add_(bias)).to(dtype)
 
-    def gemm_swiglu(
-        self, x: Operand, weight: PackedTensor, bias: Tensor | None, dtype: torch.dtype
+    def gemm_gated(
+        self,
+        x: Operand,
+        weight: PackedTensor,
+        bias: Tensor | None,
+        dtype: torch.dtype,
+        activation: Activation,
     ) -> Operand:
         y = self.gemm(x, weight, bias, dtype)
-        return REFERENCE.quantizer.operand(y, weight.compute, SWIGLU)
+        return REFERENCE.quantizer.operand(y, weight.compute, activation)
 
 
 class ReferenceGrouped(GroupedGemm):

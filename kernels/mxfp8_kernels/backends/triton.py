@@ -79,8 +79,8 @@ class TritonDense(DenseGemm):
 
 
 class TritonGrouped(GroupedGemm):
-    def __init__(self, choose: Chooser, fuses_swiglu: bool = True) -> None:
-        self._choose, self.fuses_swiglu = choose, fuses_swiglu
+    def __init__(self, choose: Chooser, fuses_activation: bool = True) -> None:
+        self._choose, self.fuses_activation = choose, fuses_activation
 
     def gemm(
         self, x: Operand, projection: Projection, routing: Routing, dtype: torch.dtype
@@ -194,9 +194,9 @@ TRITON_BLOCK_SCALED = Backend(
     why_not=_why_not_block_scaled,
     quantizer=BlockScaledQuantizer(),
     dense=TritonDense(_block_scaled_choice),
-    # A SwiGLU epilogue needs gate and up rows in one tile, but the swizzled scales require a tile's
+    # A gated epilogue needs gate and up rows in one tile, but the swizzled scales require a tile's
     # 128 weight rows to be consecutive.
-    grouped=TritonGrouped(_block_scaled_choice, fuses_swiglu=False),
+    grouped=TritonGrouped(_block_scaled_choice, fuses_activation=False),
     layouts={"exact": Swizzled()},
     tested=on_hopper,
 )

@@ -26,6 +26,7 @@ class Norm(NamedTuple):
     epsilon: float
     residual: Tensor | None = None
     out: Tensor | None = None  # also receives the unquantized result, such as for a MoE router
+    offset: float = 0.0  # added to the weight in float32. Gemma's norms add 1
 
 
 class Activation(NamedTuple):
@@ -42,6 +43,11 @@ class Activation(NamedTuple):
     result_limit: float = math.inf
     up_limit: float = math.inf
     up_offset: float = 0.0
+
+    @property
+    def fits_epilogue(self) -> bool:
+        """Whether the GEMM that computes gate and up can apply it."""
+        return self.gated and not self.interleaved and self.function in ("silu", "gelu_tanh")
 
 
 SWIGLU = Activation()
@@ -88,12 +94,12 @@ class Projection(NamedTuple):
     # "first" with the same routing, so under PDL it may read the routing before it waits for the
     # preceding kernel.
     place: Literal["first", "second", "alone"] = "alone"
-    swiglu: bool = False  # whether the epilogue returns silu(first half) * second half
+    activation: Activation | None = None  # applied in the epilogue, which it must fit
 
     def result_shape(self, x: Tensor, routing: Routing) -> tuple[int, int]:
         pairs = routing.tokens if routing.ids is None else routing.ids
         rows = pairs.numel() if self.place == "first" and pairs is not None else x.shape[0]
-        return rows, self.weight.data.shape[1] // (2 if self.swiglu else 1)
+        return rows, self.weight.data.shape[1] // (1 if self.activation is None else 2)
 
     def likely_rows(self, x: Tensor, routing: Routing) -> int:
         """The number of rows to choose a tile for."""
@@ -146,6 +152,7 @@ class Rotary(NamedTuple):
     table: Tensor  # for each position, the cosines and then the sines
     norms: tuple[Tensor, Tensor] | None = None  # the weights for queries and for keys
     epsilon: float = 0.0
+    offset: float = 0.0  # as in `Norm`
 
 
 class KvSlots(NamedTuple):

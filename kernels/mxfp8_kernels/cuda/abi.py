@@ -10,7 +10,8 @@ sources, so it is part of the cache key.
 import struct
 from itertools import groupby
 
-_CODES = {"int": "i", "int64_t": "q", "float": "f", "cudaStream_t": "P"}
+# A `Gate` is given as the bytes that `GATE.pack` returns, and is aligned like a pointer.
+_CODES = {"int": "i", "int64_t": "q", "float": "f", "cudaStream_t": "P", "Gate": "0P32s"}
 
 
 class LaunchStruct:
@@ -18,9 +19,10 @@ class LaunchStruct:
 
     def __init__(self, name: str, /, **fields: str) -> None:
         self.name, self.fields = name, fields
-        self._codes = "".join("P" if kind[-1] == "*" else _CODES[kind] for kind in fields.values())
+        self._codes = ["P" if kind[-1] == "*" else _CODES[kind] for kind in fields.values()]
         # `struct` packs "8P" faster than "PPPPPPPP".
-        runs = "".join(f"{len(list(run))}{code}" for code, run in groupby(self._codes))
+        counted = ((code, len(list(run))) for code, run in groupby(self._codes))
+        runs = "".join(f"{count}{code}" if count > 1 else code for code, count in counted)
         # A count of 0 only aligns. C pads a struct's end to its widest field, here a pointer.
         self.layout = struct.Struct(f"{runs}0P")
         self.pack = self.layout.pack
@@ -29,7 +31,8 @@ class LaunchStruct:
         """The generated file's name and text, in the form that `jit.build` takes."""
         conditions = [(f"sizeof({self.name}) == {self.layout.size}", "its size")]
         for index, (field, kind) in enumerate(self.fields.items()):
-            offset = struct.calcsize(f"{self._codes[:index]}0{self._codes[index]}")
+            end = struct.calcsize("".join(self._codes[: index + 1]))
+            offset = end - struct.calcsize(self._codes[index])
             conditions += [
                 (f"offsetof({self.name}, {field}) == {offset}", f"the offset of {field}"),
                 (f"std::is_same_v<decltype({self.name}::{field}), {kind}>", f"the type of {field}"),
@@ -44,6 +47,17 @@ class LaunchStruct:
         return {f"{self.name}.abi.inc": "\n".join(lines) + "\n"}
 
 
+GATE = LaunchStruct(
+    "Gate",
+    kind="int",
+    linear="float",
+    cubic="float",
+    gate_limit="float",
+    result_limit="float",
+    up_limit="float",
+    up_offset="float",
+)
+
 DENSE = LaunchStruct(
     "DenseCall",
     x="void*",
@@ -54,10 +68,10 @@ DENSE = LaunchStruct(
     out="Half*",
     out_rest="Half*",
     stream="cudaStream_t",
+    gate="Gate",
     m="int",
     n="int",
     k="int",
-    gated="int",
     cut="int",
     device="int",
     sm_count="int",
@@ -86,6 +100,7 @@ GROUPED = LaunchStruct(
     routes="void*",
     gather="void*",
     stream="cudaStream_t",
+    gate="Gate",
     rows="int",
     experts="int",
     n="int",
@@ -93,7 +108,6 @@ GROUPED = LaunchStruct(
     id_bytes="int",
     repeat="int",
     routed_earlier="int",
-    gated="int",
     device="int",
     sm_count="int",
     max_accumulation="int",
@@ -104,6 +118,7 @@ GROUPED = LaunchStruct(
     capacity="int",
     shared_kib="int",
     ctas_per_sm="int",
+    prefetch_mib="int",
 )
 
 ROWS = LaunchStruct(
@@ -118,8 +133,10 @@ ROWS = LaunchStruct(
     stride="int64_t",
     rows="int",
     k="int",
+    backwards="int",
     device="int",
     epsilon="float",
+    offset="float",
 )
 
 ROUTE = LaunchStruct(
@@ -147,15 +164,16 @@ GEMV = LaunchStruct(
     bias="const Half*",
     out="Half*",
     stream="cudaStream_t",
+    gate="Gate",
     stride="int64_t",
     m="int",
     n="int",
     k="int",
-    gated="int",
     block_scaled="int",
     device="int",
     sm_count="int",
     epsilon="float",
+    offset="float",
 )
 
 EXPERTS = LaunchStruct(
@@ -170,6 +188,7 @@ EXPERTS = LaunchStruct(
     hidden="Half*",
     out="Half*",
     stream="cudaStream_t",
+    gate="Gate",
     stride="int64_t",
     tokens="int",
     top_k="int",
@@ -214,6 +233,7 @@ ROUTER = LaunchStruct(
     shared_experts="int",
     device="int",
     epsilon="float",
+    offset="float",
     scale="float",
     shared_weight="float",
 )

@@ -29,3 +29,7 @@ def functions_in(path: Path, names: Sequence[str]) -> list[Function]:
 def current_stream(device_index: int) -> int:
     """The raw stream handle. `torch.cuda.current_stream` takes as long as a kernel launch."""
     return torch._C._cuda_getCurrentRawStream(device_index)
+
+
+def address(tensor: torch.Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()

@@ -1,11 +1,13 @@
 """The MoE layer: route, GEMM, activation, GEMM, combine. CUDA graphs capture it like `linear`."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from mxfp8_kernels.backends.registry import BACKENDS
 from mxfp8_kernels.core.contexts import without_autocast
-from mxfp8_kernels.core.operands import SWIGLU, Activation, Experts, Operand, Projection, Routing
+from mxfp8_kernels.core.operands import Activation, Experts, Operand, Projection, Routing
 from mxfp8_kernels.core.packed import PackedTensor
 from mxfp8_kernels.formats import ACTIVATIONS, FLOAT_DTYPES
 from mxfp8_kernels.ops.checks import INDEX_DTYPES, checked, checked_rows
@@ -75,13 +77,26 @@ def _mix(
     routing = Routing(count, ids=ids)
     if sorts or not (first.takes_unsorted and second.takes_unsorted):
         routing = first.route(ids, count, x.dtype)
-    swiglu = experts.activation == SWIGLU and first.fuses_swiglu
-    up = Projection(w13, experts.w13_bias, "first", swiglu)
-    hidden = first.gemm(operand, up, routing, x.dtype)
-    operand = backend2.quantizer.operand(hidden, w2.compute, None if swiglu else experts.activation)
-    del hidden
-    y = second.gemm(operand, Projection(w2, experts.w2_bias, "second"), routing, x.dtype)
+    y = both_gemms(operand, experts, routing, x.dtype, backend2.quantizer.operand)
     return second.combine(y, routing, weights, experts.scale)
+
+
+def both_gemms(
+    x: Operand,
+    experts: Experts,
+    routing: Routing,
+    dtype: torch.dtype,
+    quantize: Callable[[Tensor, str, Activation | None], Operand],
+) -> Tensor:
+    """Each routed row's result. `quantize` makes the second operand, like `Quantizer.operand`."""
+    w13, w2, activation = experts[:3]
+    first, second = BACKENDS[w13.backend].grouped, BACKENDS[w2.backend].grouped
+    is_fused = first.fuses_activation and activation.fits_epilogue
+    up = Projection(w13, experts.w13_bias, "first", activation if is_fused else None)
+    inner = quantize(
+        first.gemm(x, up, routing, dtype), w2.compute, None if is_fused else activation
+    )
+    return second.gemm(inner, Projection(w2, experts.w2_bias, "second"), routing, dtype)
 
 
 def worth_sorting(ids: Tensor, experts: int) -> bool:

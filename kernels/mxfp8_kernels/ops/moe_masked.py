@@ -1,13 +1,15 @@
 """The experts alone, on tokens that an all-to-all dispatcher has already grouped by expert."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from mxfp8_kernels.backends.registry import BACKENDS
 from mxfp8_kernels.core.contexts import without_autocast
-from mxfp8_kernels.core.operands import SWIGLU, Experts, Projection, Routing
+from mxfp8_kernels.core.operands import Experts, Routing
 from mxfp8_kernels.ops.checks import INDEX_DTYPES, checked, checked_rows
-from mxfp8_kernels.ops.moe import why_not_in_steps
+from mxfp8_kernels.ops.moe import both_gemms, why_not_in_steps
 
 
 @without_autocast
@@ -34,11 +36,7 @@ def masked_experts(
     routing = Routing(count, ends, in_order, expected_rows=min(rows, max(1, expected) * count))
 
     first, second = BACKENDS[w13.backend], BACKENDS[w2.backend]
-    swiglu = experts.activation == SWIGLU and first.grouped.fuses_swiglu
-    operand = first.quantizer.masked_operand(x, ends, rows, w13.compute)
-    up = Projection(w13, experts.w13_bias, "first", swiglu)
-    hidden = first.grouped.gemm(operand, up, routing, dtype)
-    activation = None if swiglu else experts.activation
-    operand = second.quantizer.masked_operand(hidden, ends, rows, w2.compute, activation)
-    y = second.grouped.gemm(operand, Projection(w2, experts.w2_bias, "second"), routing, dtype)
+    operand = first.quantizer.masked_operand(ends, rows, x, w13.compute)
+    quantize = partial(second.quantizer.masked_operand, ends, rows)
+    y = both_gemms(operand, experts, routing, dtype, quantize)
     return second.grouped.to_masked(y, ends, capacity)

@@ -125,7 +125,7 @@ def candidates(
 ) -> Iterator[HopperTile]:
     """The tiles that could be the fastest for x [m, k] @ w [n, k].T.
 
-    `gated` asks for the SwiGLU epilogue, which kernels with `tokens_as_a` lack.
+    `gated` asks for an activation in the epilogue, which kernels with `tokens_as_a` lack.
     """
     for groups, width, tokens_as_a in KERNELS:
         plain = kind(groups, width, tokens_as_a, 2, 1, 1, 1, 1, 1, 0)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 # (groups, slabs, widest) of each compiled kernel. The slowest to compile is first.
 KERNELS = ((2, 1, 256), (2, 2, 128), (1, 1, 32))
-W8A16_KERNELS = ((2, 2, 144), (2, 1, 128))
+W8A16_KERNELS = ((2, 2, 144), (2, 1, 128), (2, 1, 32), (1, 1, 32))
 
 
 class GroupedTile(NamedTuple):
@@ -14,6 +14,7 @@ class GroupedTile(NamedTuple):
     capacity: int  # the tokens in a pipeline stage. An expert with more gets several tiles
     shared_kib: int  # a CTA's shared memory, which holds as many stages as fit
     ctas_per_sm: int
+    prefetch_mib: int = 0  # of the first experts' weights, loaded into L2 while the router runs
 
 
 def choose(rows: int, experts: int, k: int) -> GroupedTile:

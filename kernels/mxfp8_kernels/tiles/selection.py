@@ -27,7 +27,7 @@ class Choice(NamedTuple):
 
 class HopperChoice(NamedTuple):
     tile: HopperTile
-    library_is_faster: bool  # whether cuBLAS beats that tile; ignored if SwiGLU is fused
+    library_is_faster: bool  # whether cuBLAS beats that tile; ignored if an activation is fused
 
 
 _MIN_ROWS_TO_DEQUANTIZE_FIRST = 1024
@@ -194,7 +194,7 @@ def choose_for_hopper(
 ) -> HopperChoice:
     """The tile of the Hopper FP8 GEMM.
 
-    `gated` means that SwiGLU is fused. `in_layer` prefers tiles tuned inside a fused decoder layer.
+    `gated` means that an activation is fused. `in_layer` prefers tiles tuned in a decoder layer.
     """
     for entry in _near_entries(device, ["layer", "cuda"] if in_layer else ["cuda"], rows, n, k):
         tile = HopperTile(*entry.tile)

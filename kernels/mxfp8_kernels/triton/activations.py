@@ -37,6 +37,25 @@ def _at_most(x: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def activate(x: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    """`Activation`'s formula. `up` is None unless it is gated."""
+    x = _at_most(x, ACTIVATION.gate_limit)
+    if ACTIVATION.function == "silu":
+        x *= tl.sigmoid(ACTIVATION.alpha * x)
+    elif ACTIVATION.function == "gelu":
+        x *= 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
+    elif ACTIVATION.function == "gelu_tanh":
+        x *= tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+    else:
+        x = tl.where(x < 0, 0.0, x * x)
+    x = _at_most(x, ACTIVATION.result_limit)
+    if ACTIVATION.gated:
+        up = -_at_most(-_at_most(up, ACTIVATION.up_limit), ACTIVATION.up_limit)
+        x *= up + ACTIVATION.up_offset
+    return x
+
+
+@triton.jit
 def load_row(
     row_ptr: tl.tensor, columns: tl.tensor, K: tl.constexpr, ACTIVATION: tl.constexpr
 ) -> tl.tensor:
@@ -44,21 +63,11 @@ def load_row(
     step: tl.constexpr = 2 if ACTIVATION is not None and ACTIVATION.interleaved else 1
     x = tl.load(row_ptr + step * columns, columns < K, 0.0).to(tl.float32)
     if ACTIVATION is not None:
-        x = _at_most(x, ACTIVATION.gate_limit)
-        if ACTIVATION.function == "silu":
-            x *= tl.sigmoid(ACTIVATION.alpha * x)
-        elif ACTIVATION.function == "gelu":
-            x *= 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
-        elif ACTIVATION.function == "gelu_tanh":
-            x *= tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
-        else:
-            x = tl.where(x < 0, 0.0, x * x)
-        x = _at_most(x, ACTIVATION.result_limit)
+        up = None
         if ACTIVATION.gated:
             up_ptr = row_ptr + (1 if ACTIVATION.interleaved else K)
             up = tl.load(up_ptr + step * columns, columns < K, 0.0).to(tl.float32)
-            up = -_at_most(-_at_most(up, ACTIVATION.up_limit), ACTIVATION.up_limit)
-            x *= up + ACTIVATION.up_offset
+        x = activate(x, up, ACTIVATION)
     return x
 
 
@@ -122,6 +131,7 @@ def _normalize_kernel(
     scales_ptr: tl.tensor,
     stride: int,
     epsilon: float,
+    offset: float,
     K: tl.constexpr,
     WIDTH: tl.constexpr,
     HOPPER: tl.constexpr,
@@ -130,7 +140,7 @@ def _normalize_kernel(
     columns = tl.arange(0, WIDTH)
     own = tl.program_id(0).to(tl.int64) * K + columns
     x = load_row(_source_row(x_ptr, stride), columns, K, None)
-    weight = load_row(weight_ptr, columns, K, None)
+    weight = load_row(weight_ptr, columns, K, None) + offset
     if residual_ptr is not None:
         x += tl.load(residual_ptr + own, columns < K, 0.0).to(tl.float32)
         tl.store(residual_ptr + own, x, columns < K)
@@ -217,7 +227,16 @@ def normalize(x: Tensor, norm: Norm) -> Operand:
     launch(
         _normalize_kernel,
         (rows,),
-        *(x, norm.residual, norm.weight, norm.out, *operand, x.stride(0), norm.epsilon),
+        *(
+            x,
+            norm.residual,
+            norm.weight,
+            norm.out,
+            *operand,
+            x.stride(0),
+            norm.epsilon,
+            norm.offset,
+        ),
         K=k,
         WIDTH=width,
         num_warps=_warps(rows, width),

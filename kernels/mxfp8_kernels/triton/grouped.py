@@ -8,6 +8,7 @@ from torch import Tensor
 from mxfp8_kernels.core.integers import ceil_div, power_of_two_above
 from mxfp8_kernels.core.operands import Operand, Projection, Routing
 from mxfp8_kernels.tiles.tables import Tile
+from mxfp8_kernels.triton.activations import activate
 from mxfp8_kernels.triton.launch import launch, pdl_wait
 from mxfp8_kernels.triton.tile import band_of_scales, gemm, tile_options, weight_items
 
@@ -49,7 +50,7 @@ def _grouped_kernel(
     N: int,
     K: int,
     REPEAT: tl.constexpr,
-    SWIGLU: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     EXPERTS: tl.constexpr,
     PADDED_EXPERTS: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -83,7 +84,7 @@ def _grouped_kernel(
 
     columns = column_tile * BLOCK_N + tl.arange(0, BLOCK_N)
     w_rows = columns
-    if SWIGLU:  # alternate 8 gate rows with the matching 8 up rows, so one thread gets both
+    if ACTIVATION is not None:  # alternate 8 gate rows with their up rows, so a thread gets both
         w_rows = columns // 16 * 8 + columns % 8 + columns // 8 % 2 * (N // 2)
         tl.static_assert(SWIZZLED_K is None)
     w_scales_ptr = band_of_scales(w_scales_ptr, expert, column_tile, N, SWIZZLED_K)
@@ -95,9 +96,9 @@ def _grouped_kernel(
     if bias_ptr is not None:
         out += tl.load(bias_ptr + expert * N + w_rows, columns < N, 0.0)[None, :]
     width = N
-    if SWIGLU:
+    if ACTIVATION is not None:
         gate, up = out.reshape(BLOCK_M, BLOCK_N // 16, 2, 8).permute(0, 1, 3, 2).split()
-        out = (gate * tl.sigmoid(gate) * up).reshape(BLOCK_M, BLOCK_N // 2)
+        out = activate(gate, up, ACTIVATION).reshape(BLOCK_M, BLOCK_N // 2)
         columns = column_tile * (BLOCK_N // 2) + tl.arange(0, BLOCK_N // 2)
         width = tl.multiple_of(N // 2, 8)
     inside = rows_inside[:, None] & (columns < width)[None, :]
@@ -116,8 +117,8 @@ def grouped_gemm(
     """Each row times its expert's weight [N, K], plus its bias, rounded once to `dtype`.
 
     All tensors are contiguous and there is at least one row. Rows without an expert are left
-    unwritten. With SwiGLU, N is a multiple of 16. Repeats are bit-identical. Safe under CUDA graph
-    capture, because the grid is sized for the worst routing.
+    unwritten. With an activation, N is a multiple of 16. Repeats are bit-identical. Safe under CUDA
+    graph capture, because the grid is sized for the worst routing.
     """
     weight, ids, first = projection.weight, routing.ids, projection.place == "first"
     experts, n, k = weight.shape
@@ -132,7 +133,7 @@ def grouped_gemm(
         *(*x, weight_items(weight), weight.scales, projection.bias),
         *(routing.ends, ids, routing.tokens if first else None, out, n, k),
         REPEAT=ids.shape[1] if first and ids is not None else 1,
-        SWIGLU=projection.swiglu,
+        ACTIVATION=projection.activation,
         EXPERTS=experts,
         PADDED_EXPERTS=power_of_two_above(experts),
         **tile_options(tile, weight),

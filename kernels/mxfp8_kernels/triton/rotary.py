@@ -19,9 +19,11 @@ def _gains(
     is_query: tl.tensor,
     columns: tl.tensor,
     inside: tl.tensor,
+    offset: float,
 ) -> tl.tensor:
     for_queries = tl.load(q_gain_ptr + columns, inside, 0.0)
-    return tl.where(is_query, for_queries, tl.load(k_gain_ptr + columns, inside, 0.0))
+    gains = tl.where(is_query, for_queries, tl.load(k_gain_ptr + columns, inside, 0.0))
+    return gains.to(tl.float32) + offset
 
 
 @triton.jit
@@ -36,6 +38,7 @@ def _rotate_kernel(
     value_cache_ptr: tl.tensor,
     slots_ptr: tl.tensor,
     epsilon: float,
+    offset: float,
     Q: tl.constexpr,
     KV: tl.constexpr,
     SIZE: tl.constexpr,
@@ -58,8 +61,8 @@ def _rotate_kernel(
     source = qkv_ptr + (token * (Q + 2 * KV) + head) * SIZE
     slot = 0 if slots_ptr is None else tl.load(slots_ptr + token).to(tl.int64)
     if q_gain_ptr is not None:
-        first_gain = _gains(q_gain_ptr, k_gain_ptr, is_query, half, in_half)
-        second_gain = _gains(q_gain_ptr, k_gain_ptr, is_query, HALF + half, in_half)
+        first_gain = _gains(q_gain_ptr, k_gain_ptr, is_query, half, in_half, offset)
+        second_gain = _gains(q_gain_ptr, k_gain_ptr, is_query, HALF + half, in_half, offset)
     pdl_wait(HOPPER)
 
     first = tl.load(source + half, exists & in_half, 0.0)
@@ -76,7 +79,7 @@ def _rotate_kernel(
         inverse_rms = tl.rsqrt(squares / SIZE + epsilon)
         x, y = x * inverse_rms * first_gain, y * inverse_rms * second_gain
         if PADDED_REST is not None:
-            z *= inverse_rms * _gains(q_gain_ptr, k_gain_ptr, is_query, rest, in_rest)
+            z *= inverse_rms * _gains(q_gain_ptr, k_gain_ptr, is_query, rest, in_rest, offset)
             third = tl.where(is_value, third, z.to(third.dtype))
     first = tl.where(is_value, first, (x * cos - y * sin).to(first.dtype))
     second = tl.where(is_value, second, (y * cos + x * sin).to(first.dtype))
@@ -110,7 +113,7 @@ def rotate(
         _rotate_kernel,
         (tokens, ceil_div(q + 2 * kv, _HEADS_PER_PROGRAM)),
         *(qkv, queries, positions, rotary.table, *(rotary.norms or (None, None))),
-        *(*(cache or (None, None, None)), rotary.epsilon),
+        *(*(cache or (None, None, None)), rotary.epsilon, rotary.offset),
         Q=q,
         KV=kv,
         SIZE=size,

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from mxfp8_kernels.host import LONGEST_NORMALIZED_ROW
+from mxfp8_kernels.host import LONGEST_NORMALIZED_ROW, SWIGLU
 from mxfp8_plugin.integration import compat
 from mxfp8_plugin.integration.fusion import router
 from mxfp8_plugin.integration.fusion.attention import FusedAttention, has_plain_rope, head_norms
@@ -87,7 +87,7 @@ class Fuser:
         is_swiglu = type(mlp.act_fn) is compat.get("silu_and_mul")
         is_swiglu = is_swiglu and getattr(mlp, "swiglu_limit", None) is None
         if gate_up and down and is_swiglu and self._takes(Fusion.SWIGLU):
-            gate_up.gated = True
+            gate_up.activation = SWIGLU
             self.set(mlp.act_fn, "forward", partial(skip_if_gated, mlp.act_fn.forward))
         return gate_up
 

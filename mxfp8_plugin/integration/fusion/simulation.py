@@ -180,7 +180,7 @@ class _Linear(FusedLinear):
             return x.result_for(self, bias)
         values: Any = x.values if isinstance(x, GatedActivation) else x
         y = linear(values, self.storage(), bias)
-        if self.gated:
+        if self.activation:
             gate, up = y.float().chunk(2, 1)
             _expect(out := self._activation(y), F.silu(gate) * up, "SwiGLU")
             return GatedActivation(out)

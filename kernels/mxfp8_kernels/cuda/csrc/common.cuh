@@ -36,15 +36,6 @@ __device__ inline float2 unpack(uint32_t pair) {
 }
 #endif
 
-// silu(gate) * up. It uses tanh, which is one special-function instruction, where the sigmoid needs
-// two (an exponential and a reciprocal).
-__device__ inline float swiglu(float gate, float up) {
-  const float half = 0.5f * gate;
-  float t;
-  asm("tanh.approx.f32 %0, %1;" : "=f"(t) : "f"(half));
-  return fmaf(half, t, half) * up;
-}
-
 // With PDL a kernel may start while earlier kernels of its stream still run. `pdl_wait` blocks
 // until they have finished. Before it, a kernel may read only what they do not write, such as
 // weights.
@@ -52,6 +43,11 @@ __device__ inline void pdl_wait() { asm volatile("griddepcontrol.wait;" ::: "mem
 // Allows the next kernel of the stream to start, if that kernel was launched with PDL.
 __device__ inline void pdl_launch_dependents() {
   asm volatile("griddepcontrol.launch_dependents;");
+}
+
+// Both the address and the size are multiples of 16.
+__device__ inline void prefetch_l2(const void* from, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 }
 
 template <typename T>

@@ -4,11 +4,12 @@ import torch
 from torch import Tensor
 
 from mxfp8_kernels.core import device
-from mxfp8_kernels.core.operands import Operand
+from mxfp8_kernels.core.operands import Activation, Operand
 from mxfp8_kernels.core.packed import PackedTensor
 from mxfp8_kernels.cuda import abi
+from mxfp8_kernels.cuda.hopper.gate import packed_gate
 from mxfp8_kernels.cuda.hopper.library import load
-from mxfp8_kernels.cuda.loading import current_stream
+from mxfp8_kernels.cuda.loading import address, current_stream
 from mxfp8_kernels.formats import MAX_FAST_ACCUMULATION
 from mxfp8_kernels.tiles.hopper_dense import HopperTile
 
@@ -21,7 +22,7 @@ def _launch(
     weight: PackedTensor,
     bias: Tensor | None,
     tile: HopperTile,
-    gated: bool,
+    activation: Activation | None,
     out: Tensor,
     rest: Tensor | None = None,
 ) -> None:
@@ -29,11 +30,9 @@ def _launch(
     w8a16 = scales is None
     m, (n, k), where = values.shape[0], data.shape, values.device
     call = _pack(
-        values.data_ptr(), 0 if scales is None else scales.data_ptr(),
-        data.data_ptr(), weight.scales.data_ptr(),
-        0 if bias is None else bias.data_ptr(), out.data_ptr(),
-        0 if rest is None else rest.data_ptr(), current_stream(where.index),
-        m, n, k, gated, 0 if rest is None else out.shape[1],
+        values.data_ptr(), address(scales), data.data_ptr(), weight.scales.data_ptr(),
+        address(bias), out.data_ptr(), address(rest), current_stream(where.index),
+        packed_gate(activation), m, n, k, 0 if rest is None else out.shape[1],
         where.index, device.describe(where).sm_count,
         k if w8a16 else MAX_FAST_ACCUMULATION, *tile,
     )  # fmt: skip
@@ -47,14 +46,14 @@ def dense_gemm(
     bias: Tensor | None,
     dtype: torch.dtype,
     tile: HopperTile,
-    gated: bool = False,
+    activation: Activation | None = None,
 ) -> Tensor:
     """x [M, K] @ weight [N, K].T + bias [N], rounded once to `dtype`.
 
     In W8A8 both operands are folded: E4M3 with one float32 scale per row, and K a multiple of 16.
     In W8A16, x has type `dtype` and no scales, the weight is MXFP8 in `layouts.Interleaved`, and K
-    is a multiple of 64. The bias has type `dtype`. If `gated`, the result is [M, N / 2]: silu of
-    the first half of the columns times the second half.
+    is a multiple of 64. The bias has type `dtype`. With `activation`, which must fit an
+    epilogue, the result is [M, N / 2].
 
     All tensors are contiguous, M > 0, and N is a multiple of 16. A tile fixes the order of
     accumulation, so repeats are bit-identical. Safe under CUDA graph capture.
@@ -63,8 +62,8 @@ def dense_gemm(
     weight must have finished before this call.
     """
     m, n = x.values.shape[0], weight.data.shape[0]
-    out = torch.empty((m, n // 2 if gated else n), dtype=dtype, device=x.values.device)
-    _launch(x, weight, bias, tile, gated, out)
+    out = torch.empty((m, n // 2 if activation else n), dtype=dtype, device=x.values.device)
+    _launch(x, weight, bias, tile, activation, out)
     return out
 
 
@@ -83,5 +82,5 @@ def dense_gemm_split_output(
     m, n, where = x.values.shape[0], weight.data.shape[0], x.values.device
     first = torch.empty((m, cut), dtype=dtype, device=where)
     rest = torch.empty((m, n - cut), dtype=dtype, device=where)
-    _launch(x, weight, bias, tile, False, first, rest)
+    _launch(x, weight, bias, tile, None, first, rest)
     return first, rest

@@ -20,9 +20,10 @@ class Library(NamedTuple):
 
 def library_file(dtype: torch.dtype) -> Path:
     """Needs no GPU. Raises BuildError."""
-    shared = SHARED_SOURCES / "common.cuh", SOURCES / "hopper.cuh", SOURCES / "rows.cuh"
+    headers = (SOURCES / f"{name}.cuh" for name in ("gate", "hopper", "rows"))
+    shared = SHARED_SOURCES / "common.cuh", *headers
     files = {path.name: path.read_text() for path in (*SOURCES.glob("gemv*"), *shared)}
-    files |= abi.GEMV.checks() | abi.EXPERTS.checks() | abi.ROUTER.checks()
+    files |= abi.GATE.checks() | abi.GEMV.checks() | abi.EXPERTS.checks() | abi.ROUTER.checks()
     return build("gemv", files, type_flags(dtype))
 
 

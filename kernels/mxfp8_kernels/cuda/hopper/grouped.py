@@ -6,8 +6,9 @@ from torch import Tensor
 from mxfp8_kernels.core import device
 from mxfp8_kernels.core.operands import Operand, Projection, Routing
 from mxfp8_kernels.cuda import abi
+from mxfp8_kernels.cuda.hopper.gate import packed_gate
 from mxfp8_kernels.cuda.hopper.grouped_library import load
-from mxfp8_kernels.cuda.loading import current_stream
+from mxfp8_kernels.cuda.loading import address, current_stream
 from mxfp8_kernels.formats import MAX_FAST_ACCUMULATION
 from mxfp8_kernels.tiles.hopper_grouped import GroupedTile
 
@@ -31,7 +32,7 @@ def grouped_gemm(
     The kernel uses PDL and reads the weight while earlier kernels still run, so whatever wrote the
     weight must have finished before this call.
     """
-    (values, scales), (weight, bias, place, swiglu), ids = x, projection, routing.ids
+    (values, scales), (weight, bias, place, activation), ids = x, projection, routing.ids
     routes, gather = (routing.ends, routing.tokens) if ids is None else (ids, None)
     assert routes is not None
     w8a16 = scales is None
@@ -39,12 +40,11 @@ def grouped_gemm(
     rows, width = projection.result_shape(values, routing)
     out = torch.empty((rows, width), dtype=dtype, device=where)
     call = _pack(
-        values.data_ptr(), 0 if scales is None else scales.data_ptr(),
-        weight.data.data_ptr(), weight.scales.data_ptr(),
-        0 if bias is None else bias.data_ptr(), out.data_ptr(), routes.data_ptr(),
-        gather.data_ptr() if first and gather is not None else 0, current_stream(where.index),
+        values.data_ptr(), address(scales), weight.data.data_ptr(), weight.scales.data_ptr(),
+        address(bias), out.data_ptr(), routes.data_ptr(), address(gather if first else None),
+        current_stream(where.index), packed_gate(activation),
         rows, experts, n, k, 0 if ids is None else ids.element_size(),
-        ids.shape[1] if first and ids is not None else 1, place == "second", swiglu,
+        ids.shape[1] if first and ids is not None else 1, place == "second",
         where.index, device.describe(where).sm_count,
         k if w8a16 else MAX_FAST_ACCUMULATION, *tile,
     )  # fmt: skip

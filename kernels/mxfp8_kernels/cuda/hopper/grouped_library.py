@@ -26,9 +26,10 @@ def library_file(dtype: torch.dtype, w8a16: bool = False) -> Path:
     """Builds the W8A8 library, or with `w8a16` the W8A16 one. Needs no GPU. Raises BuildError."""
     kernels = W8A16_KERNELS if w8a16 else KERNELS
     files = {"grouped_{}_{}_{}.cu".format(*k): _instantiation(*k) for k in kernels}
-    shared = SHARED_SOURCES / "common.cuh", SOURCES / "dequant.cuh", SOURCES / "gemm.cuh"
+    headers = (SOURCES / f"{name}.cuh" for name in ("dequant", "gate", "gemm"))
+    shared = SHARED_SOURCES / "common.cuh", *headers
     files |= {path.name: path.read_text() for path in (*SOURCES.glob("grouped*"), *shared)}
-    files |= abi.GROUPED.checks()
+    files |= abi.GATE.checks() | abi.GROUPED.checks()
     name = "cutlass-a16" if w8a16 else "cutlass"
     return build_with_headers(name, files, type_flags(dtype, w8a16), 90)
 

@@ -57,7 +57,7 @@ def library_file(dtype: torch.dtype, w8a16: bool = False) -> Path:
     """Builds the W8A8 library, or with `w8a16` the W8A16 one. Needs no GPU. Raises BuildError."""
     own = (path for path in SOURCES.iterdir() if not path.name.startswith(("grouped", "gemv")))
     files = {path.name: path.read_text() for path in (*own, *SHARED_SOURCES.iterdir())}
-    files |= abi.DENSE.checks() | abi.ROWS.checks() | abi.ROUTE.checks()
+    files |= abi.GATE.checks() | abi.DENSE.checks() | abi.ROWS.checks() | abi.ROUTE.checks()
     for width in sorted({width for _, width, _ in kernels_for(w8a16)}, reverse=True):
         files[f"dense_{width}.cu"] = _instantiation(width, dtype if w8a16 else None)
     return build("hopper-a16" if w8a16 else "hopper", files, type_flags(dtype, w8a16))

@@ -9,9 +9,9 @@ from mxfp8_kernels.core import device
 from mxfp8_kernels.core.integers import ceil_div
 from mxfp8_kernels.core.operands import Norm, Operand, Routed, Router, TopK
 from mxfp8_kernels.cuda import abi
-from mxfp8_kernels.cuda.hopper.gemv import MAX_TOKENS, address, holds, new_residual
+from mxfp8_kernels.cuda.hopper.gemv import MAX_TOKENS, holds, new_residual
 from mxfp8_kernels.cuda.hopper.gemv_library import load
-from mxfp8_kernels.cuda.loading import current_stream
+from mxfp8_kernels.cuda.loading import address, current_stream
 from mxfp8_kernels.formats import E4M3
 
 _MIN_EXPERTS, _MAX_EXPERTS = 32, 512  # a CTA takes 16, and a cluster needs two CTAs
@@ -71,7 +71,8 @@ def route_tokens(x: Tensor, norm: Norm, router: Router, quantizes: bool) -> Rout
         *map(address, choices or (None, None)), current_stream(where.index), x.stride(0),
         m, experts, k, plan[1], plan[0], gate.dtype == torch.float32, router.float_logits,
         top_k.k, top_k.sigmoid, top_k.renormalize, top_k.groups, top_k.top_groups,
-        top_k.shared_experts, where.index, norm.epsilon, top_k.scale, top_k.shared_weight,
+        top_k.shared_experts, where.index, norm.epsilon, norm.offset,
+        top_k.scale, top_k.shared_weight,
     )  # fmt: skip
     if error := load(x.dtype).router(call):
         raise RuntimeError(f"routing {m} tokens of {k} among {experts} experts: {error.decode()}")

@@ -10,6 +10,7 @@ from mxfp8_kernels.cuda.loading import current_stream
 from mxfp8_kernels.formats import E4M3
 
 LONGEST_ROW = 65536
+BACKWARDS = 1
 
 _pack = abi.ROWS.pack
 
@@ -34,14 +35,14 @@ def quantize_rows(x: Tensor, norm: Norm | None = None) -> Operand:
     (rows, k), where = x.shape, x.device
     values = torch.empty((rows, k), dtype=E4M3, device=where)
     scales = torch.empty(rows, dtype=torch.float32, device=where)
-    residual, weight, out, epsilon = 0, 0, 0, 0.0
+    residual, weight, out, epsilon, offset = 0, 0, 0, 0.0, 0.0
     if norm is not None:
         residual = 0 if norm.residual is None else norm.residual.data_ptr()
         out = 0 if norm.out is None else norm.out.data_ptr()
-        weight, epsilon = norm.weight.data_ptr(), norm.epsilon
+        weight, epsilon, offset = norm.weight.data_ptr(), norm.epsilon, norm.offset
     call = _pack(
         x.data_ptr(), residual, weight, out, values.data_ptr(), scales.data_ptr(),
-        current_stream(where.index), x.stride(0), rows, k, where.index, epsilon,
+        current_stream(where.index), x.stride(0), rows, k, BACKWARDS, where.index, epsilon, offset,
     )  # fmt: skip
     if error := load(x.dtype, False).rows(call):
         raise RuntimeError(f"quantizing {rows} rows of {k}: {error.decode()}")

@@ -20,7 +20,8 @@ struct DenseCall {
   void *x, *x_scales, *w, *w_scales, *bias;
   Half *out, *out_rest;  // if `cut` is not 0, the columns from `cut` on go to `out_rest`
   cudaStream_t stream;
-  int m, n, k, gated, cut, device, sm_count, max_accumulation;
+  Gate gate;
+  int m, n, k, cut, device, sm_count, max_accumulation;
   int groups, width, tokens_as_a, stages, split_k, cluster_n, cluster_m, passes;
   int ctas_per_sm, lookahead;
 };
@@ -59,14 +60,15 @@ const char* run(const DenseCall& c) {
   if (kernel == kernels().end()) return "no kernel has that tile";
   const int rows = c.tokens_as_a ? c.width : 64 * c.groups,
             tokens = c.tokens_as_a ? 64 * c.groups : c.width;
+  const bool gated = c.gate.kind != kUngated;
   const int multicast_ctas = c.cluster_n * c.cluster_m, cluster = multicast_ctas * c.split_k;
   const int k_blocks = ceil_div(c.k, kBlockK), own_k_blocks = ceil_div(k_blocks, c.split_k);
   const int intervals = ceil_div(own_k_blocks, c.max_accumulation / kBlockK);
   if (c.n % 16 || c.k % kKMultiple || c.stages < 2 || c.stages > kMaxStages ||
       cluster > kMaxClusterSize || (c.split_k > 1 && multicast_ctas > 1) || c.split_k > k_blocks ||
       rows / 16 % c.cluster_m || tokens % (8 * c.cluster_n) || c.passes > 2 ||
-      tokens % (8 * c.passes) || (c.tokens_as_a && (c.gated || c.split_k > 1 || c.passes > 1)) ||
-      c.cut % 64 || c.cut >= c.n || (c.cut && c.gated) || (intervals > 1 && !kernel->promotes)) {
+      tokens % (8 * c.passes) || (c.tokens_as_a && (gated || c.split_k > 1 || c.passes > 1)) ||
+      c.cut % 64 || c.cut >= c.n || (c.cut && gated) || (intervals > 1 && !kernel->promotes)) {
     return "the tile does not suit the shape";
   }
 
@@ -74,10 +76,10 @@ const char* run(const DenseCall& c) {
   a.x_scales = static_cast<float*>(c.x_scales), a.w_scales = static_cast<float*>(c.w_scales);
   a.bias = static_cast<Half*>(c.bias), a.out_data[0] = c.out, a.out_data[1] = c.out_rest;
   a.cut = c.cut ? c.cut : INT_MAX;
-  a.widths[0] = c.cut ? c.cut : c.gated ? c.n / 2 : c.n, a.widths[1] = c.n - c.cut;
-  a.m = c.m, a.n = c.n, a.k_blocks = k_blocks, a.promote_every = ceil_div(own_k_blocks, intervals),
-  a.gated = c.gated;
-  a.stages = c.stages, a.lookahead = c.lookahead, a.passes = c.gated ? 1 : c.passes;
+  a.widths[0] = c.cut ? c.cut : gated ? c.n / 2 : c.n, a.widths[1] = c.n - c.cut;
+  a.m = c.m, a.n = c.n, a.k_blocks = k_blocks, a.promote_every = ceil_div(own_k_blocks, intervals);
+  a.gate = c.gate;
+  a.stages = c.stages, a.lookahead = c.lookahead, a.passes = gated ? 1 : c.passes;
   a.promote_slack = c.max_accumulation / kBlockK - a.promote_every;
   a.split_k = c.split_k, a.cluster_n = c.cluster_n, a.cluster_m = c.cluster_m, a.cluster = cluster;
   a.own_pairs = rows / 16 / c.cluster_m, a.own_tokens = tokens / c.cluster_n;
@@ -91,7 +93,7 @@ const char* run(const DenseCall& c) {
   if (c.split_k > 1) {  // the partial results reuse the pipeline's shared memory
     a.large_bytes = std::max(c.stages * kernel->stage_bytes, kernel->partial_bytes);
   } else {
-    a.staging_bytes = ceil_div(c.width / a.passes * (c.gated ? 64 : 128), 1024) * 1024;
+    a.staging_bytes = ceil_div(c.width / a.passes * (gated ? 64 : 128), 1024) * 1024;
     a.large_bytes = c.stages * kernel->stage_bytes + c.groups * a.staging_bytes;
   }
   const int bytes = a.large_bytes + kernel->small_bytes;
@@ -109,7 +111,7 @@ const char* run(const DenseCall& c) {
   const cuuint64_t m = c.m, n = c.n, k = c.k;
   const auto encode_out = [&](int part) {
     const cuuint64_t width = a.widths[part];
-    const cuuint32_t columns = c.gated || c.tokens_as_a ? 32 : 64,
+    const cuuint32_t columns = gated || c.tokens_as_a ? 32 : 64,
                      height = c.tokens_as_a ? 64 : tokens / a.passes;
     return encode_tensor_map(a.out[part], a.out_data[part], 2,
                              {{width, 2, columns}, {m, 2 * width, height}});
@@ -118,8 +120,8 @@ const char* run(const DenseCall& c) {
       encode_tensor_map(a.w, c.w, 1,
                         {{k, 1, kBlockK},
                          {8, k, 8},
-                         {2, (c.gated ? n / 2 : 8) * k, 2},
-                         {n / 16, (c.gated ? 8 : 16) * k, cuuint32_t(rows / 16 / c.cluster_m)}}) &&
+                         {2, (gated ? n / 2 : 8) * k, 2},
+                         {n / 16, (gated ? 8 : 16) * k, cuuint32_t(rows / 16 / c.cluster_m)}}) &&
       encode_tensor_map(a.x, c.x, kTokenElementBytes,
                         {{k, kTokenElementBytes, kBlockK},
                          {m, k * kTokenElementBytes, cuuint32_t(tokens / c.cluster_n)}}) &&

@@ -2,7 +2,7 @@
 //
 //   W8A8:   out[M, N] = (x[M, K] @ w[N, K].T) * x_scales[M] * w_scales[N] + bias[N]
 //   W8A16:  out[M, N] = x[M, K] @ dequantize(w[N, K], w_scales[N, K / 32]).T + bias[N]
-//   gated:  out[M, N / 2] = silu(columns below N / 2) * (the other columns)
+//   gated:  out[M, N / 2] = gate(columns below N / 2, the other columns)
 //
 // Layouts. All matrices are row-major, and bias and out have the 16-bit type. In W8A8, x and w are
 // E4M3 and the scales float32. In W8A16, x is 16-bit and w is MXFP8 as dequant.cuh describes. A row
@@ -42,7 +42,7 @@ struct DenseArguments {
   int m, n, k_blocks;
   int promote_every;  // K blocks between two promotions of the accumulators
   int promote_slack;  // K blocks by which an interval may exceed `promote_every`
-  int gated;
+  Gate gate;
   int stages;
   int lookahead;  // K blocks by which the weights' L2 prefetch runs ahead of their TMA loads
   int passes;     // 2 stores a tile in two halves, through a staging buffer of half the size
@@ -348,10 +348,12 @@ struct DenseTile {
         store_tokens_as_a(acc, group, origin.pair, origin.token);
       } else if (is_split_k()) {
         reduce_split_k(acc, origin.pair, origin.token);
-      } else if (a.gated) {
-        store<true>(acc, group, origin.pair, origin.token);
+      } else if (a.gate.kind == kUngated) {
+        store<kUngated>(acc, group, origin.pair, origin.token);
+      } else if (a.gate.kind == kSwiglu) {
+        store<kSwiglu>(acc, group, origin.pair, origin.token);
       } else {
-        store<false>(acc, group, origin.pair, origin.token);
+        store<kGeneralGate>(acc, group, origin.pair, origin.token);
       }
     });
     if (threadIdx.x % 128 == 0) tma_store_wait_read();
@@ -390,7 +392,7 @@ struct DenseTile {
 
   // The usual epilogue. A warpgroup transposes its 64 weight rows into shared memory, so that each
   // token's results are contiguous, and TMA stores them.
-  template <bool GATED>
+  template <GateKind GATED>
   __device__ void store(const float (&acc)[kAccumulators], int group, int first_pair,
                         int token) const {
     constexpr int kPitch = GATED ? 64 : 128, kHalf = kTokens / 16;
@@ -413,8 +415,9 @@ struct DenseTile {
         token += 8 * kHalf, to -= 8 * kHalf * kPitch;
       }
       const float* s = acc + 4 * j;
-      if constexpr (GATED) {
-        stmatrix_trans(to + 8 * j * kPitch, pack(swiglu(s[0], s[2]), swiglu(s[1], s[3])));
+      if constexpr (GATED != kUngated) {
+        stmatrix_trans(to + 8 * j * kPitch,
+                       pack(a.gate.apply<GATED>(s[0], s[2]), a.gate.apply<GATED>(s[1], s[3])));
       } else {
         stmatrix_trans(to + 8 * j * kPitch, pack(s[0], s[1]), pack(s[2], s[3]));
       }
@@ -452,15 +455,15 @@ struct DenseTile {
         }
       }
       if (16 * (first_pair + pair) >= a.n) continue;
-      const int column = (first_pair + pair) * (a.gated ? 8 : 16) + quad;
+      const int column = (first_pair + pair) * (a.gate.kind ? 8 : 16) + quad;
       const bool second = column >= a.cut;
       const int64_t width = a.widths[second];
       uint2* const to = reinterpret_cast<uint2*>(a.out_data[second] + (token + t) * width + column -
                                                  (second ? a.cut : 0));
       const float4 p = parts[0], q = parts[1];
-      if (a.gated) {
-        to[0] = {pack(swiglu(p.x, q.x), swiglu(p.y, q.y)),
-                 pack(swiglu(p.z, q.z), swiglu(p.w, q.w))};
+      if (a.gate.kind) {
+        to[0] = {pack(a.gate(p.x, q.x), a.gate(p.y, q.y)),
+                 pack(a.gate(p.z, q.z), a.gate(p.w, q.w))};
       } else {
         to[0] = {pack(p.x, p.y), pack(p.z, p.w)};
         to[2] = {pack(q.x, q.y), pack(q.z, q.w)};

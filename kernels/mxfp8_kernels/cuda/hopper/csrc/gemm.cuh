@@ -8,6 +8,8 @@
 #include <cstdint>
 #include <initializer_list>
 
+#include "gate.cuh"
+
 namespace mxfp8 {
 
 // A library is compiled for one of two modes. W8A8 ("folded") takes E4M3 operands with one float32
@@ -28,11 +30,11 @@ constexpr int kMaxSharedBytes = 227 * 1024;
 
 // Both GEMMs load weight rows in "pairs": two halves of 8 rows, which make up one warp's 16 rows of
 // a WGMMA. A thread's accumulators hold row i of both halves. In a gated GEMM the halves are the
-// same 8 rows of the gate and of the up projection, so SwiGLU needs no exchange between threads.
+// same 8 rows of the gate and of the up projection, so `Gate` needs no exchange between threads.
 // Otherwise a pair is 16 consecutive rows. Returns the first weight row of that half.
 template <typename Arguments>
 __device__ int first_row_of(const Arguments& a, int pair, int half) {
-  return a.gated ? 8 * pair + half * (a.n / 2) : 16 * pair + 8 * half;
+  return a.gate.kind ? 8 * pair + half * (a.n / 2) : 16 * pair + 8 * half;
 }
 
 __device__ inline void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

@@ -121,10 +121,6 @@ __device__ void prefetch_parameter(const Parameter& parameter) {
   asm volatile("{ .reg .pred p; setp.eq.s32 p, %0, 0; @p nanosleep.u32 0; }" ::"r"(any));
 }
 
-__device__ inline void prefetch_l2(const void* from, int bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
-}
-
 __device__ inline uint2 e4m3_to_f16(uint32_t four) {
   uint2 pairs;
   asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2;\n"
@@ -166,13 +162,13 @@ __device__ inline void mma_float(float (&d)[4], uint4 a, float2 b) {
   }
 }
 
-// The rows that a CTA multiplies: x, or with a norm, rmsnorm(x + residual) * weight rounded to the
-// 16-bit type. Rows of x are `stride` vectors apart, and all other tensors are contiguous.
+// The rows that a CTA multiplies: x, or with a norm, rmsnorm(x + residual) * (weight + offset) in
+// the 16-bit type. Rows of x are `stride` vectors apart, and all other tensors are contiguous.
 struct GemvInput {
   const uint4 *x, *residual, *weight;
   int64_t stride;
   int first_row, rows, k;
-  float epsilon;
+  float epsilon, offset;
   // With a norm, these receive x + residual, the norm's result and its quantized form, if not null.
   // The sum cannot replace the residual, because other CTAs may not have read that yet.
   uint4 *sum, *normalized;
@@ -263,7 +259,7 @@ __device__ void prepare_rows(const GemvInput& in, const GemvLayout& layout, char
       if (writes && in.sum && at < vectors) in.sum[row * vectors + at] = pack8(sum);
       unpack8(weight[v], other);
 #pragma unroll
-      for (int i = 0; i < 8; ++i) sum[i] = weighted[v][i] = sum[i] * other[i];
+      for (int i = 0; i < 8; ++i) sum[i] = weighted[v][i] = sum[i] * (other[i] + in.offset);
     }
 #pragma unroll
     for (int i = 0; i < 8; ++i) amax = max(amax, magnitude(sum[i]));

@@ -1,11 +1,12 @@
 // An MoE layer for at most 16 token-expert pairs, in two launches. Pair p is token p / top_k, and
 // its expert e is ids[p]. A pair whose id is outside [0, experts) is skipped.
 //
-//   up:    hidden[p] = swiglu(quantize(x[p / top_k]) @ w13[e].T)
+//   up:    hidden[p] = gate(quantize(x[p / top_k]) @ w13[e].T)
 //   down:  out[t] = scale * the sum over t's pairs of weights[p] * quantize(hidden[p]) @ w2[e].T
 //
 // In the second kernel a CTA computes the same columns for every pair, so it can add them up
 // itself, in the order of the router's choices. gemv.cuh describes the mainloop and the formats.
+#include "gate.cuh"
 #include "gemv.cuh"
 
 namespace mxfp8 {
@@ -20,6 +21,7 @@ struct ExpertsCall {
   const float* weights;
   Half *hidden, *out;
   cudaStream_t stream;
+  Gate gate;
   int64_t stride;  // of x, in elements
   int tokens, top_k, experts, width, inner;  // w13 is [experts, 2 * inner, width]
   int id_bytes, block_scaled, device, sm_count;
@@ -88,7 +90,7 @@ __global__ void __launch_bounds__(kThreads, 2)
     float value = warp.total(tile, 0, item % 16) * token_scales[token];
     value *= WEIGHTS == Weights::kFolded ? w_scales[item] : 1 / kHeadroom;
     const float up = __shfl_down_sync(0xFFFF << (threadIdx.x & 16), value, 8, 16);
-    if (item % 16 < 8) a.hidden[8 * (first + tile) + item % 16] = Half(swiglu(value, up));
+    if (item % 16 < 8) a.hidden[8 * (first + tile) + item % 16] = Half(a.gate(value, up));
   }
 }
 

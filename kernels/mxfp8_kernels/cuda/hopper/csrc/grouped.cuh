@@ -3,7 +3,7 @@
 //
 //   W8A8:   out[r] = (x[s] @ w[e].T) * x_scales[s] * w_scales[e] + bias[e]
 //   W8A16:  out[r] = x[s] @ dequantize(w[e], w_scales[e]).T + bias[e]
-//   gated:  out[r] = silu(columns below N / 2) * (the other columns)
+//   gated:  out[r] = gate(columns below N / 2, the other columns)
 //
 // Layouts. x [tokens, K], w [E, N, K], the float32 bias [E, N] and the 16-bit out are row-major. In
 // W8A8, x and w are E4M3 with one float32 scale per row. In W8A16, x is 16-bit and w is MXFP8 as
@@ -156,7 +156,7 @@ struct GroupedTile {
   static constexpr int kRows = 64 * GROUPS * SLABS, kWeightBytes = kRows * kBlockK;
   static constexpr int kAccumulators = SLABS * WIDEST / 2;
   // Whether the consumers need to take registers from the producers.
-  static constexpr bool kWide = GROUPS == 2;
+  static constexpr bool kWide = WIDEST > 32;
   static constexpr int kConsumers = 128 * GROUPS, kGatherers = 96, kThreads = kConsumers + 128;
   static constexpr int kPitch = 128 * SLABS;  // bytes per token in the output staging buffer
   static constexpr int kColumns = ceil_div(WIDEST, 128);
@@ -187,6 +187,16 @@ struct GroupedTile {
   __device__ int2* table() const { return reinterpret_cast<int2*>(&small + 1); }
   __device__ TileScheduler<kRows / 16> scheduler() const { return {a, table()}; }
 
+  // DRAM is idle while the router and the sort run. If most experts will be chosen, that time can
+  // load the first ones.
+  __device__ void prefetch_first_experts() const {
+    if (blockIdx.x >= a.prefetching_ctas || threadIdx.x >= 32) return;
+    for (int chunk = threadIdx.x * a.prefetching_ctas + blockIdx.x; chunk < a.prefetched_chunks;
+         chunk += 32 * a.prefetching_ctas) {
+      prefetch_l2(a.weights + chunk * kPrefetchChunk, kPrefetchChunk);
+    }
+  }
+
   __device__ void set_up() const {
     if (threadIdx.x == kConsumers) cute::prefetch_tma_descriptor(&a.w);
     if (threadIdx.x < a.stages) {
@@ -194,7 +204,7 @@ struct GroupedTile {
       Empty::init(small.empty + threadIdx.x, 4 * GROUPS);
       cutlass::arch::fence_barrier_init();
     }
-    if (!a.routed_earlier) pdl_wait();
+    if (!a.routed_earlier) prefetch_first_experts(), pdl_wait();
     TileScheduler<kRows / 16>::fill(a, table());
     __syncthreads();
   }
@@ -432,7 +442,7 @@ struct GroupedTile {
   // The epilogue. It scales the accumulators, adds the bias and transposes 16 tokens at a time
   // through shared memory. It uses ordinary stores, because a TMA store writes a whole box and
   // would run past an expert's last row.
-  template <bool GATED>
+  template <GateKind GATED>
   __device__ void store(const float (&acc)[kAccumulators], const Factors& f, const Work& work,
                         int group) const {
     constexpr int kUnits = (GATED ? 4 : 8) * SLABS;  // 16-byte units per token
@@ -471,10 +481,10 @@ struct GroupedTile {
           const float bias = f.bias[slab][i / 2 % 2];
           v[i] = kW8A16 ? value + bias : fmaf(value * scale, f.scale[slab][i / 2 % 2], bias);
         }
-        if constexpr (GATED) {
+        if constexpr (GATED != kUngated) {
           cute::SM90_U16x4_STSM_T::copy(
-              pack(swiglu(v[0], v[2]), swiglu(v[1], v[3])),
-              pack(swiglu(v[4], v[6]), swiglu(v[5], v[7])),
+              pack(a.gate.apply<GATED>(v[0], v[2]), a.gate.apply<GATED>(v[1], v[3])),
+              pack(a.gate.apply<GATED>(v[4], v[6]), a.gate.apply<GATED>(v[5], v[7])),
               reinterpret_cast<cute::uint128_t&>(place(chunk, lane % 16, 4 * slab + warp)));
         } else {
           uint4& to = place(chunk, lane / 16 * 8 + lane % 8, 8 * slab + 2 * warp + lane / 8 % 2);
@@ -530,14 +540,20 @@ struct GroupedTile {
         if (128 * i + thread < WIDEST) small.token_scales[group][128 * i + thread] = scales[i];
       }
       sync_group(group);
-      a.gated ? store<true>(acc, factors, work, group) : store<false>(acc, factors, work, group);
+      if (a.gate.kind == kUngated) {
+        store<kUngated>(acc, factors, work, group);
+      } else if (a.gate.kind == kSwiglu) {
+        store<kSwiglu>(acc, factors, work, group);
+      } else {
+        store<kGeneralGate>(acc, factors, work, group);
+      }
     }
   }
 };
 
 template <int GROUPS, int SLABS, int WIDEST>
 __global__ void __launch_bounds__(GroupedTile<GROUPS, SLABS, WIDEST>::kThreads,
-                                  GroupedTile<GROUPS, SLABS, WIDEST>::kWide ? 1 : 3)
+                                  GroupedTile<GROUPS, SLABS, WIDEST>::kWide ? 1 : 4 - GROUPS)
     grouped_gemm_kernel(const __grid_constant__ GroupedArguments a) {
   using Tile = GroupedTile<GROUPS, SLABS, WIDEST>;
   static_assert(GROUPS <= 2 && Tile::kAccumulators <= (kW8A16 ? 144 : 128));

@@ -11,6 +11,7 @@ constexpr int kWidthStep = 16;  // a tile's WGMMA width is a multiple of this ma
 // A W8A16 stage holds 64 bytes of each weight row, and L2 fetches 256 at a time. Loading two such
 // fetches ahead, which is eight stages, is fastest.
 constexpr int kMaxGroupedStages = kW8A16 ? 8 : 24;
+constexpr int kPrefetchChunk = 4096;  // in bytes
 
 struct GroupedArguments {
   CUtensorMap w;
@@ -26,7 +27,10 @@ struct GroupedArguments {
   const int* gather;   // if not null, the row of x that each sorted row reads
   Divisor repeat;      // with `id_bytes`, how many consecutive rows read the same row of x
   Divisor capacity;    // the most tokens in a tile
-  int n, k, k_blocks, tiles_n, gated;
+  Gate gate;
+  const char* weights;  // their first `prefetched_chunks` go to L2 before the routing is known
+  int prefetched_chunks, prefetching_ctas;
+  int n, k, k_blocks, tiles_n;
   int promote_every;  // steps along K between two calls of `promote` (see gemm.cuh)
   int stages, stage_bytes;
 };

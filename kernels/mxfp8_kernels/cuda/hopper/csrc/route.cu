@@ -32,6 +32,7 @@ __host__ __device__ int table_size(int experts) { return ceil_div(experts + 1, 3
 template <typename Id>
 __global__ void __launch_bounds__(kMaxThreads) route_kernel(const RouteCall c) {
   extern __shared__ int tables[];
+  pdl_launch_dependents();  // early, so that the first GEMM can prefetch while the router runs
   const int size = table_size(c.experts), warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   // Per expert: the pairs in earlier CTAs, the pairs in this and later CTAs, the row of this CTA's
   // first pair, and the pairs in each of this CTA's warps.
@@ -41,7 +42,6 @@ __global__ void __launch_bounds__(kMaxThreads) route_kernel(const RouteCall c) {
     tables[i] = 0;
   __syncthreads();
   pdl_wait();
-  pdl_launch_dependents();
 
   const auto expert_of = [&](int pair) -> int {
     return min(uint64_t(__ldcg(static_cast<const Id*>(c.ids) + pair)), uint64_t(c.experts));
