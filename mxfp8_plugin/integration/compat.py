@@ -9,6 +9,8 @@ from mxfp8_plugin.integration.contract.table import TABLE
 
 # Off CUDA, these MoE blocks apply the routed scaling factor that they also give their experts.
 BLOCKS_THAT_SCALE = ("DeepseekV2MoE", "Glm4MoeSparseMoeBlock", "Glm4MoeLiteSparseMoeBlock")
+# The method that MiniMax-M3's MoE block calls in place of its gate.
+MINIMAX_M3_LOGITS = "_compute_router_logits"
 
 
 def get(key: str) -> Any:

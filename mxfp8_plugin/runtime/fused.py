@@ -1,7 +1,8 @@
 """Layers that do part of each other's work, in folded and weight-only compute.
 
-An unfused linear layer launches a kernel to quantize its input. Here the preceding norm or SwiGLU
-produces the quantized input instead. With few tokens, one kernel does the norm and the GEMM.
+An unfused linear layer launches a kernel to quantize its input. Here the preceding norm or
+activation produces the quantized input instead. With few tokens, one kernel does the norm and the
+GEMM.
 """
 
 from collections.abc import Callable, Mapping
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 
 from mxfp8_kernels import PackedTensor, linear
 from mxfp8_kernels.host import BACKENDS, Activation, Norm, Operand, warm_up
+from mxfp8_plugin.runtime.fused_moe import Precomputed
 
 
 class FusionOutcome(NamedTuple):
@@ -35,7 +37,7 @@ class QuantizedActivation(Handoff):
 
 
 class GatedActivation(Handoff):
-    """SwiGLU's 16-bit result, which the next layer's GEMV quantizes itself."""
+    """The activation's 16-bit result, which the next layer's GEMV quantizes itself."""
 
     __slots__ = ("values",)
 
@@ -83,6 +85,7 @@ class FusedLinear:
         self._quantizer, self._dense = backend.quantizer, backend.fused_dense or backend.dense
         self.activation: Activation | None = None  # applied to its result, for the next layer
         self.queries = 0  # if not 0, how many of its columns are returned apart from the rest
+        self.prequantized: Precomputed[Operand] | None = None  # set by a `SharedInput`
 
     def bias(self) -> Tensor | None:
         return self._parameters.get("bias")
@@ -99,7 +102,8 @@ class FusedLinear:
         elif dense.gemv and dense.gemv.takes_linear(values, weight):
             return self._gemv(values, weight, bias, None)[0]
         else:
-            operand = self._quantizer.operand(values, self.compute)
+            ready = self.prequantized and self.prequantized.take(values)
+            operand = ready or self._quantizer.operand(values, self.compute)
         dtype = x.dtype
         if self.activation:
             inner = dense.gemm_gated(operand, weight, bias, dtype, self.activation)
@@ -128,6 +132,23 @@ class FusedLinear:
         return QuantizedActivation(self._quantizer.normalized(x, norm), x.dtype), norm.residual
 
 
+class SharedInput:
+    """A norm's output that two layers read. It stays a tensor, and is quantized for the first."""
+
+    def __init__(self, first: FusedLinear, operand: Precomputed[Operand]) -> None:
+        self._storage, backend = first.storage, BACKENDS[first.storage().backend]
+        self._quantizer, self._gemv = backend.quantizer, (backend.fused_dense or backend.dense).gemv
+        self.operand = first.prequantized = operand
+
+    def normalize(self, x: Tensor, norm: Norm) -> tuple[Tensor, Tensor | None] | None:
+        """A `Normalize`, for folded compute. A GEMV quantizes its input itself."""
+        if self._gemv and self._gemv.takes_linear(x, self._storage()):
+            return None
+        out = torch.empty_like(x)
+        self.operand.put(out, self._quantizer.normalized(x, norm._replace(out=out)))
+        return out, norm.residual
+
+
 def is_plain(x: Tensor, width: int) -> bool:
     """Whether x is a contiguous, non-empty [rows, width], which a backend takes unchecked."""
     shape = x.shape
@@ -145,8 +166,11 @@ class FusedNorm:
     Calls that the kernel does not support go to the original `forward`.
     """
 
-    def __init__(self, norm: nn.Module, epsilon: float, normalize: Normalize) -> None:
-        self._unfused, self._epsilon, self.normalize = norm.forward, epsilon, normalize
+    def __init__(
+        self, norm: nn.Module, epsilon: float, offset: float, normalize: Normalize
+    ) -> None:
+        self._unfused, self.normalize = norm.forward, normalize
+        self._epsilon, self._offset = epsilon, offset
         self._parameters: Any = norm._parameters
 
     def __call__(
@@ -158,7 +182,8 @@ class FusedNorm:
             plain = plain and residual.shape == x.shape and residual.dtype == x.dtype
             plain = plain and residual.is_contiguous()
         plain = plain and is_plain(x, weight.shape[0])
-        if plain and (fused := self.normalize(x, Norm(weight, self._epsilon, residual))):
+        norm = Norm(weight, self._epsilon, residual, offset=self._offset)
+        if plain and (fused := self.normalize(x, norm)):
             return fused[0] if residual is None else fused
         extra = () if addition is None else (addition,)
         return self._unfused(x, residual, *extra, **others)
@@ -168,7 +193,7 @@ class FusedNorm:
         for rows in warm_up.QUANTIZER_ROW_COUNTS:
             x = weight.new_zeros((rows, len(weight)))
             for residual in (None, torch.zeros_like(x)):
-                self.normalize(x, Norm(weight, self._epsilon, residual))
+                self.normalize(x, Norm(weight, self._epsilon, residual, offset=self._offset))
 
 
 def skip_if_gated(activation: Callable[[Tensor], Tensor], x: Any) -> Any:

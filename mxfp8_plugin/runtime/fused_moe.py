@@ -50,6 +50,10 @@ class MoeInput:
         self.operand: Precomputed[Operand] = Precomputed()
         self.logits: Precomputed[Tensor] = Precomputed()
         self.choices: Precomputed[tuple[Tensor, Tensor]] = Precomputed()  # from the logits
+        self.block_input: Tensor | None = None  # set while a block runs whose gate reads a copy
+
+    def original_of(self, gate_input: Tensor) -> Tensor:
+        return gate_input if self.block_input is None else self.block_input
 
     def normalize(self, x: Tensor, norm: Norm) -> tuple[Tensor, Tensor | None] | None:
         """A `Normalize`."""

@@ -62,7 +62,7 @@ def remove(monkeypatch, model):
 
 def test_this_sglang_passes_and_is_recorded_as_tested():
     assert check.features_off() == []
-    assert tested.untested_version() is None and tested.knows_model_code()
+    assert tested.untested_version() is None and tested.knows_model_code(tested.model_code())
 
 
 def test_every_patch_exists():

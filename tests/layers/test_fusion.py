@@ -175,7 +175,7 @@ def halve_only_tensors(forward, mlp, x):
     [
         ("qwen3", qwen3.Qwen3Attention, lambda f, _, x: f(x) + x, "the norm before attention", 2),
         ("qwen3", qwen3.Qwen3MLP, halve_only_tensors, "the norm before the MLP", 2),
-        ("qwen3", SiluAndMul, lambda f, _, x: f(x).clamp(max=0.1), "the SwiGLU epilogue", 4),
+        ("qwen3", SiluAndMul, lambda f, _, x: f(x).clamp(max=0.1), "the activation epilogue", 4),
         *(
             ("qwen3_moe", qwen3_moe.Qwen3MoeSparseMoeBlock, edit, "the norm before the experts", 2)
             for edit in (halve_before_the_experts, halve_past_torch)

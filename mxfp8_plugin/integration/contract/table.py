@@ -302,9 +302,11 @@ _SHARED_EXPERTS = {
 _FUSION = {
     "rms_norm": Row(
         ".layers.layernorm:RMSNorm",
-        members="cast_x_before_out_mul fp32_residual has_weight hidden_size override_orig_dtype "
+        members="cast_x_before_out_mul fp32_residual has_weight override_orig_dtype "
         "variance_epsilon variance_size_override",
     ),
+    "gemma_norm": Row(".layers.layernorm:GemmaRMSNorm", members="variance_epsilon"),
+    "gemma3_norm": Row(".layers.layernorm:Gemma3RMSNorm", members="eps"),
     "rotary_embedding": Row(
         ".layers.rotary_embedding:RotaryEmbedding", members="cos_sin_cache is_neox_style"
     ),
@@ -318,6 +320,7 @@ _FUSION = {
         "top_k topk_group use_grouped_topk",
     ),
     "silu_and_mul": Row(".layers.activation:SiluAndMul"),
+    "gelu_and_mul": Row(".layers.activation:GeluAndMul", members="approximate"),
     "forward_batch": Row(".model_executor.forward_batch_info:ForwardBatch"),
     "forward_mode": Row(".model_executor.forward_batch_info:ForwardMode", members="DECODE EXTEND"),
 }

@@ -1,5 +1,6 @@
 """Replaces a plain attention layer's forward pass, to run QK norm, RoPE and the KV store as one."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -7,11 +8,18 @@ from torch import Tensor
 
 from mxfp8_kernels.host import KvSlots, Rotary, rotate
 from mxfp8_plugin.integration import compat
+from mxfp8_plugin.integration.fusion.operators import norm_form
 from mxfp8_plugin.runtime.fused import Handoff
 
 
 def has_plain_rope(attention: Any) -> bool:
-    """Whether RoPE only looks its angles up in a table, and pairs the two halves of a head."""
+    """Whether RoPE only looks its angles up in a table, and pairs the two halves of a head.
+
+    If the queries and keys are normalized first, that must be done alike, and for each head.
+    """
+    forms = set(map(norm_form, _head_norms(attention)))
+    if len(forms) > 1 or not all(form and form.width == attention.head_dim for form in forms):
+        return False
     rope, base = attention.rotary_emb, compat.get("rotary_embedding")
     if not isinstance(rope, base) or not rope.is_neox_style:
         return False
@@ -21,22 +29,23 @@ def has_plain_rope(attention: Any) -> bool:
     return not any(name.startswith("forward") for cls in subclasses for name in vars(cls))
 
 
-def head_norms(attention: Any) -> list[Any]:
+def _head_norms(attention: Any) -> list[Any]:
     return [attention.q_norm, attention.k_norm] if hasattr(attention, "q_norm") else []
 
 
 class FusedAttention:
-    def __init__(self, attention: Any) -> None:
-        self._attention, self._unfused = attention, attention.forward
-        self._norms = head_norms(attention)
+    def __init__(self, attention: Any, arguments: Iterable[str]) -> None:
+        self._attention, self._unfused, self._arguments = attention, attention.forward, arguments
+        self._norms = _head_norms(attention)
+        self._form = norm_form(self._norms[0]) if self._norms else None
 
     def _rotary(self) -> Rotary:
         """Built for each call, because SGLang replaces the table to make it longer."""
-        attention, norms = self._attention, self._norms
+        attention, norms, form = self._attention, self._norms, self._form
         rotary = attention.num_heads, attention.num_kv_heads, attention.rotary_emb.cos_sin_cache
-        if not norms:
+        if form is None:
             return Rotary(*rotary)
-        return Rotary(*rotary, (norms[0].weight, norms[1].weight), norms[0].variance_epsilon)
+        return Rotary(*rotary, (norms[0].weight, norms[1].weight), form.epsilon, form.offset)
 
     def __call__(
         self, positions: Tensor, hidden_states: Tensor | Handoff, forward_batch: Any
@@ -48,7 +57,8 @@ class FusedAttention:
         qkv, _ = attention.qkv_proj(hidden_states)
         cache = self._slots(qkv, forward_batch)
         q, k, v = rotate(qkv.contiguous(), positions, self._rotary(), cache)
-        out = attention.attn(q, k, v, forward_batch, save_kv_cache=cache is None)
+        more = {name: getattr(attention, name) for name in self._arguments}
+        out = attention.attn(q, k, v, forward_batch, save_kv_cache=cache is None, **more)
         return attention.o_proj(out)[0]
 
     def _slots(self, qkv: Tensor, batch: Any) -> KvSlots | None:

@@ -2,7 +2,9 @@
 
 import inspect
 import logging
+import sys
 from pathlib import Path
+from typing import Any
 
 from torch import nn
 
@@ -11,8 +13,8 @@ from mxfp8_plugin.integration.contract import tested
 from mxfp8_plugin.integration.contract.check import why_off
 from mxfp8_plugin.integration.contract.table import Feature
 from mxfp8_plugin.integration.fusion import simulation
-from mxfp8_plugin.integration.fusion.families import Family, family_of
-from mxfp8_plugin.integration.fusion.models import Fuser, Fusion
+from mxfp8_plugin.integration.fusion.families import Family, Fusion, family_of, part
+from mxfp8_plugin.integration.fusion.models import Fuser
 from mxfp8_plugin.runtime.fused import FusionOutcome
 from mxfp8_plugin.runtime.state import state_of
 
@@ -56,12 +58,24 @@ def fuse(model: nn.Module) -> FusionOutcome:
         return FusionOutcome("unfused in this model's code")
     fuser = Fuser(family, passed)
     fuser.fuse(model)
-    exceptions: list[str] = list(failures)
-    flags = compat.worker_flags()
-    if flags.tp_size > 1 and flags.flashinfer_allreduce_fusion_backend is not None:
-        exceptions.append("norms that SGLang fuses with an all-reduce")
+    exceptions = ["attention"] if family.attention is None else []
+    exceptions += [fusion for fusion in Fusion if fusion in fuser.left_out]
+    if _fuses_all_reduce(part(model, family.decoder)):
+        routers = " and their routers" if Fusion.ROUTER in fuser.installed else ""
+        exceptions.append(f"any norms that SGLang fuses with an all-reduce{routers}")
     words = f"fused, except {', '.join(exceptions)}" if exceptions else "fused"
     return FusionOutcome(words, fuser.installed)
+
+
+def _fuses_all_reduce(decoder: Any) -> bool:
+    """Whether SGLang may call a kernel in place of a norm's `forward`, and so go past our fusion.
+
+    The next layer then gets an ordinary tensor, and quantizes or routes it itself.
+    """
+    flags = compat.worker_flags()
+    boundaries = [layer.ffn_boundary for layer in decoder.layers if "ffn_boundary" in vars(layer)]
+    by_flag = flags.flashinfer_allreduce_fusion_backend or flags.enable_aiter_allreduce_fusion
+    return flags.tp_size > 1 and any(by_flag or part(b, "fusions") for b in boundaries)
 
 
 def _why_unfused(model: nn.Module) -> str | None:
@@ -79,14 +93,20 @@ def _why_unfused(model: nn.Module) -> str | None:
 
 def _is_known(model: nn.Module, family: Family) -> bool:
     """Whether the model runs a tested release's code, with no new flag, patch or hook on it."""
-    if not tested.knows_model_code() or tested.unknown_flags(compat.get("server_args")()):
+    named, skips_attention = part(model, family.decoder).named_modules(), family.attention is None
+    # Attention that is left as it is may have any code.
+    modules = [m for name, m in named if not (skips_attention and ".self_attn" in name)]
+    classes = set(map(type, modules))
+    files = {_file_of(base) for cls in (type(model), *classes) for base in cls.__mro__[:-1]}
+    if not tested.knows_model_code(files) or tested.unknown_flags(compat.get("server_args")()):
         return False
-    named, files = model.get_submodule("model").named_modules(), set(tested.model_code())
-    # Attention of another kind is left as it is, so its code does not matter.
-    modules = [m for name, m in named if family.plain_attention or ".self_attn" not in name]
     if any(m._forward_hooks or m._forward_pre_hooks or "forward" in vars(m) for m in modules):
         return False
-    return not any(_is_patched(cls, files) for cls in set(map(type, modules)))
+    return not any(_is_patched(cls, tested.model_code()) for cls in classes)
+
+
+def _file_of(cls: type) -> Path:
+    return Path(getattr(sys.modules.get(cls.__module__), "__file__", None) or "")
 
 
 def _is_patched(cls: type, files: set[Path]) -> bool:
@@ -94,7 +114,7 @@ def _is_patched(cls: type, files: set[Path]) -> bool:
     if not cls.__module__.startswith(("sglang.", "torch.")):
         return True
     for base in cls.__mro__[:-1]:
-        if Path(inspect.getfile(base)) in files:
+        if _file_of(base) in files:
             methods = filter(inspect.isfunction, vars(base).values())
             modules = (method.__globals__.get("__name__", "") for method in methods)
             if not all(name.startswith(("sglang.", "torch.")) for name in modules):

@@ -10,13 +10,14 @@ from torch import Tensor
 
 from mxfp8_kernels.host import Router, TopK
 from mxfp8_plugin.integration import compat
-from mxfp8_plugin.integration.fusion.families import Family
+from mxfp8_plugin.integration.fusion.families import Gate, part
 from mxfp8_plugin.runtime.fused_moe import MoeInput
 
 
 def has_plain_gate(block: Any) -> bool:
-    weight, has_bias = block.gate._parameters.get("weight"), "bias" in block.gate._parameters
-    if weight is None or weight.itemsize == 1 or (has_bias and block.gate.bias is not None):
+    parameters = part(block, "gate._parameters") or {}
+    weight = parameters.get("weight")
+    if weight is None or weight.itemsize == 1 or parameters.get("bias") is not None:
         return False
     return type(block.topk) is compat.get("top_k")
 
@@ -29,36 +30,45 @@ def top_k_of(config: Any) -> TopK | None:
         return None
     scale = float(factor) if is_applied and factor else 1.0
     top_k = TopK(config.top_k - shared, False, bool(config.renormalize), scale)
-    if not config.use_grouped_topk:
+    if not config.use_grouped_topk and config.scoring_func != "sigmoid":
         is_plain = config.scoring_func == "softmax" and bias is None and not shared
         return top_k if is_plain else None
     if bias is None or bias.dtype != torch.float32:
         return None
-    groups = config.num_expert_group if config.topk_group < config.num_expert_group else 1
+    has_groups = config.use_grouped_topk and config.topk_group < config.num_expert_group
     return top_k._replace(
         sigmoid=True,
         bias=bias,
-        groups=groups,
-        top_groups=min(groups, config.topk_group),
+        groups=config.num_expert_group if has_groups else 1,
+        top_groups=config.topk_group if has_groups else 1,
         shared_experts=shared,
         # The experts' sum is multiplied by the factor later, which must not scale a shared expert.
         shared_weight=1.0 if is_applied or not factor else 1 / factor,
     )
 
 
-def router_of(block: Any, family: Family) -> Callable[[], Router]:
+def router_of(block: Any, form: Gate) -> Callable[[], Router]:
     parameters = block.gate._parameters
     # With "fake" dispatch, SGLang overwrites the logits before it chooses.
     is_faked = compat.worker_flags().ep_dispatch_algorithm == "fake"
     top_k = None if is_faked else top_k_of(block.topk.topk_config)
-    return lambda: Router(parameters["weight"], family.float_logits, top_k)
+    return lambda: Router(parameters["weight"], form.float_logits, top_k)
 
 
-def gate(fused: MoeInput, family: Family, unfused: Any, x: Tensor, *args: Any, **more: Any) -> Any:
-    """Replaces the gate's `forward`."""
-    if (logits := fused.logits.take(x)) is None:
+def noting_input(fused: MoeInput, unfused: Any, x: Tensor, *args: Any, **more: Any) -> Any:
+    """Replaces the `forward` of a block whose gate gets only a copy of x."""
+    fused.block_input = x
+    try:
         return unfused(x, *args, **more)
-    return logits if family.float_logits else (logits, None)
+    finally:
+        fused.block_input = None
+
+
+def gate(fused: MoeInput, form: Gate, unfused: Any, x: Tensor, *args: Any, **more: Any) -> Any:
+    """Replaces the function that computes the logits."""
+    if (logits := fused.logits.take(fused.original_of(x))) is None:
+        return unfused(x, *args, **more)
+    return (logits, None) if form.returns_pair else logits
 
 
 def top_k(

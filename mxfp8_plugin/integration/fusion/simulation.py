@@ -19,8 +19,9 @@ from torch import Tensor
 from mxfp8_kernels import linear
 from mxfp8_kernels.host import reference
 from mxfp8_plugin.integration import compat
-from mxfp8_plugin.integration.fusion.families import Family
-from mxfp8_plugin.integration.fusion.models import Fuser, Fusion
+from mxfp8_plugin.integration.fusion.families import Family, Fusion, part
+from mxfp8_plugin.integration.fusion.models import Fuser, Reader
+from mxfp8_plugin.integration.fusion.operators import NormForm
 from mxfp8_plugin.integration.fusion.router import router_of
 from mxfp8_plugin.integration.layers.moe import Mxfp8MoEMethod
 from mxfp8_plugin.runtime.fused import (
@@ -29,6 +30,7 @@ from mxfp8_plugin.runtime.fused import (
     Handoff,
     Projected,
     QueriesAndRest,
+    SharedInput,
 )
 from mxfp8_plugin.runtime.fused_moe import MoeInput, Precomputed
 from mxfp8_plugin.runtime.state import state_of
@@ -40,7 +42,8 @@ _ROUNDING = 0.01  # more than two roundings to bf16, relative to a tensor's norm
 def failures(model: Any, family: Family) -> dict[Fusion, str]:
     """The fusions that change the model's result or cannot be checked, each with the reason."""
     # A branch that this short run does not take, as for far positions, would be lost unnoticed.
-    replaced = {Fusion.ROPE: "it would replace attention's code"} if family.plain_attention else {}
+    has_rope = family.attention is not None and Fusion.ROPE not in family.breaks
+    replaced = {Fusion.ROPE: "it would replace attention's code"} if has_rope else {}
     run, fusions = partial(_run, model, family), [f for f in Fusion if f is not Fusion.ROPE]
     try:
         unfused = run(None)
@@ -77,7 +80,8 @@ def _run(model: Any, family: Family, fusions: Collection[Fusion] | None) -> Tens
         if fusions is not None:
             simulation.fuse(model)
         batches = [_batch("EXTEND", tokens, 1), _batch("DECODE", tokens, _TOKENS)]
-        return torch.stack([model.model(tokens, tokens, batch) for batch in batches])
+        decoder = part(model, family.decoder)
+        return torch.stack([decoder(tokens, tokens, batch) for batch in batches])
 
 
 def _batch(mode: str, tokens: Tensor, requests: int) -> Any:
@@ -103,27 +107,32 @@ class _Simulation(Fuser):
     def new_linear(self, layer: Any, activation: Any) -> FusedLinear:
         return _Linear(layer, activation)
 
+    def new_shared_input(self, first: FusedLinear) -> SharedInput:
+        return SharedInput(first, _Snapshot())
+
     def new_moe_input(self, method: Mxfp8MoEMethod) -> MoeInput:
         fused = super().new_moe_input(method)
         fused.operand, fused.logits, fused.choices = _Snapshot(), _Snapshot(), _Snapshot()
         return fused
 
-    def fuse_norm(self, norm: Any, reader: FusedLinear | MoeInput) -> None:
-        self.set(norm, "forward", partial(_norm, norm, norm.forward, reader))
+    def fuse_norm(self, norm: Any, form: NormForm, reader: Reader) -> None:
+        self.wrap(norm, "forward", _norm, norm, form, reader)
 
     def fuse_router(self, block: Any, fused: MoeInput) -> None:
-        router = router_of(block, self._family)()
-        gate, choose = block.gate.forward, block.topk.forward
+        form = self._family.gate
+        router = router_of(block, form)()
 
-        def checked_gate(x: Tensor, *args: Any, **more: Any) -> Any:
-            fused.logits.take(x)
-            result = gate(x, *args, **more)
-            logits = result if router.float_logits else result[0]
+        def checked_gate(gate: Any, given: Tensor, *args: Any, **more: Any) -> Any:
+            fused.logits.take(x := fused.original_of(given))
+            result = gate(given, *args, **more)
+            logits = result[0] if form.returns_pair else result
             _expect(logits, x.float() @ router.weight.float().T, "the gate")
             fused.choices.put(logits, None)
             return result
 
-        def checked_top_k(hidden_states: Tensor, router_logits: Tensor, **more: Any) -> Any:
+        def checked_top_k(
+            choose: Any, hidden_states: Tensor, router_logits: Tensor, **more: Any
+        ) -> Any:
             fused.choices.take(router_logits)
             if router.top_k is not None:
                 logits = _distinct_logits(router_logits)
@@ -133,8 +142,8 @@ class _Simulation(Fuser):
                 _expect(_by_expert(got.topk_weights, got.topk_ids, count), want, "the top-k")
             return choose(hidden_states, router_logits, **more)
 
-        self.set(block.gate, "forward", checked_gate)
-        self.set(block.topk, "forward", checked_top_k)
+        self.wrap(block, form.call, checked_gate)
+        self.wrap(block, "topk.forward", checked_top_k)
 
     def replace_attention(self, model: Any) -> None:
         """There is no KV cache yet, so nothing may read it or store into it."""
@@ -173,16 +182,18 @@ def _by_expert(weights: Tensor, ids: Tensor, experts: int) -> Tensor:
 class _Linear(FusedLinear):
     def __init__(self, layer: Any, activation: Any) -> None:
         super().__init__(layer, layer.quant_method.weights[0].packed)
-        self._activation: Any = activation and activation.forward
+        self._models_activation = activation
 
     def __call__(self, x: Tensor | Handoff, bias: Tensor | None) -> Any:
         if isinstance(x, Projected):
             return x.result_for(self, bias)
         values: Any = x.values if isinstance(x, GatedActivation) else x
+        if self.prequantized is not None:
+            self.prequantized.take(values)
         y = linear(values, self.storage(), bias)
         if self.activation:
-            gate, up = y.float().chunk(2, 1)
-            _expect(out := self._activation(y), F.silu(gate) * up, "SwiGLU")
+            want = reference.activate(y.float(), self.activation)
+            _expect(out := self._models_activation(y), want, "the activation")
             return GatedActivation(out)
         if self.queries:
             return QueriesAndRest(y[:, : self.queries].clone(), y[:, self.queries :].clone())
@@ -191,8 +202,9 @@ class _Linear(FusedLinear):
 
 def _norm(
     norm: Any,
+    form: NormForm,
+    reader: Reader,
     unfused: Any,
-    reader: FusedLinear | MoeInput,
     x: Tensor,
     residual: Tensor | None = None,
     addition: Any = None,
@@ -201,13 +213,15 @@ def _norm(
     if addition is not None or others:  # `FusedNorm` also leaves such calls unfused
         return unfused(x, residual, *(() if addition is None else (addition,)), **others)
     total = x.float() + (0 if residual is None else residual.float())
-    want = F.rms_norm(total, total.shape[-1:], norm.weight.float(), norm.variance_epsilon)
+    want = F.rms_norm(total, total.shape[-1:], norm.weight.float() + form.offset, form.epsilon)
     # With few tokens, the fused norm leaves the old residual as it is.
     out, new_residual = (unfused(x), None) if residual is None else unfused(x, residual.clone())
     _expect(out, want, "RMSNorm")
     if isinstance(reader, MoeInput):
         reader.operand.put(out, None)
         reader.logits.put(out, None)
+    elif isinstance(reader, SharedInput):
+        reader.operand.put(out, None)
     else:
         out = Projected(out, reader, reader(out, reader.bias()))
     return out if residual is None else (out, new_residual)

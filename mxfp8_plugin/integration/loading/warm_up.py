@@ -44,7 +44,7 @@ def warm_up(model: nn.Module, dtype: torch.dtype, device_type: str) -> None:
         weights = [weight.packed() for weight in method.weights]
         if weights[0].data.device.type == device_type:
             fused = getattr(method, "fused", None)
-            form = (fused and fused.gated) or getattr(method, "activation", None)
+            form = (fused and fused.activation) or getattr(method, "activation", None)
             modes = tuple(weight.compute for weight in weights)
             has_bias = getattr(layer, "bias", None) is not None
             kind = (weights[0].shape, has_bias, form, method.weight_format, modes)

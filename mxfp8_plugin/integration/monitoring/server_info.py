@@ -8,7 +8,7 @@ from torch import nn
 
 from mxfp8_kernels.host import MXFP8, failed_builds
 from mxfp8_plugin.integration import compat
-from mxfp8_plugin.integration.fusion.models import Fusion
+from mxfp8_plugin.integration.fusion.families import Fusion
 from mxfp8_plugin.integration.layers.method import quantized_layers
 from mxfp8_plugin.integration.monitoring import metrics
 from mxfp8_plugin.integration.monitoring.report import summarize
