@@ -48,6 +48,16 @@ def _finalize_experts(model: nn.Module, state: ModelState) -> None:
                 ) from None
 
 
+def _mend_upstream(model: nn.Module) -> None:
+    for module in model.modules():
+        # MiniMax-M3 would join two unquantized projections and free them, so no update could load.
+        if hasattr(module, "maybe_build_fused_qkv_index"):
+            vars(module)["maybe_build_fused_qkv_index"] = lambda: None
+        # Gemma 4's router puts its scale in a norm that, except on CUDA, ignores it unless told.
+        if hasattr(module, "fuse_scale"):
+            vars(module.get_submodule("norm"))["with_scale"] = True
+
+
 def finalize_layers(model: nn.Module, config: Mxfp8Config) -> None:
     guard.check_unshared(model)
     for name, layer, method in quantized_layers(model):
@@ -66,6 +76,7 @@ def finalize_layers(model: nn.Module, config: Mxfp8Config) -> None:
             method.follows_first_tensor = not is_final
             method.enclose_models_loader(layer)
     _finalize_experts(model, config.state)
+    _mend_upstream(model)
     for name, layer, _ in quantized_layers(model):
         guard.guard_weights(layer, name)
     stored = config.state.architecture.shapes

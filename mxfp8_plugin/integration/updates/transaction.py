@@ -22,6 +22,7 @@ from mxfp8_plugin.integration.layers.kv_scales import kv_scales_of
 from mxfp8_plugin.integration.layers.shapes import plain_layers_checked
 from mxfp8_plugin.integration.updates.ranks import RankScope, Vote
 from mxfp8_plugin.runtime.state import ModelState, state_of
+from mxfp8_plugin.weights.update.derived import renewed_in_place
 from mxfp8_plugin.weights.update.dry_run import (
     DryRun,
     NamedTensors,
@@ -236,7 +237,7 @@ class Transaction:
         try:
             if on_gpu:
                 torch.cuda.synchronize()  # a forward pass may still run on another stream
-            with tables_staged(model):
+            with tables_staged(model), renewed_in_place(model):
                 result = load(tensors)
             if on_gpu:
                 torch.cuda.synchronize()  # the sender reuses its memory once it has the reply
