@@ -16,6 +16,7 @@ from support import dialects, zoo
 from support.additions import add_adapter, add_prediction_head, rescaled
 from support.mixed import mixed_checkpoint
 from support.models import SIZES, convert
+from support.nearness import check_near
 from support.replies import PROMPTS, Replies, typical_distance
 from support.server import serve
 from support.targets import ON_GPU, slow_on_cpu
@@ -76,17 +77,6 @@ def turned_down(model, *names):
 def deepseek(seed=0, **sizes):
     model = zoo.build("deepseek_v3", seed, **LATENT | sizes)
     return turned_down(model, "q_proj", "kv_b_proj", "o_proj")
-
-
-def check_near(replies, model, base=None, roundings=2):
-    """Rounded weights are some way off. Each further rounding adds as much again, in squares."""
-    want, rounded = replies.by(model), replies.by(base or zoo.rounded(model))
-    # Apart, or the median would hide a fault of the phase with fewer rows.
-    for phase, rows in (("prefill", ~replies.decoded), ("decode", replies.decoded)):
-        weights_alone = typical_distance(rounded[rows], want[rows])
-        distance = typical_distance(replies.logprobs[rows], want[rows])
-        print(f"{phase}: distance {distance:.3f}, of rounded weights alone {weights_alone:.3f}")
-        assert distance < (2 * roundings) ** 0.5 * weights_alone, phase
 
 
 def check_routed_scaling(replies, model):

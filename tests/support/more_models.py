@@ -50,8 +50,8 @@ _DEEPSEEK_V4 = {
     "layer_types": ["heavily_compressed_attention", "compressed_sparse_attention"],
     "mlp_layer_types": ["hash_moe", "moe"],
 }
-_YARN = {"type": "yarn", "factor": 4, "original_max_position_embeddings": 128}
-_YARN |= {"beta_fast": 32, "beta_slow": 1}
+YARN = {"type": "yarn", "factor": 4, "original_max_position_embeddings": 1024}
+YARN |= {"beta_fast": 32, "beta_slow": 1}
 _KIMI_LINEAR = {
     **SIZES,
     **{key: _GLM5[key] for key in _GLM5 if key.endswith(("rank", "heads", "dim", "size", "types"))},
@@ -167,16 +167,16 @@ OTHERS = {
 EVERY_KIND = [*zoo.KINDS, *MORE, *OTHERS]
 
 
-def build(name, seed=0):
+def build(name, seed=0, sizes=None):
+    """`sizes` replaces the config of one of `MORE`."""
     if name in zoo.KINDS:
         return zoo.build(name, seed)
     if name in OTHERS:
         config = transformers.AutoConfig.for_model(name, **{**SIZES, **OTHERS[name]})
         return zoo.seeded(transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], config, seed)
     model_class = getattr(transformers, MORE[name][0])
-    return zoo.seeded(
-        model_class, model_class.config_class(**json.loads(json.dumps(MORE[name][1]))), seed
-    )
+    config = model_class.config_class(**json.loads(json.dumps(sizes or MORE[name][1])))
+    return zoo.seeded(model_class, config, seed)
 
 
 _PUBLISHED_NAMES = {
@@ -199,7 +199,9 @@ def as_published(config):
         ratios = [config["compress_rates"][layer] for layer in config.pop("layer_types")]
         hashed = config["mlp_layer_types"].count("hash_moe")
         config.update(compress_ratios=ratios, num_hash_layers=hashed, topk_method="noaux_tc")
-        config.update(rope_parameters=None, rope_scaling=_YARN)
+        config.update(rope_parameters=None, rope_scaling=YARN)
+    elif kind == "glm_moe_dsa":
+        config["indexer_rope_interleave"] = True
     elif kind.startswith(("qwen3_5", "qwen3_next")):
         text = text or config
         text["full_attention_interval"] = text["layer_types"].index("full_attention") + 1
@@ -229,6 +231,8 @@ def as_published(config):
             "sparse_index_dim": text["index_head_dim"],
             "sparse_block_size": text["index_block_size"],
             "sparse_topk_blocks": text["index_topk_blocks"],
+            "sparse_local_block": text["index_local_blocks"],
+            "sparse_init_block": 0,
         }
         merging = {key: tower[key] for key in ("spatial_merge_size", "temporal_patch_size")}
         tower.update(model_type="clip_vision_model", img_token_compression_config=merging)
@@ -247,7 +251,8 @@ def save(model, name, folder):
         tensors = {key: t for key, t in tensors.items() if ".experts." not in key} | stacks
     elif name == "minimax_m3_vl":  # SGLang's tower has this norm, and transformers' does not
         norm = "vision_tower.vision_model.post_layernorm"
-        tensors |= {f"{norm}.weight": torch.ones(64), f"{norm}.bias": torch.zeros(64)}
+        ones = torch.ones(model.config.vision_config.hidden_size)
+        tensors |= {f"{norm}.weight": ones, f"{norm}.bias": 0 * ones}
     for pattern, published in _PUBLISHED_NAMES.get(name, {}).items():
         tensors = {re.sub(pattern, published, key): t for key, t in tensors.items()}
     save_file(tensors, file, {"format": "pt"})

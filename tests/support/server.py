@@ -25,6 +25,7 @@ WAYS = {
     "launch_server": [sys.executable, "-m", "sglang.launch_server"],
     "serve": [str(Path(sys.executable).with_name("sglang")), "serve"],
     "one_batch": [sys.executable, "-m", "sglang.benchmark.one_batch"],
+    "small_host": [sys.executable, "-P", str(Path(__file__).with_name("small_host.py"))],
     **{way: [*_LAUNCHERS, way] for way in ("python", "engine", "ray")},
 }
 

@@ -18,7 +18,8 @@ from support.models import SIZES
 TOLERANCE = 1e-4
 
 _PROJECTION = r"(layers|blocks)\.\d+\..*(_proj|_mqa|put_linear|dense|fc[12]|qkv|\.proj)(\.weight)?$"
-_PROJECTION += r"|merger\.mlp|in_proj_(qkv|z)"
+_PROJECTION += r"|layers\.\d+\..*_proj\.linear\.weight"
+_PROJECTION += r"|merger\.mlp|in_proj_(qkv|z)|wq_b|\d\.per_layer_(input_gate|projection)"
 
 
 class Kind(NamedTuple):
