@@ -99,7 +99,12 @@ PUBLISHED = {
     ),
     "qwen3_next": Published(_GATED | _QWEN_EXPERTS, f"{_DELTA} experts", _RECURRENT),
     "llama4": Published(
-        {"head_dim": 128, "intermediate_size": 128, "num_hidden_layers": 4},
+        {
+            "head_dim": 128,
+            "intermediate_size": 128,
+            "num_hidden_layers": 4,
+            "attention_chunk_size": 1024,
+        },
         f"{_ATTENTION} {_MLP} experts",
     ),
     "gemma4": Published(_GEMMA4, f"{_ATTENTION} {_MLP}", _GEMMA4_FLAGS, _GEMMA4_TOWER),
