@@ -8,6 +8,7 @@ import torch
 from sglang.srt.layers.moe import topk
 from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.models import qwen3_5
+from sglang.srt.models.minimax_m3 import MiniMaxM3Attention
 from sglang.srt.models.qwen3_moe import Qwen3MoeSparseMoeBlock
 from sglang.srt.models.registry import ModelRegistry
 
@@ -39,13 +40,16 @@ FAMILIES = {
         name: (MLP | {ROUTER}, ["attention"])
         for name in ("deepseek_v2", "deepseek_v3", "glm4_moe_lite", "kimi_k25")
     },
-    **{name: (NO_ROPE | MLP, [ROPE]) for name in (*QWEN_VL, "gemma3", "gemma3_mm", "gemma4_text")},
+    **{
+        name: (NO_ROPE | MLP, [ROPE])
+        for name in (*QWEN_VL, "gemma3", "gemma3_mm", "gemma4", "gemma4_text")
+    },
     **dict.fromkeys(("qwen3_vl_moe", "minimax_m2"), (NO_ROPE | {ROUTER}, [ROPE])),
     "gemma": (ATTENTION | {Fusion.MLP_NORM}, [Fusion.SWIGLU]),
     "gpt_oss": ({ROPE}, [ROUTER]),
 }
 # SGLang refuses torch_native for these by name, but gives them it in place of this one.
-FLAGS = dict.fromkeys(("gpt_oss", "gemma4_text"), zoo.KINDS["gpt_oss"].flags)
+FLAGS = dict.fromkeys(("gpt_oss", "gemma4", "gemma4_text"), zoo.KINDS["gpt_oss"].flags)
 
 
 @pytest.fixture
@@ -172,13 +176,13 @@ def test_queries_stay_split_unless_a_kernel_reads_qkv_whole(tmp_path, gemv, monk
 
 HYBRID = {Fusion.ATTENTION_NORM, Fusion.SHARED_NORM, Fusion.SWIGLU}
 EXPERTS = {Fusion.EXPERTS_NORM, ROUTER}
-# In folded mode. SGLang computes these models' attention or router only on a GPU.
+# In folded mode. SGLang has most of these models' attention only for GPUs.
 WITHOUT_ATTENTION = {
     **dict.fromkeys(("qwen3_5", "qwen3_5_text"), HYBRID | MLP),
     **dict.fromkeys(("qwen3_5_moe", "qwen3_5_moe_text", "qwen3_next"), HYBRID | EXPERTS),
     **dict.fromkeys(("deepseek_v32", "glm5", "kimi_linear"), MLP | EXPERTS),
     "minimax_m3_vl": HYBRID | MLP | EXPERTS | {ROPE},
-    "gemma4": NO_ROPE | MLP,
+    # Its experts have GELU's erf form in SGLang, and the tanh form in transformers.
     "gemma4_moe": NO_ROPE | MLP | {Fusion.EXPERTS_NORM},
 }
 
@@ -191,17 +195,13 @@ def stand_in_for_attention(model):
         mixed = sum(qkvz.split(mixer.value_dim, 1)) * ba.mean(1, keepdim=True).sigmoid()
         return mixer.out_proj(mixed / 4)[0]
 
-    def attend(q, k, v, *_, idx_q=None, **__):
-        out = simulation._attend(q, k, v)
-        return out if idx_q is None else (None, out * idx_q.flatten(1).mean(1, keepdim=True).cos())
-
     for name, module in model.named_modules():
         if name.endswith("linear_attn"):
             module.forward = partial(delta_rule, module)
         elif name.endswith("self_attn") and family_of(model).attention is None:
             module.forward = lambda hidden_states, **_: hidden_states.roll(1, 0).tanh()
         elif isinstance(module, RadixAttention):
-            module.forward = attend
+            module.forward = simulation._attend
         elif hasattr(module, "_dsa_forward_uses_topk"):
             module._dsa_forward_uses_topk = lambda *_: False
 
@@ -233,6 +233,24 @@ def test_fused_is_as_unfused_around_a_stand_in_for_attention(tmp_path, monkeypat
     few, fusions = run("folded", "1")
     assert fusions == WITHOUT_ATTENTION[name] and bool(gemv.calls["top_k"]) == (ROUTER in fusions)
     assert max(typical_distance(general, unfused), typical_distance(few, unfused)) < bound
+
+
+@pytest.mark.parametrize("edits_in_place", [False, True])
+def test_unknown_code_shares_a_norm_only_if_it_leaves_the_output_alone(
+    tmp_path, monkeypatch, edits_in_place
+):
+    def forward(layer, positions, hidden_states, forward_batch, run=MiniMaxM3Attention.forward):
+        if layer.is_sparse_attention_layer:
+            hidden_states = hidden_states.mul_(2) if edits_in_place else hidden_states * 2
+        return run(layer, positions, hidden_states, forward_batch)
+
+    monkeypatch.setattr(MiniMaxM3Attention, "forward", forward)
+    monkeypatch.setenv("MXFP8_COMPUTE", "folded")
+    path = families.save(families.build("minimax_m3_vl"), "minimax_m3_vl", tmp_path)
+    flags = {"quantization": "mxfp8", **more_models.flags("minimax_m3_vl")}
+    with more_models.buildable(), host_kernels(), loaded_model(path, **flags) as model:
+        left_out = [ROPE, *[Fusion.SHARED_NORM] * edits_in_place, SPLIT]
+        assert state_of(model).fusion.words == in_words(left_out)
 
 
 def test_every_fused_class_is_among_those_above(tmp_path):

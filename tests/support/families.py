@@ -49,13 +49,15 @@ _OWN = {
 }
 
 
-def build(name, seed=0, **sizes):
-    """`sizes` are those of the text model."""
+def build(name, seed=0, outer=None, **sizes):
+    """`sizes` changes the text model's config, and `outer` the rest."""
     if name in zoo.KINDS:
         return zoo.build(name, seed, **sizes)
     model_class, config = copy.deepcopy((more_models.MORE | _OWN)[name])
     window = {"sliding_window": 64} if name.startswith("gemma") else {}
     config.get("text_config", config).update(window | sizes)
+    for key, value in (outer or {}).items():
+        config[key] = config[key] | value if isinstance(value, dict) else value
     with mock.patch.dict(more_models.MORE, {name: (model_class, config)}):
         return more_models.build(name, seed)
 

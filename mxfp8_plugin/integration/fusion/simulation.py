@@ -155,10 +155,14 @@ class _Simulation(Fuser):
                 self.set(code, "enable_fused_set_kv_buffer", lambda _: False)
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """Stands in for attention with a cheap function that depends on all three inputs."""
+def _attend(q: Tensor, k: Tensor, v: Tensor, *args: Any, idx_q: Any = None, **more: Any) -> Any:
+    """Stands in for attention with a cheap function that depends on its inputs."""
     q, k, v = (tensor.flatten(1) for tensor in (q, k, v))
-    return q + (k + v).repeat(1, q.shape[1] // k.shape[1])
+    out = q + (k + v).repeat(1, q.shape[1] // k.shape[1])
+    if idx_q is None:
+        return out
+    index = idx_q.flatten(1)  # MiniMax-M3's indexer has a result of its own
+    return index, out * index.mean(1, keepdim=True).cos()
 
 
 def _expect(got: Tensor, want: Tensor, what: str) -> None:
