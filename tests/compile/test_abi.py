@@ -128,13 +128,13 @@ def test_the_grouped_launch_fills_each_field(check_launch):
     x, bias, ends, tokens = Operand(tensor(3, 256), tensor(3)), tensor(5, 192), tensor(5), tensor(6)
     weight = SimpleNamespace(data=tensor(5, 192, 256), scales=tensor(5, 192))
     projection = Projection(weight, bias, "first", CLAMPED)
-    out = grouped.grouped_gemm(x, projection, Routing(5, ends, tokens), BF16, range(10, 17))
+    out = grouped.grouped_gemm(x, projection, Routing(5, ends, tokens), BF16, range(10, 18))
     check_launch(
         abi.GROUPED, x=x.values, x_scales=x.scales, w=weight.data, w_scales=weight.scales,
         bias=bias, out=out, routes=ends, gather=tokens, rows=6, experts=5, n=192, k=256, id_bytes=0,
         repeat=1, routed_earlier=0, gate=CLAMPED_GATE, sm_count=SM_COUNT,
         max_accumulation=MAX_FAST_ACCUMULATION, groups=10, slabs=11, widest=12, capacity=13,
-        shared_kib=14, ctas_per_sm=15, prefetch_mib=16,
+        shared_kib=14, ctas_per_sm=15, prefetch_mib=16, cluster=17,
     )  # fmt: skip
 
 
@@ -144,7 +144,7 @@ def test_the_quantizer_launch_fills_each_field(check_launch):
     values, scales = rows.quantize_rows(x, norm)
     check_launch(
         abi.ROWS, x=x, residual=norm.residual, weight=norm.weight, normalized=norm.out,
-        values=values, scales=scales, stride=512, rows=3, k=256, backwards=1, epsilon=0.5,
+        values=values, scales=scales, stride=512, rows=3, k=256, epsilon=0.5,
         offset=1.5,
     )  # fmt: skip
 

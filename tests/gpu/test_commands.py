@@ -55,11 +55,12 @@ def test_tuned_tables_add_up_and_are_used(tmp_path, capsys, monkeypatch):
 
 
 def test_the_expert_suites_check_and_time_both_backends(capsys, monkeypatch):
-    for name in ("grouped", "moe"):
+    for name in ("grouped", "moe", "masked"):
         everyone, cases = kernels.SUITES[name]
         quick = {label: contender for label, contender in everyone.items() if not contender.module}
         monkeypatch.setitem(kernels.SUITES, name, (quick, cases))
-    result = run(capsys, "bench", "grouped", "moe", "--experts", 8, 2, 256, 128, "--rows", 1, 90)
+    sizes = "--experts", 8, 2, 256, 128, "--rows", 1, 90
+    result = run(capsys, "bench", "grouped", "moe", "masked", *sizes)
     for suite in result["suites"].values():
         assert all(sum("mxfp8" in name for name in c["figures"]) == 2 for c in suite["cases"])
 

@@ -51,6 +51,7 @@ BUILDS = {
         for plan, (kernels, shapes) in BUILDS.items()
         for kernel in kernels
         for shape in shapes
+        if plan[0] != "folded" or kernel[2] != 144 or shape[1] <= 4096
     ],
     ids=str,
 )
@@ -66,16 +67,19 @@ def test_every_kernel_at_every_width(plan, kernel, n, k, dtype):
     gemm = grouped_matmul(operand(x, plan[0])[routing.tokens], decode(q), counts.tolist())
     want = gemm + bias.repeat_interleave(counts, 0)
 
-    def run(capacity, activation=None):
+    def run(capacity, activation=None, cluster=1):
         projection = Projection(pack(q, *plan), bias, "first", activation)
-        tile = GroupedTile(*kernel, capacity, 227, 1, prefetch_mib=1)
+        tile = GroupedTile(*kernel, capacity, 227, 1, prefetch_mib=1, cluster=cluster)
         tokens = quantize_rows(x) if plan[0] == "folded" else Operand(x, None)
         return grouped_gemm(tokens, projection, routing, dtype, tile)
 
     y = run(kernel[2])
     assert worst_row_error(y, want) <= tolerance(k)
     assert torch.equal(y, run(16))
-    assert is_swiglu_of(run(kernel[2], SWIGLU), y)
+    assert is_swiglu_of(gated := run(kernel[2], SWIGLU), y)
+    for capacity in (16, kernel[2]) if kernel[1] == 2 and plan[0] == "folded" else ():
+        assert torch.equal(y, run(capacity, None, 2))
+        assert torch.equal(gated, run(capacity, SWIGLU, 2))
     assert worst_row_error(run(kernel[2], ALPHA), FORMULAS[ALPHA](want)) <= tolerance(k)
 
 

@@ -174,3 +174,13 @@ def test_the_command_refuses_other_architectures(tmp_path, capsys, monkeypatch, 
     monkeypatch.setattr("mxfp8_kernels.core.device.describe", lambda _: replace(H200, sm=120))
     assert main(["tune", "--fit", "--out", str(tmp_path / "new")]) == 1
     assert "needs a Hopper GPU" in capsys.readouterr().err and not list(tmp_path.iterdir())
+
+
+def test_a_gpu_without_constants_gets_its_own_bandwidth():
+    def microseconds(gpu):
+        tile = selection.choose_for_hopper(H100, 8, 65536, 8192).tile
+        return predicted_microseconds(tables.cost_model_for(gpu), gpu, tile, 8, 65536, 8192)
+
+    slow = replace(H100, name="NVIDIA H100 PCIe", bandwidth=2 * 10**12)
+    assert microseconds(slow) / microseconds(H100) == pytest.approx(3.35 / 2, rel=0.1)
+    assert microseconds(replace(H200, bandwidth=48 * 10**11)) < 0.85 * microseconds(H100)

@@ -5,11 +5,14 @@ import random
 import xml.dom.minidom
 
 import pytest
+import torch
 
 from mxfp8_evals.bench import report
 from mxfp8_evals.common import models
 from mxfp8_kernels.core.device import Device
-from mxfp8_kernels.tiles import selection, tables
+from mxfp8_kernels.formats import MAX_FAST_ACCUMULATION
+from mxfp8_kernels.ops.moe import worth_sorting
+from mxfp8_kernels.tiles import hopper_grouped, selection, tables
 from mxfp8_kernels.tiles.hopper_dense import HopperTile
 from mxfp8_plugin.cli.main import main
 from mxfp8_plugin.runtime.settings import read_settings
@@ -143,3 +146,20 @@ def test_a_report_counts_only_kernels_that_ran_every_case_and_escapes_names(
     texts = xml.dom.minidom.parse(str(tmp_path / "s.svg")).getElementsByTagName("text")
     assert odd in [text.firstChild.data for text in texts]
     assert ("0.25x" if higher_is_better else "4.00x") in (tmp_path / "bench.txt").read_text()
+
+
+def test_every_expert_layer_gets_a_grouped_tile_that_can_run():
+    rng, chosen = random.Random(0), set()
+    for _ in range(3000):
+        rows, experts, k = (int(most ** rng.random()) for most in (500_000, 1023, 1000))
+        tile, w8a16 = (
+            hopper_grouped.choose(rows, experts, 16 * k),
+            hopper_grouped.choose_for_w8a16(rows, experts),
+        )
+        chosen |= {(tile[:3], False), (w8a16[:3], True)}
+        assert tile.capacity <= tile.widest and w8a16.capacity <= w8a16.widest
+        assert tile.slabs * tile.widest <= 256 or 16 * k <= MAX_FAST_ACCUMULATION
+        is_sorted = worth_sorting(torch.empty((1, rows), device="meta"), experts)
+        assert w8a16.cluster == 1 and (tile.cluster == 1 or (is_sorted and tile.slabs == 2))
+    compiled = hopper_grouped.KERNELS, hopper_grouped.W8A16_KERNELS
+    assert chosen == {(kernel, bool(i)) for i, kernels in enumerate(compiled) for kernel in kernels}

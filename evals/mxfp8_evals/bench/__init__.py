@@ -45,8 +45,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="*",
         type=_suite,
         metavar="SUITE",
-        help="dense, grouped, moe and quantizers, which are the default; groups, weight-only, "
-        "formats or serving",
+        help="dense, grouped, moe and quantizers, which are the default; masked, groups, "
+        "weight-only, formats or serving",
     )
     add("--out", type=Path, help="a folder for bench.txt, bench.json and a plot of each suite")
     add(
@@ -68,7 +68,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs=4,
         default=_EXPERTS,
         metavar=("COUNT", "TOP_K", "HIDDEN", "INTERMEDIATE"),
-        help="for grouped, moe and formats, on one rank (default: Qwen3-30B-A3B's)",
+        help="for grouped, moe, masked and formats, on one rank (default: Qwen3-30B-A3B's)",
     )
     add("--skew", type=float, default=timing.SKEW, help="of their router: 0 is even, 1 is strong")
     add(

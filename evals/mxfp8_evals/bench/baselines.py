@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mxfp8_kernels import fold, fused_moe, linear, pack, per_token_group_quant, quantize, reference
+from mxfp8_kernels import fold, linear, pack, per_token_group_quant, quantize, reference
 from mxfp8_kernels.backends.registry import BACKENDS, select
 from mxfp8_kernels.core import device
 from mxfp8_kernels.core.integers import ceil_div
@@ -63,16 +63,20 @@ def _sglang_fp8(w: Tensor) -> Bind:
     return bind
 
 
-def _for_deep_gemm(w: Tensor) -> tuple[Any, tuple[Tensor, Tensor]]:
-    """The DeepGEMM module, and the weights quantized with one scale per 128 x 128 block."""
+def load_deep_gemm() -> Any:
     deep_gemm = importlib.import_module("deep_gemm")
     deep_gemm.set_pdl(True)
+    return deep_gemm
+
+
+def block_fp8(w: Tensor) -> tuple[Tensor, Tensor]:
+    """The weights in E4M3, and one scale per 128 x 128 block."""
     blocks = w.unflatten(-1, (-1, 128)).unflatten(-3, (-1, 128))
     scales = blocks.abs().amax((-3, -1), keepdim=True).float() / E4M3_MAX
-    return deep_gemm, ((blocks / scales).to(E4M3).view(w.shape), scales.squeeze((-3, -1)))
+    return (blocks / scales).to(E4M3).view(w.shape), scales.squeeze((-3, -1))
 
 
-def _deep_gemm_operand(x: Tensor) -> tuple[Tensor, Tensor]:
+def deep_gemm_operand(x: Tensor) -> tuple[Tensor, Tensor]:
     """Quantizes x with scales in DeepGEMM's layout, which it would otherwise make on every call."""
     values, groups = per_token_group_quant(x.flatten(0, -2), 128)
     *stack, rows, _ = x.shape
@@ -81,11 +85,11 @@ def _deep_gemm_operand(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _deep_gemm(w: Tensor) -> Bind:
-    deep_gemm, weight = _for_deep_gemm(w)
+    deep_gemm, weight = load_deep_gemm(), block_fp8(w)
     n = len(w)
 
     def bind(x: Tensor) -> Callable[[], Any]:
-        operand = _deep_gemm_operand(x)
+        operand = deep_gemm_operand(x)
 
         def call() -> Tensor:
             out = x.new_empty((len(x), n))
@@ -147,14 +151,14 @@ def _grouped_torch(w: Tensor) -> Bind:
 
 def _grouped_deep_gemm(w: Tensor) -> Bind:
     """DeepGEMM's masked grouped GEMM, in which every expert has room for the busiest one's rows."""
-    deep_gemm, weight = _for_deep_gemm(w)
+    deep_gemm, weight = load_deep_gemm(), block_fp8(w)
     experts, n, k = w.shape
 
     def bind(x: Tensor, ends: Tensor) -> Callable[[], Any]:
         counts = ends.diff(prepend=ends.new_zeros(1))
         room = ceil_div(int(counts.max()), 128) * 128
         used = torch.arange(room, device=x.device) < counts[:, None]
-        operand = _deep_gemm_operand(x.new_zeros((experts, room, k)).index_put_((used,), x))
+        operand = deep_gemm_operand(x.new_zeros((experts, room, k)).index_put_((used,), x))
 
         def call() -> tuple[Tensor, Tensor]:
             out, mean = x.new_empty((experts, room, n)), ceil_div(len(x), experts)
@@ -193,36 +197,6 @@ GROUPED = {
         dequantize=lambda r: r[0][r[1]].float(),
     ),
     "Humming": Contender(_grouped_humming, module="humming", compiles=True),
-}
-
-
-def expert_stacks(w: Tensor) -> tuple[Tensor, Tensor]:
-    """Splits w [experts, 3 * intermediate, hidden] into w13 (gate and up) and w2 (down)."""
-    gate_up, down = w.split(2 * w.shape[1] // 3, 1)
-    return gate_up.contiguous(), down.mT.contiguous()
-
-
-def _sglang_moe(fused: bool, w: Tensor) -> Bind:
-    """SGLang's bf16 fused MoE. `fused` matches SGLANG_OPT_FUSE_SWIGLU_INTERLEAVED."""
-    from mxfp8_evals.bench.upstream import fused_experts
-
-    w13, w2 = expert_stacks(w)
-    if fused:
-        w13 = torch.stack(w13.chunk(2, 1), 2).view(w13.shape)
-    run = partial(fused_experts(), fuse_swiglu_interleaved=fused)
-    return lambda x, *choices: partial(run, x, w13, w2, *choices)
-
-
-def _moe(backend: str, w: Tensor) -> Bind:
-    w13, w2 = (pack(quantize(stack), "folded", backend) for stack in expert_stacks(w))
-    return lambda x, *choices: partial(fused_moe, x, w13, w2, *choices)
-
-
-MOE = {
-    "SGLang bf16": Contender(partial(_sglang_moe, False), module="sglang", compiles=True),
-    "SGLang bf16 fused": Contender(partial(_sglang_moe, True), module="sglang", compiles=True),
-    "mxfp8": Contender(partial(_moe, "auto"), ours=True),
-    "mxfp8 triton": Contender(partial(_moe, "triton"), ours=True, compiles=True),
 }
 
 

@@ -3,12 +3,13 @@
 import importlib.util
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 
 import torch
 
 from mxfp8_evals.bench import problems
-from mxfp8_evals.bench.baselines import DENSE, GROUPED, MOE, QUANTIZERS, Bind, Contender
+from mxfp8_evals.bench.baselines import DENSE, GROUPED, QUANTIZERS, Bind, Contender
+from mxfp8_evals.bench.expert_layers import MASKED, MOE
 from mxfp8_evals.bench.other_formats import FORMATS, GROUP_QUANTIZERS, WEIGHT_ONLY
 from mxfp8_evals.bench.problems import BASELINE_TOLERANCE, Problem, Sizes
 from mxfp8_evals.bench.report import Suite
@@ -19,6 +20,7 @@ SUITES: dict[str, tuple[Mapping[str, Contender], Callable[[Sizes], Iterator[Prob
     "dense": (DENSE, problems.dense),
     "grouped": (GROUPED, problems.grouped),
     "moe": (MOE, problems.moe),
+    "masked": (MASKED, problems.masked),
     "quantizers": (QUANTIZERS, problems.quantizers),
     "groups": (GROUP_QUANTIZERS, problems.quantizers),
     "weight-only": (WEIGHT_ONLY, partial(problems.dense, weight_only=True)),
@@ -59,7 +61,7 @@ def _measure(
     for problem in console.steps(name, cases):
         if problem.weight is not weight:
             weight, copies = problem.weight, {label: [] for label in contenders}
-        calls = {}
+        calls, problem = {}, problem._replace(expected=cache(problem.expected))
         for label, contender in contenders.items():
             try:
                 calls[label] = _checked_calls(contender, copies[label], problem)

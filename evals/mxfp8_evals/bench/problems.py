@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from mxfp8_evals.bench.baselines import expert_stacks
+from mxfp8_evals.bench.expert_layers import expert_stacks
 from mxfp8_evals.bench.other_formats import common_weights
 from mxfp8_evals.bench.report import Case
 from mxfp8_evals.common import timing
@@ -31,7 +31,7 @@ class Sizes(NamedTuple):
 class Problem(NamedTuple):
     case: Case
     weight: Tensor
-    inputs: tuple[Tensor, ...]
+    inputs: tuple[Any, ...]
     # Gives the float32 result: from the bfloat16 operands, or with True from the quantized ones.
     expected: Callable[[bool], Tensor]
     elements_read: int  # of the weight
@@ -142,6 +142,17 @@ def moe(sizes: Sizes) -> Iterator[Problem]:
         # the second GEMM's input is quantized.
         expected = partial(_moe_forward, x, w, *choices)
         yield Problem(case, w, (x, *choices), expected, touched, BASELINE_TOLERANCE)
+
+
+def masked(sizes: Sizes) -> Iterator[Problem]:
+    """The rows that a rank receives for its own experts, which weighs none of them."""
+    _, top_k, hidden, inner = sizes.experts
+    for problem in moe(sizes._replace(experts=sizes.experts._replace(top_k=1))):
+        x, ones, ids = problem.inputs
+        inputs = x, ones, ids.sort(0).values
+        problem.case.group = f"{len(problem.weight)}x{hidden}x{inner}"
+        expected = partial(_moe_forward, x, problem.weight, *inputs[1:])
+        yield problem._replace(inputs=(*inputs, top_k), expected=expected)
 
 
 def quantizers(sizes: Sizes) -> Iterator[Problem]:

@@ -34,6 +34,7 @@ _RANK = {
     "num_nextn_predict_layers": 0,
     "tie_word_embeddings": False,
 }
+_AFTER_THE_FIRST = [0] + [1] * 11
 CONFIGS: dict[str, dict[str, Any]] = {
     "qwen3-4b": {
         **_QWEN3,
@@ -109,6 +110,50 @@ CONFIGS: dict[str, dict[str, Any]] = {
         "topk_method": "noaux_tc",
         "v_head_dim": 128,
         "vocab_size": 16256,
+    },
+    # One of eight tensor-parallel ranks of MiniMax-M3: one dense layer, and 11 with experts and
+    # sparse attention. SGLang reads these keys whatever the model type is.
+    "minimax-m3-rank": {
+        "architectures": ["MiniMaxM3SparseForCausalLM"],
+        "model_type": "minimax_m2",
+        "bos_token_id": 0,
+        "dense_intermediate_size": 1536,
+        "dtype": "bfloat16",
+        "eos_token_id": 1,
+        "head_dim": 128,
+        "hidden_act": "swigluoai",
+        "hidden_size": 6144,
+        "intermediate_size": 384,
+        "max_position_embeddings": 8192,
+        "moe_layer_freq": _AFTER_THE_FIRST,
+        "n_shared_experts": 1,
+        "num_attention_heads": 8,
+        "num_experts_per_tok": 4,
+        "num_hidden_layers": len(_AFTER_THE_FIRST),
+        "num_key_value_heads": 1,
+        "num_local_experts": 128,
+        "qk_norm_type": "per_head",
+        "rms_norm_eps": 1e-6,
+        "rope_theta": 5e6,
+        "rotary_dim": 64,
+        "routed_scaling_factor": 2.0,
+        "scoring_func": "sigmoid",
+        "shared_intermediate_size": 384,
+        "sparse_attention_config": {
+            "sparse_attention_freq": _AFTER_THE_FIRST,
+            "sparse_block_size": 128,
+            "sparse_disable_index_value": _AFTER_THE_FIRST,
+            "sparse_index_dim": 128,
+            "sparse_num_index_heads": 1,
+            "sparse_topk_blocks": 16,
+        },
+        "swiglu_alpha": 1.702,
+        "swiglu_limit": 7.0,
+        "tie_word_embeddings": False,
+        "use_gemma_norm": True,
+        "use_qk_norm": True,
+        "use_routing_bias": True,
+        "vocab_size": 25088,
     },
 }
 

@@ -19,6 +19,7 @@ class Device:
     sm: int = 0  # compute capability: 90 for Hopper
     sm_count: int = 1
     shared_memory: int = 99 * 1024  # bytes that one CTA may use
+    bandwidth: int | None = None  # the peak of its memory, in bytes per second
 
     def __str__(self) -> str:
         return f"{self.name} (SM{self.sm})" if self.sm else self.name
@@ -41,6 +42,8 @@ def describe(device: torch.device) -> Device:
         gpu.major * 10 + gpu.minor,
         gpu.multi_processor_count,
         gpu.shared_memory_per_block_optin,  # type: ignore[attr-defined]
+        # The clock is in kHz and the bus in bits, and there are two transfers in a cycle.
+        gpu.memory_clock_rate * 1000 * gpu.memory_bus_width // 4,
     )
 
 

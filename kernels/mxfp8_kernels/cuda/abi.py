@@ -119,6 +119,7 @@ GROUPED = LaunchStruct(
     shared_kib="int",
     ctas_per_sm="int",
     prefetch_mib="int",
+    cluster="int",
 )
 
 ROWS = LaunchStruct(
@@ -133,7 +134,6 @@ ROWS = LaunchStruct(
     stride="int64_t",
     rows="int",
     k="int",
-    backwards="int",
     device="int",
     epsilon="float",
     offset="float",

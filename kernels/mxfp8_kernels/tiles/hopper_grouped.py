@@ -2,8 +2,10 @@
 
 from typing import NamedTuple
 
+from mxfp8_kernels.formats import MAX_FAST_ACCUMULATION
+
 # (groups, slabs, widest) of each compiled kernel. The slowest to compile is first.
-KERNELS = ((2, 1, 256), (2, 2, 128), (1, 1, 32))
+KERNELS = ((2, 1, 256), (2, 2, 144), (2, 2, 128), (1, 1, 32))
 W8A16_KERNELS = ((2, 2, 144), (2, 1, 128), (2, 1, 32), (1, 1, 32))
 
 
@@ -15,21 +17,28 @@ class GroupedTile(NamedTuple):
     shared_kib: int  # a CTA's shared memory, which holds as many stages as fit
     ctas_per_sm: int
     prefetch_mib: int = 0  # of the first experts' weights, loaded into L2 while the router runs
+    cluster: int = 1  # 2 makes two CTAs share each load of weights. It needs a sorted routing
 
 
 def choose(rows: int, experts: int, k: int) -> GroupedTile:
-    """The tile for `rows` token-expert pairs. The thresholds come from timings on an H100.
+    """The tile for `rows` token-expert pairs. The thresholds come from timings on Hopper GPUs.
 
     The host knows only the mean rows per expert, so the capacity leaves room for a busier expert.
     """
     mean = rows / experts
+    if k <= 128 and mean > 0.25:  # a tile is one stage, so the most weight rows repay its epilogue
+        return GroupedTile(2, 2, 128, 32 if mean <= 8 else 128, 227, 1)
     if mean <= 8:  # half an SM's shared memory lets the second GEMM load during the first
-        return GroupedTile(1, 1, 32, 16 if mean <= 2 else 32, 113, 2)
-    if mean > 160 and k > 256:  # compute-bound: this tile reads the fewest tokens from L2
+        return GroupedTile(1, 1, 32, 16 if mean <= 2 else 32, 113, 2, _prefetch_mib(mean))
+    if mean > 160 and k > MAX_FAST_ACCUMULATION:  # only this tile has registers for promotion
         return GroupedTile(2, 2, 128, 128, 227, 1)
+    if mean > 160:  # compute-bound: this tile reads the fewest bytes from L2
+        return GroupedTile(2, 2, 144, 144, 227, 1, cluster=2 if mean > 320 or k <= 512 else 1)
     # Memory-bound. With a short K, tiles end often, so a smaller capacity buys a deeper pipeline
     # that keeps loading during the epilogues.
-    capacity = 128 if mean <= 32 or 256 < k < 2048 else 192 if mean <= 96 else 256
+    if mean > 32 and k <= 768:
+        return GroupedTile(2, 2, 128, 64 if mean <= 96 else 96, 227, 1, cluster=2)
+    capacity = 128 if mean <= 32 or k < 2048 else 192 if mean <= 96 else 256
     return GroupedTile(2, 1, 256, capacity, 227, 1)
 
 
@@ -38,4 +47,11 @@ def choose_for_w8a16(rows: int, experts: int) -> GroupedTile:
     mean = rows / experts
     if mean > 96:  # each tile dequantizes its weights again, so use the widest tiles
         return GroupedTile(2, 2, 144, 144 if mean > 160 else 128, 227, 1)
+    if 0.25 < mean <= 8:  # twice the warps on an SM hide the dequantizer's latency
+        return GroupedTile(2, 1, 32, 16 if mean <= 2 else 32, 113, 2, _prefetch_mib(mean))
     return GroupedTile(2, 1, 128, 80 if 0.25 < mean <= 64 else 128, 227, 1)
+
+
+def _prefetch_mib(mean: float) -> int:
+    """From two rows for each expert, the router chooses about seven in eight of them."""
+    return 32 if mean >= 2 else 0

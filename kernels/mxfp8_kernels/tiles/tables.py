@@ -1,7 +1,8 @@
 """Reads and writes the JSON files that tile selection uses: tile tables and cost models.
 
 There is one table per architecture and kernel, and one cost model per GPU name. Files in the user's
-folder (MXFP8_TILES) come before those shipped in `mxfp8_configs`.
+folder (MXFP8_TILES) come before those shipped in `mxfp8_configs`, where a GPU may have a folder of
+tables that comes before its architecture's.
 """
 
 import json
@@ -26,6 +27,7 @@ _FILE_NAME = re.compile(r"sm\d+_(dense|grouped|cuda|layer|weight-only)\.json")
 _CUDA_TILES = {"cuda": HopperTile, "layer": HopperTile, "weight-only": W8A16Tile}
 _COST_MODEL_NAME = re.compile(r"sm\d+_cost_[a-z0-9-]*\.json")
 _DEFAULT_COST_MODEL = "sm90_cost_nvidia-h100-80gb-hbm3.json"
+_DEFAULT_BANDWIDTH = 3.35e12  # of that GPU, in bytes per second
 _SHAPE = re.compile(r"[1-9]\d{0,8}x([1-9]\d{0,8})")
 
 
@@ -64,10 +66,13 @@ def file_name(sm: int, op: str) -> str:
     return f"sm{sm}_{op}.json"
 
 
+def short_name(gpu: Device) -> str:
+    """Such as "nvidia-h200". Only the name tells an H100 from an H200."""
+    return "-".join(re.findall(r"[a-z0-9]+", gpu.name.lower()))
+
+
 def cost_model_file_name(gpu: Device) -> str:
-    """The file is per GPU name, since an H100 and an H200 share an architecture and SM count."""
-    words = re.findall(r"[a-z0-9]+", gpu.name.lower())
-    return f"sm{gpu.sm}_cost_{'-'.join(words)}.json"
+    return f"sm{gpu.sm}_cost_{short_name(gpu)}.json"
 
 
 def _is_valid(op: str, tile: Sequence[Any], k: int) -> bool:
@@ -190,8 +195,9 @@ def use(folder: Path | None) -> None:
 
 
 @cache
-def shipped(sm: int, op: str) -> Table:
-    with resources.as_file(resources.files("mxfp8_configs") / file_name(sm, op)) as path:
+def shipped(sm: int, op: str, folder: str = "") -> Table:
+    """The architecture's table, or with a GPU's `short_name` the one tuned on that GPU."""
+    with resources.as_file(resources.files("mxfp8_configs") / folder / file_name(sm, op)) as path:
         return read(path) if path.is_file() else {}
 
 
@@ -200,19 +206,28 @@ def entries(gpu: Device, ops: Sequence[str], n: int, k: int) -> Iterator[list[En
     found = [_user_tables.get(file_name(gpu.sm, op), {}) for op in ops]
     # The Hopper GEMM's shipped tiles are tuned to fill whole waves, so they suit only one SM count.
     if gpu.sm_count == _SHIPPED_SM_COUNT or ops[0] not in _CUDA_TILES:
-        found += (shipped(gpu.sm, op) for op in ops)
+        found += (shipped(gpu.sm, op, folder) for op in ops for folder in (short_name(gpu), ""))
     return filter(None, (table.get(f"{n}x{k}") for table in found))
 
 
 @cache
-def _shipped_cost_model(name: str) -> CostModel:
-    folder = resources.files("mxfp8_configs")
-    file = folder / (name if (folder / name).is_file() else _DEFAULT_COST_MODEL)
-    with resources.as_file(file) as path:
-        return read_cost_model(path)
+def _shipped_cost_model(name: str) -> CostModel | None:
+    with resources.as_file(resources.files("mxfp8_configs") / name) as path:
+        return read_cost_model(path) if path.is_file() else None
 
 
 def cost_model_for(gpu: Device) -> CostModel:
-    """The user's constants for this GPU, else the shipped ones for it, else the H100's."""
+    """The user's constants for this GPU, else the shipped ones for it.
+
+    Failing both, they are the H100's, with DRAM's time scaled to this GPU's bandwidth.
+    """
     name = cost_model_file_name(gpu)
-    return _user_cost_models.get(name) or _shipped_cost_model(name)
+    if own := _user_cost_models.get(name) or _shipped_cost_model(name):
+        return own
+    model = _shipped_cost_model(_DEFAULT_COST_MODEL)
+    assert model is not None
+    slowdown = _DEFAULT_BANDWIDTH / (gpu.bandwidth or _DEFAULT_BANDWIDTH)
+    return model._replace(
+        dram_us_per_byte=model.dram_us_per_byte * slowdown,
+        dram_half_rate_bytes=model.dram_half_rate_bytes / slowdown,  # the latency stays the same
+    )

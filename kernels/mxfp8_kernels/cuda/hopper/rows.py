@@ -10,7 +10,6 @@ from mxfp8_kernels.cuda.loading import current_stream
 from mxfp8_kernels.formats import E4M3
 
 LONGEST_ROW = 65536
-BACKWARDS = 1
 
 _pack = abi.ROWS.pack
 
@@ -42,7 +41,7 @@ def quantize_rows(x: Tensor, norm: Norm | None = None) -> Operand:
         weight, epsilon, offset = norm.weight.data_ptr(), norm.epsilon, norm.offset
     call = _pack(
         x.data_ptr(), residual, weight, out, values.data_ptr(), scales.data_ptr(),
-        current_stream(where.index), x.stride(0), rows, k, BACKWARDS, where.index, epsilon, offset,
+        current_stream(where.index), x.stride(0), rows, k, where.index, epsilon, offset,
     )  # fmt: skip
     if error := load(x.dtype, False).rows(call):
         raise RuntimeError(f"quantizing {rows} rows of {k}: {error.decode()}")

@@ -12,7 +12,8 @@
 //
 // Tiles. The weights are WGMMA's A operand, in slabs of 64 rows, and the tokens its B operand. Each
 // tile runs the narrowest WGMMA that holds its tokens, up to WIDEST. Each CTA derives its tiles
-// from the routing, so the host never reads the routing.
+// from the routing, so the host never reads the routing. With many tokens, the two CTAs of a
+// cluster take different tokens and share the weights by multicast, which spares L2's bandwidth.
 //
 // Warp roles. One producer warp loads weights by TMA into a multi-stage shared-memory pipeline, and
 // three more gather tokens into it with cp.async. GROUPS consumer warpgroups run WGMMA on SLABS
@@ -72,7 +73,7 @@ struct Work {
 
 // Iterates over this CTA's tiles, each of PAIRS pairs of weight rows. All lanes of a warp must call
 // it together, and all get the same tile.
-template <int PAIRS>
+template <int PAIRS, bool MAY_MULTICAST>
 class TileScheduler {
  public:
   // Builds the table in shared memory, with one entry per group of rows. Its x is the number of
@@ -112,13 +113,15 @@ class TileScheduler {
     const int group = first_ + __ffs(past) - 1;
     const int2 end = table_[group], begin = group ? table_[group - 1] : int2{};
     const uint32_t tiles = end.x - begin.x, within = tile_ - begin.x * a.tiles_n;
-    tile_ += gridDim.x;
+    tile_ += gridDim.x >> multicasts();
     Work work = {group, int(within) * PAIRS, begin.y, end.y - begin.y, begin.y, true};
     if (a.id_bytes) {
       work = {end.y, work.pair, group, 1, a.repeat.quotient(group), true};
-    } else if (tiles > 1) {
-      const int width = ceil_div<uint32_t>(work.count, kWidthStep * tiles) * kWidthStep;
-      const int skipped = within % tiles * width, row = work.row + skipped;
+    } else if (const uint32_t parts = tiles << multicasts(); parts > 1) {
+      const int width = ceil_div<uint32_t>(work.count, kWidthStep * parts) * kWidthStep;
+      const int part = (within % tiles << multicasts()) + (blockIdx.x & multicasts());
+      // A CTA with no tokens left must still serve its cluster, so it computes the last one again.
+      const int skipped = min(part * width, work.count - 1), row = work.row + skipped;
       work = {group, int(within / tiles) * PAIRS, row, min(width, work.count - skipped), row};
     }
     work.count = uniform(work.count);
@@ -138,12 +141,13 @@ class TileScheduler {
   }
 
  private:
+  __device__ int multicasts() const { return MAY_MULTICAST ? a.multicasts : 0; }
   __device__ static int uniform(int value) { return __shfl_sync(~0u, value, 0); }
 
   const GroupedArguments& a;
   const int2* const table_;
   const int total_;
-  int tile_ = blockIdx.x, first_ = 0;
+  int tile_ = blockIdx.x >> multicasts(), first_ = 0;
 };
 
 template <int GROUPS, int SLABS, int WIDEST>
@@ -154,7 +158,11 @@ struct GroupedTile {
   using Empty = cutlass::arch::ClusterBarrier;
 
   static constexpr int kRows = 64 * GROUPS * SLABS, kWeightBytes = kRows * kBlockK;
+  static constexpr bool kMayMulticast = !kW8A16 && SLABS == 2;  // it gains nothing elsewhere
+  using Scheduler = TileScheduler<kRows / 16, kMayMulticast>;
   static constexpr int kAccumulators = SLABS * WIDEST / 2;
+  // The largest tiles have no registers left for promotion, so grouped.cu limits their K.
+  static constexpr bool kPromotes = !kW8A16 && kAccumulators <= 128;
   // Whether the consumers need to take registers from the producers.
   static constexpr bool kWide = WIDEST > 32;
   static constexpr int kConsumers = 128 * GROUPS, kGatherers = 96, kThreads = kConsumers + 128;
@@ -185,7 +193,23 @@ struct GroupedTile {
         small(*reinterpret_cast<Small*>(shared + a.stages * a.stage_bytes)) {}
 
   __device__ int2* table() const { return reinterpret_cast<int2*>(&small + 1); }
-  __device__ TileScheduler<kRows / 16> scheduler() const { return {a, table()}; }
+  __device__ Scheduler scheduler() const { return {a, table()}; }
+
+  // A CTA's barriers must exist for as long as the other CTA of its cluster may signal them.
+  __device__ void sync_cluster() const {
+    __syncwarp();
+    if (kMayMulticast && a.multicasts) cute::cluster_arrive_relaxed(), cute::cluster_wait();
+  }
+
+  // Hands a stage back to the producers of each CTA that loads into it.
+  __device__ void release(int stage) const {
+    const int lane = threadIdx.x % 32;
+    if constexpr (kMayMulticast) {
+      Empty::arrive(small.empty + stage, lane, lane <= a.multicasts);
+    } else if (lane == 0) {
+      Empty::arrive(small.empty + stage);
+    }
+  }
 
   // DRAM is idle while the router and the sort run. If most experts will be chosen, that time can
   // load the first ones.
@@ -201,11 +225,12 @@ struct GroupedTile {
     if (threadIdx.x == kConsumers) cute::prefetch_tma_descriptor(&a.w);
     if (threadIdx.x < a.stages) {
       Full::init(small.full + threadIdx.x, 1 + kGatherers);
-      Empty::init(small.empty + threadIdx.x, 4 * GROUPS);
+      Empty::init(small.empty + threadIdx.x, 4 * GROUPS << a.multicasts);
       cutlass::arch::fence_barrier_init();
     }
+    sync_cluster();
     if (!a.routed_earlier) prefetch_first_experts(), pdl_wait();
-    TileScheduler<kRows / 16>::fill(a, table());
+    Scheduler::fill(a, table());
     __syncthreads();
   }
 
@@ -227,6 +252,7 @@ struct GroupedTile {
   // the preceding kernels.
   __device__ void load_weights() const {
     using Hint = cute::TMA::CacheHintSm90;
+    const int rank = blockIdx.x & a.multicasts;
     auto tiles = scheduler();
     PipelineState state = {0, 1};
     for (Work work = tiles.next(); work.count; work = tiles.next()) {
@@ -237,9 +263,15 @@ struct GroupedTile {
         Empty::wait(small.empty + state.stage, state.parity);
         if (!cute::elect_one_sync()) continue;
         Full::arrive_and_expect_tx(small.full + state.stage, kWeightBytes);
-        cute::SM90_TMA_LOAD_5D::copy(&a.w, small.full + state.stage, hint,
-                                     pipeline + state.stage * a.stage_bytes, k, 0, 0, work.pair,
-                                     work.expert);
+        char* const to = pipeline + state.stage * a.stage_bytes + rank * kWeightBytes / 2;
+        uint64_t* const full = small.full + state.stage;
+        const int pair = work.pair + rank * kRows / 32;
+        if (kMayMulticast && a.multicasts) {
+          cute::SM90_TMA_LOAD_MULTICAST_5D::copy(&a.w, full, 0b11, hint, to, k, 0, 0, pair,
+                                                 work.expert);
+        } else {
+          cute::SM90_TMA_LOAD_5D::copy(&a.w, full, hint, to, k, 0, 0, pair, work.expert);
+        }
       }
     }
   }
@@ -319,7 +351,6 @@ struct GroupedTile {
     const auto x = slice.partition_fragment_B(operand<WIDTH>(pipeline + kWeightBytes));
     auto acc_tensor = as_acc_tensor<WIDTH>(acc);
     mma.accumulate_ = overwrites ? GMMA::ScaleOut::Zero : GMMA::ScaleOut::One;
-    const bool releases = threadIdx.x % 32 == 0;
     int previous = -1;
     warpgroup_fence_operand(acc_tensor);
 #pragma unroll 1
@@ -336,17 +367,18 @@ struct GroupedTile {
       }
       warpgroup_commit_batch();
       warpgroup_wait<1>();
-      if (previous >= 0 && releases) Empty::arrive(small.empty + previous);
+      if (previous >= 0) release(previous);
       previous = state.stage;
       state.advance(a.stages);
     } while (--k_blocks);
     warpgroup_wait<0>();
     warpgroup_fence_operand(acc_tensor);
-    if (releases) Empty::arrive(small.empty + previous);
+    release(previous);
   }
 
   __device__ void mainloop_w8a8(float (&acc)[kAccumulators], PipelineState& state, int group,
                                 int count) const {
+    if constexpr (!kPromotes) return accumulate(acc, state, group, count, a.k_blocks, true);
     uint32_t promoted[kAccumulators / 2] = {};
 #pragma unroll 1
     for (int left = a.k_blocks;; left -= a.promote_every) {
@@ -385,12 +417,10 @@ struct GroupedTile {
       gemm(mma, w, stage_x(_, 0, i), acc_tensor(_, slab, 0));
       if (slab == SLABS - 1) mma.accumulate_ = GMMA::ScaleOut::One;
     };
-    const auto release = [&](int stage) {
-      if (threadIdx.x % 32 == 0) Empty::arrive(small.empty + stage);
-    };
+    const auto finish = [&](int stage) { release(stage); };
     const uint32_t weights = cast_smem_ptr_to_uint(pipeline + group * kWeightBytes / GROUPS);
     warpgroup_fence_operand(acc_tensor);
-    dequantizer.mainloop(a.k_blocks, weights, a.stage_bytes, acquire, step, release);
+    dequantizer.mainloop(a.k_blocks, weights, a.stage_bytes, acquire, step, finish);
     warpgroup_fence_operand(acc_tensor);
   }
 
@@ -518,6 +548,8 @@ struct GroupedTile {
     Dequantizer<SLABS> dequantizer(a.w_scales, a.k_blocks);
     if constexpr (kW8A16) start_dequantizer(dequantizer, next, group);
     pdl_wait();
+    // With a short K, a head start lets each warpgroup's WGMMAs overlap the other's epilogue.
+    if (kMayMulticast && a.multicasts && group && a.k_blocks <= 8) __nanosleep(400);
     float acc[kAccumulators] = {};
     while (next.count) {
       const Work work = next;
@@ -556,7 +588,7 @@ __global__ void __launch_bounds__(GroupedTile<GROUPS, SLABS, WIDEST>::kThreads,
                                   GroupedTile<GROUPS, SLABS, WIDEST>::kWide ? 1 : 4 - GROUPS)
     grouped_gemm_kernel(const __grid_constant__ GroupedArguments a) {
   using Tile = GroupedTile<GROUPS, SLABS, WIDEST>;
-  static_assert(GROUPS <= 2 && Tile::kAccumulators <= (kW8A16 ? 144 : 128));
+  static_assert(GROUPS <= 2 && Tile::kAccumulators <= 144);
   extern __shared__ __align__(1024) char shared[];
   const Tile tile(a, shared);
   tile.set_up();
@@ -564,9 +596,11 @@ __global__ void __launch_bounds__(GroupedTile<GROUPS, SLABS, WIDEST>::kThreads,
   if (warp >= 4 * GROUPS) {
     if constexpr (Tile::kWide) cutlass::arch::warpgroup_reg_dealloc<56>();
     warp == 4 * GROUPS ? tile.load_weights() : tile.gather_tokens();
+    tile.sync_cluster();
   } else {
     if constexpr (Tile::kWide) cutlass::arch::warpgroup_reg_alloc<224>();
     tile.consume();
+    tile.sync_cluster();
   }
 }
 
@@ -578,7 +612,9 @@ GroupedKernel describe_grouped_kernel() {
           SLABS,
           WIDEST,
           Tile::kThreads,
-          sizeof(typename Tile::Small)};
+          sizeof(typename Tile::Small),
+          Tile::kPromotes,
+          Tile::kMayMulticast};
 }
 
 }  // namespace mxfp8

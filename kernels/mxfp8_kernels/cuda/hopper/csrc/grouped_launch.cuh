@@ -26,7 +26,8 @@ struct GroupedArguments {
   int routed_earlier;  // whether `routes` is already complete, and may be read before `pdl_wait`
   const int* gather;   // if not null, the row of x that each sorted row reads
   Divisor repeat;      // with `id_bytes`, how many consecutive rows read the same row of x
-  Divisor capacity;    // the most tokens in a tile
+  Divisor capacity;    // the most tokens in the tiles of one cluster
+  int multicasts;      // 1 if two CTAs form a cluster, and each loads half of the weights for both
   Gate gate;
   const char* weights;  // their first `prefetched_chunks` go to L2 before the routing is known
   int prefetched_chunks, prefetching_ctas;
@@ -39,6 +40,7 @@ struct GroupedArguments {
 struct GroupedKernel {
   void (*function)(GroupedArguments);
   int groups, slabs, widest, threads, small_bytes;
+  bool promotes, may_multicast;
 };
 
 void register_grouped_kernel(const GroupedKernel& kernel);
