@@ -144,6 +144,8 @@ CONFIGS: dict[str, dict[str, Any]] = {
             "sparse_block_size": 128,
             "sparse_disable_index_value": _AFTER_THE_FIRST,
             "sparse_index_dim": 128,
+            "sparse_init_block": 0,
+            "sparse_local_block": 1,
             "sparse_num_index_heads": 1,
             "sparse_topk_blocks": 16,
         },
