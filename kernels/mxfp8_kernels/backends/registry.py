@@ -4,6 +4,7 @@ A request names a backend by its name or by one of its aliases, which are the se
 """
 
 from collections.abc import Iterable
+from functools import cache
 from typing import NamedTuple
 
 from mxfp8_kernels.backends.base import Alias, Backend
@@ -184,6 +185,7 @@ def runs_other_formats(requested: str) -> bool:
     )
 
 
+@cache
 def plan_for_other_formats(device: Device) -> Plan:
     """The plan for weights other than MXFP8, such as MXFP4 and INT4. It is always weight-only."""
     backend = next(each for each in candidates(device, "auto") if each.other_formats)

@@ -10,10 +10,10 @@ from mxfp8_kernels.core.operands import Activation, Norm, Operand
 from mxfp8_kernels.formats import BLOCK, E4M3
 from mxfp8_kernels.triton.launch import launch, pdl_wait
 from mxfp8_kernels.triton.numerics import (
-    decode_e4m3,
     encode_e4m3,
     inverse_scale,
     magnitude_bits,
+    round_to_e4m3,
     scale_byte,
     scale_value,
 )
@@ -170,7 +170,7 @@ def _sixteen_bit_kernel(
     x = load_row(_source_row(x_ptr, stride), columns, K, ACTIVATION)
     if ROUND_TO_MXFP8:
         byte = scale_byte(tl.max(magnitude_bits(x), 1), True)[:, None]
-        x = decode_e4m3(encode_e4m3(x * inverse_scale(byte), HOPPER)) * scale_value(byte)
+        x = round_to_e4m3(x, byte, HOPPER)
     tl.store(out_ptr + tl.program_id(0).to(tl.int64) * K + columns, x, columns < K)
 
 

@@ -61,3 +61,9 @@ def decode_e4m3(byte: tl.tensor) -> tl.tensor:
     """
     bits = (byte.to(tl.int8, bitcast=True).to(tl.int16) << 7) & -0x4001
     return bits.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32) * 256.0
+
+
+@triton.jit
+def round_to_e4m3(x: tl.tensor, byte: tl.tensor, HOPPER: tl.constexpr) -> tl.tensor:
+    """The float32 value that x has after it is quantized under that E8M0 scale."""
+    return decode_e4m3(encode_e4m3(x * inverse_scale(byte), HOPPER)) * scale_value(byte)

@@ -7,18 +7,13 @@ from torch import Tensor
 from mxfp8_kernels.formats import BLOCK
 from mxfp8_kernels.triton.launch import launch, pdl_wait
 from mxfp8_kernels.triton.numerics import (
-    decode_e4m3,
     encode_e4m3,
     inverse_scale,
     magnitude_bits,
+    round_to_e4m3,
     scale_byte,
     scale_value,
 )
-
-
-@triton.jit
-def _rounded(x: tl.tensor, byte: tl.tensor, HOPPER: tl.constexpr) -> tl.tensor:
-    return decode_e4m3(encode_e4m3(x * inverse_scale(byte), HOPPER)) * scale_value(byte)
 
 
 @triton.jit
@@ -43,7 +38,7 @@ def _round_kernel(
             largest = tl.max(magnitude_bits(x.to(tl.float32)), 1)
             if BY_BLOCKS:  # rounding is monotonic, so a block's largest value stays its largest
                 value = largest.to(tl.float32, bitcast=True)
-                largest = magnitude_bits(_rounded(value, scale_byte(largest, True), HOPPER))
+                largest = magnitude_bits(round_to_e4m3(value, scale_byte(largest, True), HOPPER))
             amax = tl.maximum(amax, largest)
         byte = scale_byte(tl.max(amax), True)
     if scales_ptr is not None:
@@ -52,11 +47,11 @@ def _round_kernel(
         at, inside = row * K + start + columns, start + columns < K
         x = tl.load(x_ptr + at, inside, 0.0).to(tl.float32)
         if BY_BLOCKS:
-            x = _rounded(x, scale_byte(tl.max(magnitude_bits(x), 1), True)[:, None], HOPPER)
+            x = round_to_e4m3(x, scale_byte(tl.max(magnitude_bits(x), 1), True)[:, None], HOPPER)
         if scales_ptr is not None:
             tl.store(out_ptr + at, encode_e4m3(x * inverse_scale(byte), HOPPER), inside)
         elif BY_ROWS:
-            tl.store(out_ptr + at, _rounded(x, byte, HOPPER), inside)
+            tl.store(out_ptr + at, round_to_e4m3(x, byte, HOPPER), inside)
         else:
             tl.store(out_ptr + at, x, inside)
 
