@@ -18,7 +18,7 @@ from mxfp8_plugin.integration.layers.linear import Mxfp8LinearMethod
 from mxfp8_plugin.integration.layers.method import quantized_layers
 from mxfp8_plugin.integration.layers.moe import Mxfp8MoEMethod
 from mxfp8_plugin.integration.layers.moe_options import UnsupportedOption, check_upstream_cpu_runner
-from mxfp8_plugin.integration.loading import shared_experts
+from mxfp8_plugin.integration.loading import mending, shared_experts
 from mxfp8_plugin.policy.rules import Reason
 from mxfp8_plugin.runtime.state import ModelState, state_of
 from mxfp8_plugin.weights import guard
@@ -48,16 +48,6 @@ def _finalize_experts(model: nn.Module, state: ModelState) -> None:
                 ) from None
 
 
-def _mend_upstream(model: nn.Module) -> None:
-    for module in model.modules():
-        # MiniMax-M3 would join two unquantized projections and free them, so no update could load.
-        if hasattr(module, "maybe_build_fused_qkv_index"):
-            vars(module)["maybe_build_fused_qkv_index"] = lambda: None
-        # Gemma 4's router puts its scale in a norm that, except on CUDA, ignores it unless told.
-        if hasattr(module, "fuse_scale"):
-            vars(module.get_submodule("norm"))["with_scale"] = True
-
-
 def finalize_layers(model: nn.Module, config: Mxfp8Config) -> None:
     guard.check_unshared(model)
     for name, layer, method in quantized_layers(model):
@@ -76,7 +66,7 @@ def finalize_layers(model: nn.Module, config: Mxfp8Config) -> None:
             method.follows_first_tensor = not is_final
             method.enclose_models_loader(layer)
     _finalize_experts(model, config.state)
-    _mend_upstream(model)
+    mending.mend(model, on_cpu=config.state.device.kind == "cpu")
     for name, layer, _ in quantized_layers(model):
         guard.guard_weights(layer, name)
     stored = config.state.architecture.shapes
