@@ -127,7 +127,7 @@ class FusedLinear:
         if gemv and gemv.takes_linear(x, weight, norm):
             result, residual = self._gemv(x, weight, self.bias(), norm)
             return Projected(x, self, result), residual
-        if self.compute != "folded":
+        if not self._quantizer.takes_norm(x, norm, self.compute):
             return None
         return QuantizedActivation(self._quantizer.normalized(x, norm), x.dtype), norm.residual
 

@@ -5,8 +5,9 @@ import torch
 
 from mxfp8_kernels import MXTensor, fused_moe, grouped_gemm, linear, pack, quantize
 from mxfp8_kernels.backends import hopper_w8a16
+from mxfp8_kernels.backends.registry import BACKENDS
 from mxfp8_kernels.core import device
-from mxfp8_kernels.core.operands import Operand
+from mxfp8_kernels.core.operands import Norm, Operand
 from mxfp8_kernels.cuda import toolchain
 from mxfp8_kernels.cuda.hopper import grouped_library as cutlass_library
 from mxfp8_kernels.cuda.hopper import library as cuda_library
@@ -90,3 +91,16 @@ def test_without_a_compiler_triton_serves_and_says_so(dtype, tmp_path, monkeypat
 
     assert torch.equal(run("marlin"), run("triton-a16"))
     assert "weight-only dense layers" in caplog.text and "weight-only experts" in caplog.text
+
+
+@pytest.mark.parametrize(("rows", "k"), [(5, 96), (32, 2048), (300, 7168)])
+def test_the_norm_is_that_of_folded_mode(rows, k):
+    x, residual = (activations(rows, k, torch.bfloat16, seed, DEVICE) for seed in (0, 1))
+    norm = Norm(randn(k, dtype=x.dtype, device=DEVICE), 1e-5, residual, None, 1.0)
+    twin = norm._replace(residual=residual.clone(), out=torch.empty_like(x))
+    quantizer = BACKENDS["cuda-a16"].quantizer
+    assert quantizer.takes_norm(x, norm, "weight-only")
+    values, scales = quantizer.normalized(x, norm)
+    BACKENDS["auto"].quantizer.normalized(x, twin)
+    assert scales is None and torch.equal(values, twin.out)
+    assert torch.equal(norm.residual, twin.residual)

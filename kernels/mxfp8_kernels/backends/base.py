@@ -51,8 +51,12 @@ class Quantizer:
         x = x if x.ndim == 2 else prepare_masked(x, ends, rows, False).values
         return self.operand(x, compute, activation)
 
+    def takes_norm(self, x: Tensor, norm: Norm, compute: str) -> bool:
+        """Whether `normalized` serves that mode, and is faster than the model's own norm."""
+        return compute == "folded"
+
     def normalized(self, x: Tensor, norm: Norm) -> Operand:
-        """The RMSNorm of x, quantized for folded compute."""
+        """The RMSNorm of x, as an operand."""
         return normalize(x, norm)
 
 

@@ -25,14 +25,16 @@ from mxfp8_kernels.backends.hopper_gemv import HOPPER_GEMV
 from mxfp8_kernels.backends.triton import MARLIN, TRITON_WEIGHT_ONLY
 from mxfp8_kernels.core import device
 from mxfp8_kernels.core.device import Device
-from mxfp8_kernels.core.operands import Activation, Operand, Projection, Routing
+from mxfp8_kernels.core.operands import Activation, Norm, Operand, Projection, Routing
 from mxfp8_kernels.core.packed import PackedTensor
 from mxfp8_kernels.cuda.hopper import gemv_library
 from mxfp8_kernels.cuda.hopper import grouped_library as cutlass_library
 from mxfp8_kernels.cuda.hopper import library as cuda_library
 from mxfp8_kernels.cuda.hopper.dense import dense_gemm
+from mxfp8_kernels.cuda.hopper.gemv import MAX_TOKENS
 from mxfp8_kernels.cuda.hopper.grouped import grouped_gemm
 from mxfp8_kernels.cuda.hopper.routing import MAX_EXPERTS, route
+from mxfp8_kernels.cuda.hopper.rows import can_read, normalize_rows
 from mxfp8_kernels.tiles import hopper_grouped, selection
 from mxfp8_kernels.tiles.hopper_dense import HopperTile
 
@@ -67,6 +69,13 @@ class AligningQuantizer(Quantizer):
     def operand(self, x: Tensor, compute: str, activation: Activation | None = None) -> Operand:
         values = super().operand(x, compute, activation).values
         return Operand(values.clone() if values.data_ptr() % 16 else values, None)
+
+    def takes_norm(self, x: Tensor, norm: Norm, compute: str) -> bool:
+        """Unlike SGLang's norm, ours lets the GEMM start early. A GEMV is faster for fewer rows."""
+        return len(x) > MAX_TOKENS and can_read(x, norm) and has_cuda_kernels(x.dtype)
+
+    def normalized(self, x: Tensor, norm: Norm) -> Operand:
+        return Operand(normalize_rows(x, norm), None)
 
 
 class HopperWeightOnlyDense(DenseGemm):

@@ -6,7 +6,7 @@ from torch import Tensor
 from mxfp8_kernels.core.operands import Norm, Operand
 from mxfp8_kernels.cuda import abi
 from mxfp8_kernels.cuda.hopper.library import load
-from mxfp8_kernels.cuda.loading import current_stream
+from mxfp8_kernels.cuda.loading import address, current_stream
 from mxfp8_kernels.formats import E4M3
 
 LONGEST_ROW = 65536
@@ -31,18 +31,27 @@ def quantize_rows(x: Tensor, norm: Norm | None = None) -> Operand:
     contiguous and of x's type. The norm's output is rounded to that type before it is quantized,
     as an unfused norm's would be. The scales are float32 [M]. Safe under CUDA graph capture.
     """
+    values = torch.empty(x.shape, dtype=E4M3, device=x.device)
+    operand = Operand(values, torch.empty(len(x), dtype=torch.float32, device=x.device))
+    _launch(x, norm, operand)
+    return operand
+
+
+def normalize_rows(x: Tensor, norm: Norm) -> Tensor:
+    """`quantize_rows` without the quantizing, from the library for weight-only compute."""
+    out = torch.empty(x.shape, dtype=x.dtype, device=x.device)
+    _launch(x, norm._replace(out=out), None)
+    return out
+
+
+def _launch(x: Tensor, norm: Norm | None, operand: Operand | None) -> None:
     (rows, k), where = x.shape, x.device
-    values = torch.empty((rows, k), dtype=E4M3, device=where)
-    scales = torch.empty(rows, dtype=torch.float32, device=where)
-    residual, weight, out, epsilon, offset = 0, 0, 0, 0.0, 0.0
-    if norm is not None:
-        residual = 0 if norm.residual is None else norm.residual.data_ptr()
-        out = 0 if norm.out is None else norm.out.data_ptr()
-        weight, epsilon, offset = norm.weight.data_ptr(), norm.epsilon, norm.offset
+    weight, epsilon, residual, out, offset = norm or (None, 0.0, None, None, 0.0)
+    values, scales = operand or (None, None)
     call = _pack(
-        x.data_ptr(), residual, weight, out, values.data_ptr(), scales.data_ptr(),
-        current_stream(where.index), x.stride(0), rows, k, where.index, epsilon, offset,
+        x.data_ptr(), address(residual), address(weight), address(out), address(values),
+        address(scales), current_stream(where.index), x.stride(0), rows, k, where.index,
+        epsilon, offset,
     )  # fmt: skip
-    if error := load(x.dtype, False).rows(call):
+    if error := load(x.dtype, operand is None).rows(call):
         raise RuntimeError(f"quantizing {rows} rows of {k}: {error.decode()}")
-    return Operand(values, scales)

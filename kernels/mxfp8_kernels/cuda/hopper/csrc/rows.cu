@@ -23,7 +23,7 @@ struct RowsCall {
   uint4* residual;      // if not null, x is added to it in place, and that sum is normalized
   const uint4* weight;  // of the norm, or null if there is no norm
   uint4* normalized;    // if not null, receives the norm's 16-bit output too
-  uint2* values;
+  uint2* values;        // null if only that output is wanted
   float* scales;
   cudaStream_t stream;
   int64_t stride;  // of x, in elements
@@ -102,7 +102,7 @@ __global__ void __launch_bounds__(kMaxThreads) quantize_rows_kernel(const RowsCa
 
   const float inverse_rms = NORM ? rsqrtf(squares / c.k + c.epsilon) : 1.0f;
   const auto [scale, factor] = RowScale(NORM ? normalized_amax(amax, inverse_rms) : amax);
-  if (threadIdx.x == 0) c.scales[row] = scale;
+  if (threadIdx.x == 0 && (!NORM || c.values)) c.scales[row] = scale;
 
 #pragma unroll
   for (int v = 0; v < VECTORS; ++v) {
@@ -114,6 +114,7 @@ __global__ void __launch_bounds__(kMaxThreads) quantize_rows_kernel(const RowsCa
       for (int i = 0; i < 8; ++i) y[i] = weighted[v][i] * inverse_rms;
       x[v] = pack8(y);
       if (c.normalized) c.normalized[row * vectors + at] = x[v];
+      if (!c.values) continue;
     }
     unpack8(x[v], y);
     c.values[row * vectors + at] = {quantize4(y, factor), quantize4(y + 4, factor)};
