@@ -21,6 +21,7 @@ from mxfp8_kernels.backends.base import (
 from mxfp8_kernels.backends.builds import loads
 from mxfp8_kernels.backends.hopper_gemv import HOPPER_GEMV
 from mxfp8_kernels.backends.triton import choice_for
+from mxfp8_kernels.core import device
 from mxfp8_kernels.core.device import Device
 from mxfp8_kernels.core.operands import Activation, Norm, Operand, Projection, Routing
 from mxfp8_kernels.core.packed import PackedTensor
@@ -126,7 +127,7 @@ class CutlassGrouped(GroupedGemm):
             return self._fallback.gemm(x, projection, routing, dtype)
         count = projection.likely_rows(x.values, routing)
         experts, _, k = projection.weight.shape
-        tile = hopper_grouped.choose(count, experts, k)
+        tile = hopper_grouped.choose(device.describe(x.values.device), count, experts, k)
         return grouped_gemm(x, projection, routing, dtype, tile)
 
 
