@@ -94,8 +94,8 @@ def test_without_a_compiler_triton_serves_and_says_so(dtype, tmp_path, monkeypat
 
 
 @pytest.mark.parametrize(("rows", "k"), [(5, 96), (32, 2048), (300, 7168)])
-def test_the_norm_is_that_of_folded_mode(rows, k):
-    x, residual = (activations(rows, k, torch.bfloat16, seed, DEVICE) for seed in (0, 1))
+def test_the_norm_is_that_of_folded_mode(dtype, rows, k):
+    x, residual = (activations(rows, k, dtype, seed, DEVICE) for seed in (0, 1))
     norm = Norm(randn(k, dtype=x.dtype, device=DEVICE), 1e-5, residual, None, 1.0)
     twin = norm._replace(residual=residual.clone(), out=torch.empty_like(x))
     quantizer = BACKENDS["cuda-a16"].quantizer

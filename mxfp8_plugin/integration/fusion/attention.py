@@ -63,7 +63,10 @@ class FusedAttention:
 
     def _slots(self, qkv: Tensor, batch: Any) -> KvSlots | None:
         """None unless the cache is a plain one of the model's type. Attention then stores to it."""
-        pool, slots = compat.get("kv_pool")(), batch.out_cache_loc
+        try:
+            pool, slots = compat.get("kv_pool")(), batch.out_cache_loc
+        except AttributeError:  # a hybrid attention backend, such as MiniMax-M3's, names no pool
+            return None
         if type(pool) is not compat.get("plain_kv_pool") or pool.dtype != qkv.dtype:
             return None
         if slots is None or slots.shape != qkv.shape[:1] or not slots.is_contiguous():
