@@ -15,7 +15,7 @@ from support.targets import ON_GPU
 pytestmark = pytest.mark.skipif(not ON_GPU, reason="the kernels for a few tokens need a GPU")
 
 FLAGS = "--quantization mxfp8 --skip-tokenizer-init --max-running-requests 16"
-FLAGS += " --cuda-graph-bs-decode 1 2 4 16"
+FLAGS += " --cuda-graph-bs-decode 1 2 4 16 --random-seed 0"
 ASKED = PROMPTS + [PROMPTS[0][at : at + 10] for at in range(10, 100, 10)]
 NEW_TOKENS = 32
 
@@ -35,6 +35,8 @@ LOCAL = {"num_local_experts": 64, "num_experts_per_tok": 4, "intermediate_size":
 LATENT = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128}
 LATENT |= {"num_attention_heads": 16, "num_key_value_heads": 16, "q_lora_rank": 128}
 GEMMA = WIDE | {"query_pre_attn_scalar": 128}
+# Only transformers' eager attention has it.
+SOFT_CAP = {"attn_logit_softcapping": 50.0, "attn_implementation": "eager"}
 MROPE = {"rope_parameters": {**more_models.ROPE, "mrope_section": [24, 20, 20]}}
 MROPE["rope_parameters"]["mrope_interleaved"] = True
 TOWER = published.PUBLISHED["qwen3_5"].outer
@@ -54,7 +56,7 @@ FAMILIES = {
         f"{TRITON} --cuda-graph-bs-prefill 256 --disable-shared-experts-fusion",
     ),
     "minimax_m2": Case(WIDE | LOCAL | {"rotary_dim": 128}, NO_ROPE | {"router"}),
-    "gemma2": Case(GEMMA, ATTENTION | MLP),
+    "gemma2": Case(GEMMA | SOFT_CAP, ATTENTION | MLP, f"{TRITON} --cuda-graph-bs-prefill 256"),
     "gemma3": Case(GEMMA, NO_ROPE | MLP),
     "gpt_oss": Case(WIDE | LOCAL | {"head_dim": 64}, {"rope"}, f"{TRITON} {EAGER_PREFILL}"),
     "qwen3_vl": Case(WIDE | MROPE, NO_ROPE | MLP, f"{EAGER_PREFILL} --mm-attention-backend sdpa"),
@@ -67,14 +69,15 @@ FAMILIES = {
 
 
 def build(name, seed):
-    kind = published.PUBLISHED.get(name)
-    if kind is not None:
-        sizes = {"hidden_size": 256, **kind.text, **FAMILIES[name].sizes}
-        return published.balanced(families.build(name, seed, kind.outer, **sizes))
-    model = families.build(name, seed, TOWER if name == "qwen3_vl" else {}, **FAMILIES[name].sizes)
+    sizes, kind = FAMILIES[name].sizes, published.PUBLISHED.get(name)
+    if kind is None:
+        model = families.build(name, seed, TOWER if name == "qwen3_vl" else {}, **sizes)
+        wide = "q_proj", "kv_b_proj", "o_proj"
+    else:
+        sizes, wide = {"hidden_size": 256, **kind.text, **sizes}, ("out_proj",)
+        model = published.balanced(families.build(name, seed, kind.outer, **sizes))
     for key, parameter in model.named_parameters():  # wide attention would drown out the rest
-        is_wide = key.endswith(("q_proj.weight", "kv_b_proj.weight", "o_proj.weight"))
-        parameter.data /= 4 if is_wide else 1
+        parameter.data /= 4 if key.endswith(tuple(f"{n}.weight" for n in wide)) else 1
     return model
 
 
