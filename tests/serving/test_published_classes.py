@@ -78,7 +78,9 @@ def check_selection(server, judge, kind):
 
 def check_tower(server, judge, name):
     pixels = torch.randint(256, (2, 16, 16, 3), generator=torch.Generator().manual_seed(0))
-    image, other = (Image.fromarray(array).resize((224, 224)) for array in pixels.byte().numpy())
+    # This size needs no padding, which SGLang's Gemma pools into the image and transformers' drops.
+    size = (480, 336) if name == "gemma4" else (224, 224)
+    image, other = (Image.fromarray(array).resize(size) for array in pixels.byte().numpy())
     processor, file = published.processor(name), io.BytesIO()
     text = [f"What is {processor.image_token} a picture of?"]
     right, wrong = (processor(text=text, images=[i], return_tensors="pt") for i in (image, other))
