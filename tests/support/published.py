@@ -130,7 +130,7 @@ def balanced(model):
         if tensor.ndim == 2 and "_proj" in name:
             tensor /= 2 ** max(0, round(math.log2(tensor.shape[1] / 256) / 2))
         elif model.config.model_type == "gemma4" and name.endswith("q_norm.weight"):
-            tensor /= 16  # its attention has no scale of its own
+            tensor /= 4 if "vision" in name else 16  # its attention has no scale of its own
         elif name.endswith("tid2eid"):
             scores = torch.rand(len(tensor), 8, generator=torch.Generator().manual_seed(0))
             tensor.copy_(scores.topk(tensor.shape[1]).indices)
