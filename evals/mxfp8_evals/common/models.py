@@ -34,7 +34,7 @@ _RANK = {
     "num_nextn_predict_layers": 0,
     "tie_word_embeddings": False,
 }
-_AFTER_THE_FIRST = [0] + [1] * 11
+_AFTER_THE_FIRST = [0] + [1] * 23
 CONFIGS: dict[str, dict[str, Any]] = {
     "qwen3-4b": {
         **_QWEN3,
@@ -111,7 +111,7 @@ CONFIGS: dict[str, dict[str, Any]] = {
         "v_head_dim": 128,
         "vocab_size": 16256,
     },
-    # One of eight tensor-parallel ranks of MiniMax-M3: one dense layer, and 11 with experts and
+    # One of eight tensor-parallel ranks of MiniMax-M3: one dense layer, and 23 with experts and
     # sparse attention. SGLang reads these keys whatever the model type is.
     "minimax-m3-rank": {
         "architectures": ["MiniMaxM3SparseForCausalLM"],
