@@ -11,7 +11,7 @@ from mxfp8_evals.bench import problems
 from mxfp8_evals.bench.baselines import DENSE, GROUPED, QUANTIZERS, Bind, Contender
 from mxfp8_evals.bench.expert_layers import MASKED, MOE
 from mxfp8_evals.bench.other_formats import FORMATS, GROUP_QUANTIZERS, WEIGHT_ONLY
-from mxfp8_evals.bench.problems import BASELINE_TOLERANCE, Problem, Sizes
+from mxfp8_evals.bench.problems import Problem, Sizes
 from mxfp8_evals.bench.report import Suite
 from mxfp8_evals.common import timing
 from mxfp8_plugin.cli import console
@@ -48,7 +48,7 @@ def _checked_calls(
     error = timing.worst_row_error(
         contender.dequantize(calls[0]()), problem.expected(contender.ours)
     )
-    if not error <= (problem.tolerance if contender.ours else BASELINE_TOLERANCE):
+    if not error <= (problem.tolerance if contender.ours else problem.baseline_tolerance):
         raise ArithmeticError(f"its result is off by {error:.2g}")
     return calls
 

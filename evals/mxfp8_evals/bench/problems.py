@@ -19,6 +19,7 @@ from mxfp8_kernels.core.operands import SWIGLU
 _QUANTIZED_WIDTH = 8192
 # Quantizing both operands to E4M3 already causes a relative error of about 0.04.
 BASELINE_TOLERANCE = 0.07
+_THREE_GEMMS = BASELINE_TOLERANCE * 3**0.5  # the errors of gate, up and down are independent
 
 
 class Sizes(NamedTuple):
@@ -36,6 +37,7 @@ class Problem(NamedTuple):
     expected: Callable[[bool], Tensor]
     elements_read: int  # of the weight
     tolerance: float  # for our own kernels
+    baseline_tolerance: float = BASELINE_TOLERANCE
 
 
 @cache
@@ -141,7 +143,7 @@ def moe(sizes: Sizes) -> Iterator[Problem]:
         # The tolerance is loose, because a rounding difference after the first GEMM can change how
         # the second GEMM's input is quantized.
         expected = partial(_moe_forward, x, w, *choices)
-        yield Problem(case, w, (x, *choices), expected, touched, BASELINE_TOLERANCE)
+        yield Problem(case, w, (x, *choices), expected, touched, BASELINE_TOLERANCE, _THREE_GEMMS)
 
 
 def masked(sizes: Sizes) -> Iterator[Problem]:

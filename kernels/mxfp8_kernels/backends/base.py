@@ -28,7 +28,7 @@ from mxfp8_kernels.core.operands import (
 from mxfp8_kernels.core.packed import PackedTensor
 from mxfp8_kernels.cuda.jit import build_in_background
 from mxfp8_kernels.triton.activations import normalize, prepare
-from mxfp8_kernels.triton.masked import prepare_masked, to_masked
+from mxfp8_kernels.triton.masked import ends_of, prepare_masked, to_masked
 from mxfp8_kernels.triton.routing import combine, route
 
 KINDS = ("dense", "MoE")  # of layers. A server chooses a backend for each kind.
@@ -171,6 +171,10 @@ class GroupedGemm(_Gemm, ABC):
     def combine(self, y: Tensor, routing: Routing, weights: Tensor, scale: float) -> Tensor:
         """Each token's weighted sum of its rows of y, times `scale`, in y's type. May clobber y."""
         return combine(y, routing, weights, scale)
+
+    def ends_of(self, counts: Tensor) -> Tensor:
+        """`Routing.ends` for each expert's number of rows."""
+        return ends_of(counts)
 
     def to_masked(self, y: Tensor, ends: Tensor, capacity: int) -> Tensor:
         """Sorted rows as [experts, capacity, N], with each expert's first and then padding."""

@@ -65,6 +65,9 @@ class ReferenceGrouped(GroupedGemm):
     def combine(self, y: Tensor, routing: Routing, weights: Tensor, scale: float) -> Tensor:
         return reference.combine(y, routing, weights, scale).to(y.dtype)
 
+    def ends_of(self, counts: Tensor) -> Tensor:
+        return counts.cumsum(0, dtype=torch.int32)
+
     def to_masked(self, y: Tensor, ends: Tensor, capacity: int) -> Tensor:
         out = y.new_full((len(ends), capacity, y.shape[1]), torch.nan)
         out[_real_rows(ends, capacity)] = y[: int(ends[-1])]

@@ -92,7 +92,8 @@ def both_gemms(
     w13, w2, activation = experts[:3]
     first, second = BACKENDS[w13.backend].grouped, BACKENDS[w2.backend].grouped
     is_fused = first.fuses_activation and activation.fits_epilogue
-    up = Projection(w13, experts.w13_bias, "first", activation if is_fused else None)
+    gathers = routing.tokens is not None or routing.ids is not None
+    up = Projection(w13, experts.w13_bias, "first" if gathers else "alone", activation if is_fused else None)
     inner = quantize(
         first.gemm(x, up, routing, dtype), w2.compute, None if is_fused else activation
     )

@@ -2,7 +2,6 @@
 
 from functools import partial
 
-import torch
 from torch import Tensor
 
 from mxfp8_kernels.backends.registry import BACKENDS
@@ -31,11 +30,9 @@ def masked_experts(
     x = checked_rows(x.flatten(0, 1), w13, 3).contiguous().view(x.shape)
     count, capacity, _ = x.shape
     counts = checked("counts", counts, x, (count,), INDEX_DTYPES)
-    rows, ends = capacity * min(top_k, count), counts.cumsum(0, dtype=torch.int32)
-    in_order = torch.arange(rows, dtype=torch.int32, device=x.device)
-    routing = Routing(count, ends, in_order, expected_rows=min(rows, max(1, expected) * count))
-
     first, second = BACKENDS[w13.backend], BACKENDS[w2.backend]
+    rows, ends = capacity * min(top_k, count), first.grouped.ends_of(counts)
+    routing = Routing(count, ends, expected_rows=min(rows, max(1, expected) * count))
     operand = first.quantizer.masked_operand(ends, rows, x, w13.compute)
     quantize = partial(second.quantizer.masked_operand, ends, rows)
     y = both_gemms(operand, experts, routing, dtype, quantize)

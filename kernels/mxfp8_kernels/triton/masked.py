@@ -66,6 +66,28 @@ def _masked_rows_kernel(
             tl.store(target + start + columns, x, start + columns < K)
 
 
+@triton.jit
+def _ends_kernel(
+    counts_ptr: tl.tensor,
+    ends_ptr: tl.tensor,
+    EXPERTS: tl.constexpr,
+    PADDED_EXPERTS: tl.constexpr,
+    HOPPER: tl.constexpr,
+) -> None:
+    pdl_wait(HOPPER)
+    each = tl.arange(0, PADDED_EXPERTS)
+    counts = tl.load(counts_ptr + each, each < EXPERTS, 0).to(tl.int32)
+    tl.store(ends_ptr + each, tl.cumsum(counts, 0), each < EXPERTS)
+
+
+def ends_of(counts: Tensor) -> Tensor:
+    """The running totals in int32. Unlike torch's, this launch overlaps its neighbours."""
+    ends, experts = torch.empty_like(counts, dtype=torch.int32), len(counts)
+    sizes = {"EXPERTS": experts, "PADDED_EXPERTS": power_of_two_above(experts)}
+    launch(_ends_kernel, (1,), counts, ends, **sizes, num_warps=1)
+    return ends
+
+
 def _move(x: Tensor, out: Operand, ends: Tensor, activation: Activation | None) -> None:
     values = out.values
     masked, rows = (values, len(x)) if values.ndim == 3 else (x, len(values))
