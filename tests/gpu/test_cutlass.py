@@ -14,7 +14,7 @@ from mxfp8_kernels.cuda.hopper.rows import quantize_rows
 from mxfp8_kernels.cuda.toolchain import BuildError
 from mxfp8_kernels.tiles import hopper_grouped
 from mxfp8_kernels.tiles.hopper_grouped import GroupedTile
-from support.formulas import ALPHA, FORMULAS
+from support.formulas import ALPHA, is_alpha_of
 from support.numerics import (
     activations,
     decode,
@@ -80,7 +80,7 @@ def test_every_kernel_at_every_width(plan, kernel, n, k, dtype):
     for capacity in (16, kernel[2]) if kernel[1] == 2 and plan[0] == "folded" else ():
         assert torch.equal(y, run(capacity, None, 2))
         assert torch.equal(gated, run(capacity, SWIGLU, 2))
-    assert worst_row_error(run(kernel[2], ALPHA), FORMULAS[ALPHA](want)) <= tolerance(k)
+    assert is_alpha_of(run(kernel[2], ALPHA), y)
 
 
 @pytest.mark.parametrize("experts", [1, 31, 32, 128, 1023])

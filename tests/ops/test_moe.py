@@ -192,22 +192,31 @@ def test_lora_adds_to_both_projections(plan, tokens, activation):
     x = randn(tokens, 96, dtype=DTYPES[0], device=DEVICE)
     topk_weights, ids = routes(tokens, 4, 3, device=DEVICE)
     ids[0, 1] = -1
-    delta13, delta2 = exact13.roll(1, 0), exact2.roll(1, 1)
+    delta13, delta2, activated = exact13.roll(1, 0), exact2.roll(1, 1), []
 
     def gate_up(x, out):
         delta = torch.einsum("th,tknh->tkn", x.double(), delta13[ids])
         out.copy_((out + delta).masked_fill(ids[..., None] < 0, torch.nan))
 
     def down(inner, out):
+        activated.append(inner.masked_fill(ids.view(-1, 1) < 0, 0))
         delta = torch.einsum("tki,tkhi->tkh", inner.double().unflatten(0, ids.shape), delta2[ids])
         out += (delta * topk_weights[..., None]).masked_fill(ids[..., None] < 0, 0).to(out.dtype)
 
     experts = Experts(w13, w2, activation, 2.0)
     y = moe_forward_with_lora(x, experts, topk_weights, ids, Adapters(gate_up, down))
-    merged = exact13 + delta13, exact2 + delta2
-    want = 2 * mixture(x, *merged, topk_weights, ids, FORMULAS[activation])
-    # Only the base rounds its activations to E4M3. Without either delta the error is over 0.5.
-    assert worst_row_error(y, want) <= (0.01 if plan[0] == "weight-only" else 0.08)
+
+    def project(rows, base, delta):
+        """One row for each pair. Only the base rounds its activations."""
+        parts = (operand(rows, plan[0]), base), (rows.double(), delta)
+        return sum(torch.einsum("pk,pnk->pn", a, w[ids.flatten()]) for a, w in parts)
+
+    # Each step on its own input, so that a flipped rounding cannot pass from one to the next.
+    (inner,), kept = activated, ids.flatten() >= 0
+    want = FORMULAS[activation](project(x.repeat_interleave(3, 0), exact13, delta13))
+    assert worst_row_error(inner[kept], want[kept]) <= 0.02
+    want = project(inner, exact2, delta2).view(tokens, 3, -1) * topk_weights[..., None]
+    assert worst_row_error(y, 2 * want.sum(1)) <= 0.01
 
 
 def dispatched(x, ids, experts):

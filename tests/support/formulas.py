@@ -1,6 +1,7 @@
 """Each kind of activation, with its formula in plain torch."""
 
 import pytest
+import torch
 import torch.nn.functional as F
 
 from mxfp8_kernels.core.operands import Activation
@@ -31,3 +32,11 @@ FORMULAS = {
 }
 EPILOGUES = [activation for activation in FORMULAS if activation.fits_epilogue]
 every_epilogue = pytest.mark.parametrize("activation", EPILOGUES, ids=range(len(EPILOGUES)))
+
+
+def is_alpha_of(fused, gate_up):
+    """`is_swiglu_of` for ALPHA. A row's norm would mislead: clamps shrink it, but not its error."""
+    gate, kind = gate_up.double().chunk(2, dim=-1)[0], torch.finfo(fused.dtype)
+    largest = 1.75 * gate.clamp(max=0.75).abs()
+    bound = (1.6 * kind.eps + 2.0**-11) * largest + 3 * kind.smallest_normal * kind.eps
+    return bool(((fused - FORMULAS[ALPHA](gate_up.double())).abs() <= bound).all())

@@ -18,6 +18,7 @@ from mxfp8_plugin.cli.main import main
 from mxfp8_plugin.runtime.settings import read_settings
 
 H100 = Device("cuda", "H100", 90, 132, 227 * 1024)
+H200 = Device("cuda", "NVIDIA H200", 90, 132, 227 * 1024, 48 * 10**11)
 NARROW, TOKENS_AS_A = [1, 8, 0, 5, 1, 1, 1, 1, 1, 0], [2, 96, 1, 5, 1, 1, 1, 1, 1, 0]
 
 
@@ -153,7 +154,7 @@ def test_every_expert_layer_gets_a_grouped_tile_that_can_run():
     for _ in range(3000):
         rows, experts, k = (int(most ** rng.random()) for most in (500_000, 1023, 1000))
         tile, w8a16 = (
-            hopper_grouped.choose(rows, experts, 16 * k),
+            hopper_grouped.choose(rng.choice([H100, H200]), rows, experts, 16 * k),
             hopper_grouped.choose_for_w8a16(rows, experts),
         )
         chosen |= {(tile[:3], False), (w8a16[:3], True)}
@@ -163,3 +164,12 @@ def test_every_expert_layer_gets_a_grouped_tile_that_can_run():
         assert w8a16.cluster == 1 and (tile.cluster == 1 or (is_sorted and tile.slabs == 2))
     compiled = hopper_grouped.KERNELS, hopper_grouped.W8A16_KERNELS
     assert chosen == {(kernel, bool(i)) for i, kernels in enumerate(compiled) for kernel in kernels}
+
+
+def test_a_gpus_own_tables_come_before_its_architectures():
+    own, shared = (tables.shipped(90, "cuda", name)["2048x4096"] for name in ("nvidia-h200", ""))
+    (ours, theirs), large = ({e.rows: e.tile for e in entries} for entries in (own, shared)), 1024
+    assert selection.choose_for_hopper(H200, 64, 2048, 4096).tile == ours[64] != theirs[64]
+    assert selection.choose_for_hopper(H100, 64, 2048, 4096).tile == theirs[64]
+    assert large not in ours
+    assert selection.choose_for_hopper(H200, large, 2048, 4096).tile == theirs[large]

@@ -91,12 +91,10 @@ def both_gemms(
     """Each routed row's result. `quantize` makes the second operand, like `Quantizer.operand`."""
     w13, w2, activation = experts[:3]
     first, second = BACKENDS[w13.backend].grouped, BACKENDS[w2.backend].grouped
-    is_fused = first.fuses_activation and activation.fits_epilogue
+    fused = activation if first.fuses_activation and activation.fits_epilogue else None
     gathers = routing.tokens is not None or routing.ids is not None
-    up = Projection(w13, experts.w13_bias, "first" if gathers else "alone", activation if is_fused else None)
-    inner = quantize(
-        first.gemm(x, up, routing, dtype), w2.compute, None if is_fused else activation
-    )
+    up = Projection(w13, experts.w13_bias, "first" if gathers else "alone", fused)
+    inner = quantize(first.gemm(x, up, routing, dtype), w2.compute, None if fused else activation)
     return second.gemm(inner, Projection(w2, experts.w2_bias, "second"), routing, dtype)
 
 

@@ -7,7 +7,7 @@ from mxfp8_kernels.formats import MAX_FAST_ACCUMULATION
 
 # (groups, slabs, widest) of each compiled kernel. The slowest to compile is first.
 KERNELS = ((2, 1, 256), (2, 2, 144), (2, 2, 128), (1, 1, 32))
-W8A16_KERNELS = ((2, 2, 144), (2, 1, 128), (2, 1, 32), (1, 1, 32))
+W8A16_KERNELS = ((2, 2, 144), (2, 1, 128), (2, 1, 32))
 _FAST_MEMORY = 4e12  # bytes per second, between an H100's and an H200's
 
 
