@@ -126,7 +126,7 @@ def plot(results: dict[str, list[list[Step]]], path: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(10, 3.8), layout="constrained")
-    titles = "Share of right answers", "Mean difference between trainer's and server's logprobs"
+    titles = "Share of right answers", "Mean gap from the server's logprobs"
     for column, (panel, title) in enumerate(zip(figure.subplots(1, 2), titles, strict=True)):
         for setup, runs in results.items():
             values = torch.tensor(runs)[..., column]
@@ -136,7 +136,7 @@ def plot(results: dict[str, list[list[Step]]], path: Path) -> None:
         panel.set(title=title, xlabel="step", ylim=(0, None))
     figure.axes[0].legend()
     with matplotlib.rc_context({"svg.fonttype": "none"}):
-        figure.savefig(path)
+        figure.savefig(path, metadata={"Date": None, "Creator": None})
 
 
 def main() -> None:
