@@ -1,4 +1,4 @@
-"""The large models' own classes through the real server on a GPU, against transformers."""
+"""The large models' own classes through the real server, against transformers."""
 
 import base64
 import importlib.util
@@ -15,8 +15,6 @@ from support.published import PUBLISHED, on_device
 from support.replies import PROMPTS, Replies, typical_distance
 from support.server import serve
 from support.targets import ON_GPU
-
-pytestmark = pytest.mark.skipif(not ON_GPU, reason="SGLang has their attention only for GPUs")
 
 FLAGS = "--quantization mxfp8 --skip-tokenizer-init --random-seed 0 --max-running-requests 16"
 FLAGS += " --disable-prefill-cuda-graph --cuda-graph-bs-decode 1 8 --mm-feature-transport cpu"
@@ -105,9 +103,7 @@ def check_tower(server, judge, name):
     judge.near("image", replies, wrong=on_device(judge.model, **wrong), **right)
 
 
-@pytest.mark.parametrize("start", STARTS)
-@pytest.mark.parametrize("name", PUBLISHED)
-def test_a_class_is_near_float32_before_and_after_a_reload(tmp_path, name, start):
+def check_class(tmp_path, name, start, flags, with_image):
     kind, compute = PUBLISHED[name], STARTS[start]
     models = [published.build(name, seed) for seed in (0, 1)]
     paths = [published.save(model, name, tmp_path / str(i)) for i, model in enumerate(models)]
@@ -115,7 +111,7 @@ def test_a_class_is_near_float32_before_and_after_a_reload(tmp_path, name, start
     env, failures = {**ENVIRONMENT, "MXFP8_COMPUTE": compute}, []
     if name == "deepseek_v4" and not importlib.util.find_spec("tilelang"):
         env["TEST_AVOID_TILELANG"] = "1"
-    flags = f"{FLAGS} {kind.flags}".split()
+    flags = f"{FLAGS} {flags}".split()
     with serve(tmp_path, paths[0], *flags, env=env, way="small_host") as server:
         print(server.summary)
         layers = server.get("/server_info").json()["mxfp8"]["layers"]
@@ -128,11 +124,25 @@ def test_a_class_is_near_float32_before_and_after_a_reload(tmp_path, name, start
             judge.near("short", ask(server, ASKED, ASKED[2:3]), roundings=kind.fp8_cache)
             if kind.selects:
                 check_selection(server, judge, kind)
-            if name in ("minimax_m3_vl", "gemma4"):
+            if with_image:
                 check_tower(server, judge, name)
             failures += judge.failures
-        assert "cuda graph: True" in server.log
+        assert ("cuda graph: True" in server.log) == ON_GPU
         server.ask("/weights_checker", action=f"compare:{paths[1]}")
     assert failures == []
     assert {layer.rpartition(".")[2] for layer in quantized} >= set(kind.quantized.split())
     assert tower == (start == "online" and name.startswith("gemma4"))
+
+
+@pytest.mark.skipif(not ON_GPU, reason="SGLang has their attention only for GPUs")
+@pytest.mark.parametrize("start", STARTS)
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_a_class_is_near_float32_before_and_after_a_reload(tmp_path, name, start):
+    check_class(tmp_path, name, start, PUBLISHED[name].flags, with_image=name == "minimax_m3_vl")
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(ON_GPU, reason="there an image's tokens see later ones, unlike in transformers")
+def test_gemma_4s_quantized_tower(tmp_path):
+    # It refuses torch_native by name, but gets it in place of this one.
+    check_class(tmp_path, "gemma4", "online", "--attention-backend intel_amx", with_image=True)
