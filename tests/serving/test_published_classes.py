@@ -20,7 +20,6 @@ FLAGS = "--quantization mxfp8 --skip-tokenizer-init --random-seed 0 --max-runnin
 FLAGS += " --disable-prefill-cuda-graph --cuda-graph-bs-decode 1 8 --mm-feature-transport cpu"
 ENVIRONMENT = {
     "TORCHDYNAMO_DISABLE": "1",  # compiling SGLang's small helpers would take longer than the test
-    "SGLANG_VLM_CACHE_SIZE_MB": "0",  # or SGLang 0.5.23 keeps an image's features past a reload
     "SGLANG_JIT_DEEPGEMM_PRECOMPILE": "0",
     "SGLANG_OPT_USE_JIT_INDEXER_METADATA": "0",  # any DeepGEMM can then plan for its own kernel
     "SGLANG_DSA_FUSE_TOPK": "0",  # for `--dsa-topk-backend torch`

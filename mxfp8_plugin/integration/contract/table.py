@@ -230,6 +230,7 @@ _WEIGHT_UPDATES = {
     "resume_memory": _update_handler("resume_memory_occupation", "resume_memory")._replace(
         patch_if_off="updates.routes:resume_memory"
     ),
+    "image_features": Row(".managers.mm_schedule", members="embedding_cache"),
     "updated_runners": Row(f"{_UPDATES}._select_runners", "self"),
     "receive_weights": Row(
         f"{_UPDATER}:WeightUpdater.receive_weights_from_distributed",

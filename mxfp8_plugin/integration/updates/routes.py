@@ -123,6 +123,9 @@ def _transact(
             raise
         failure = transaction.close(describe(error))
     sessions.record(transaction, failure)
+    # SGLang 0.5.23 would go on answering a known image with the old tower's features.
+    if transaction.written and (features := compat.get("image_features").embedding_cache):
+        features.clear()
     ledger = transaction.state.ledger
     if failure is None and (ledger.in_session or ledger.mixture is None):
         assert reply is not None
