@@ -97,7 +97,8 @@ class Writer:
         # For each quantized weight that changed, the sums of its squared changes and values.
         self.squares: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
         self._lock = threading.Lock()
-        self._stopped = False
+        # A pool does not join a thread whose start was interrupted, so none works until all run.
+        self._all_started, self._stopped = threading.Event(), False
 
     def write(self, files: dict[Path, list[Output]]) -> None:
         threads = min(_MAX_THREADS, len(os.sched_getaffinity(0)))
@@ -107,10 +108,13 @@ class Writer:
         torch.empty(_HEAP_BYTES, dtype=torch.uint8)
         with ThreadPoolExecutor(threads) as pool:
             try:
-                for worker in [pool.submit(self._work, pieces) for _ in range(threads)]:
+                workers = [pool.submit(self._work, pieces) for _ in range(threads)]
+                self._all_started.set()
+                for worker in workers:
                     worker.result()
             finally:
                 self._stopped = True
+                self._all_started.set()
 
     def _pieces(self, files: dict[Path, list[Output]]) -> Iterator[_Piece]:
         """Interleave the pieces of several files, since file systems serialize writes per file."""
@@ -142,6 +146,7 @@ class Writer:
 
     def _work(self, pieces: Iterator[_Piece]) -> None:
         on_gpu = self._device.type == "cuda"
+        self._all_started.wait()
         try:
             with torch.cuda.stream(torch.cuda.Stream(self._device)) if on_gpu else nullcontext():
                 while not self._stopped:

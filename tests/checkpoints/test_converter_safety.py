@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -130,6 +131,25 @@ def test_any_terminating_signal_leaves_the_old_copy_alone(model, tmp_path, monke
     finally:
         signal.signal(number, before)
     assert os.listdir(tmp_path) == ["out"] and contents(out) == contents(model)
+
+
+def test_a_thread_that_is_interrupted_as_it_starts_writes_nothing(model, tmp_path, monkeypatch):
+    from mxfp8_plugin.cli.main import main
+
+    start, started, pieces = threading.Thread.start, [], []
+
+    def interrupted_start(thread):
+        start(thread)
+        if thread.name.startswith("ThreadPoolExecutor"):
+            started.append(thread)
+            thread.join(0.3)  # time enough for it to begin
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(threading.Thread, "start", interrupted_start)
+    after_each_piece(monkeypatch, lambda: pieces.append(1))
+    assert main(["quantize", str(model), str(tmp_path / "out"), "--device", "cpu"]) == 130
+    started[0].join(10)
+    assert not started[0].is_alive() and pieces == [] and os.listdir(tmp_path) == []
 
 
 def test_a_signal_waits_for_a_step_that_must_finish_and_nohup_is_honoured():
