@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mxfp8_kernels.core.layouts import TILE, Rows
 from mxfp8_kernels.core.operands import Activation, Norm, Projection, Rotary, Routing, TopK
-from mxfp8_kernels.core.packed import PackedTensor, dequantize_rows, read_rows
+from mxfp8_kernels.core.packed import PackedTensor, as_factors, dequantize_rows, read_rows
 from mxfp8_kernels.formats import (
     BLOCK,
     E4M3,
@@ -161,8 +161,7 @@ def _dequantize_over_256(rows: Rows) -> Tensor:
         return dequantize_rows(rows).div_(256.0)
     bits = data.view(torch.int8).to(torch.int16).bitwise_left_shift_(7).bitwise_and_(~0x4000)
     values = bits.view(torch.float16).float()
-    factors = decode_scales(scales) if scales.dtype == torch.uint8 else scales
-    values.view(*scales.shape, -1).mul_(factors[..., None])
+    values.view(*scales.shape, -1).mul_(as_factors(scales)[..., None])
     return values
 
 

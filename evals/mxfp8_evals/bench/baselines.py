@@ -149,19 +149,33 @@ def _grouped_torch(w: Tensor) -> Bind:
     return bind
 
 
+def masked_layout(x: Tensor, counts: Tensor, multiple: int) -> tuple[Tensor, Tensor]:
+    """Rows that are sorted by expert as [experts, capacity, K], and a mask of the real ones.
+
+    The capacity is the least `multiple` that holds the busiest expert's rows.
+    """
+    capacity = ceil_div(int(counts.max()), multiple) * multiple
+    used = torch.arange(capacity, device=x.device) < counts[:, None]
+    return x.new_zeros((*used.shape, x.shape[1])).index_put_((used,), x), used
+
+
+def real_rows(result: tuple[Tensor, Tensor]) -> Tensor:
+    values, used = result
+    return values[used].float()
+
+
 def _grouped_deep_gemm(w: Tensor) -> Bind:
     """DeepGEMM's masked grouped GEMM, in which every expert has room for the busiest one's rows."""
     deep_gemm, weight = load_deep_gemm(), block_fp8(w)
-    experts, n, k = w.shape
+    experts, n, _ = w.shape
 
     def bind(x: Tensor, ends: Tensor) -> Callable[[], Any]:
         counts = ends.diff(prepend=ends.new_zeros(1))
-        room = ceil_div(int(counts.max()), 128) * 128
-        used = torch.arange(room, device=x.device) < counts[:, None]
-        operand = deep_gemm_operand(x.new_zeros((experts, room, k)).index_put_((used,), x))
+        masked, used = masked_layout(x, counts, 128)
+        operand = deep_gemm_operand(masked)
 
         def call() -> tuple[Tensor, Tensor]:
-            out, mean = x.new_empty((experts, room, n)), ceil_div(len(x), experts)
+            out, mean = x.new_empty((*used.shape, n)), ceil_div(len(x), experts)
             deep_gemm.fp8_m_grouped_gemm_nt_masked(operand, weight, out, counts, mean)
             return out, used
 
@@ -194,7 +208,7 @@ GROUPED = {
         _grouped_deep_gemm,
         module="deep_gemm",
         compiles=True,
-        dequantize=lambda r: r[0][r[1]].float(),
+        dequantize=real_rows,
     ),
     "Humming": Contender(_grouped_humming, module="humming", compiles=True),
 }

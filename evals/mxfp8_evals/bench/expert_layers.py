@@ -13,6 +13,8 @@ from mxfp8_evals.bench.baselines import (
     block_fp8,
     deep_gemm_operand,
     load_deep_gemm,
+    masked_layout,
+    real_rows,
 )
 from mxfp8_kernels import PackedTensor, fused_moe, pack, quantize
 from mxfp8_kernels.core.integers import ceil_div
@@ -71,13 +73,8 @@ MOE = {
 def _dispatched(x: Tensor, ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
     """Rows that are sorted by expert, in the masked layout, with their counts and their mask."""
     counts = ids.flatten().bincount(minlength=experts).int()
-    capacity = ceil_div(int(counts.max()), _CAPACITY) * _CAPACITY
-    used = torch.arange(capacity, device=x.device) < counts[:, None]
-    return x.new_zeros((*used.shape, x.shape[1])).index_put_((used,), x), counts, used
-
-
-def _real_rows(result: tuple[Tensor, Tensor]) -> Tensor:
-    return result[0][result[1]].float()
+    masked, used = masked_layout(x, counts, _CAPACITY)
+    return masked, counts, used
 
 
 def _plain(w: Tensor) -> Bind:
@@ -120,8 +117,8 @@ def _masked_deep_gemm(w: Tensor) -> Bind:
 
 MASKED = {
     "mxfp8 plain": Contender(_plain, ours=True),
-    "mxfp8 masked": Contender(_masked, ours=True, dequantize=_real_rows),
+    "mxfp8 masked": Contender(_masked, ours=True, dequantize=real_rows),
     "DeepGEMM masked": Contender(
-        _masked_deep_gemm, module="deep_gemm", compiles=True, dequantize=_real_rows
+        _masked_deep_gemm, module="deep_gemm", compiles=True, dequantize=real_rows
     ),
 }

@@ -7,8 +7,8 @@ from mxfp8_kernels.backends.registry import plan_for_other_formats
 from mxfp8_kernels.core import device
 from mxfp8_kernels.core.contexts import never_compiled
 from mxfp8_kernels.core.layouts import Rows, elements_per_item, row_spans
-from mxfp8_kernels.core.packed import PackedTensor, dequantize_rows, write_rows
-from mxfp8_kernels.formats import BLOCK, E4M3, E8M0_NAN, FLOAT_DTYPES, decode_scales
+from mxfp8_kernels.core.packed import PackedTensor, as_factors, dequantize_rows, write_rows
+from mxfp8_kernels.formats import BLOCK, E4M3, E8M0_NAN, FLOAT_DTYPES
 
 # By the type of the data: the format's name, and the types that its scales may have.
 _FORMATS = {
@@ -53,7 +53,7 @@ def check_four_bit(rows: Rows) -> None:
     scales = rows.scales
     if scales.dtype == torch.uint8 and scales.max() == E8M0_NAN:
         raise ValueError("a scale is NaN (byte 255): the source held NaN or Inf, or is damaged")
-    factors = decode_scales(scales) if scales.dtype == torch.uint8 else scales.float()
+    factors = as_factors(scales).float()
     if not (8 * factors).isfinite().all():
         raise ValueError("a scale is NaN, Inf or too large for float32")
 

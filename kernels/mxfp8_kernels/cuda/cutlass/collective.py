@@ -12,7 +12,7 @@ from mxfp8_kernels.core import device
 from mxfp8_kernels.core.device import Device
 from mxfp8_kernels.cuda import abi
 from mxfp8_kernels.cuda.jit import SHARED_SOURCES, build_with_headers, type_flags
-from mxfp8_kernels.cuda.loading import Function, current_stream, functions_in
+from mxfp8_kernels.cuda.loading import Function, address, current_stream, functions_in
 from mxfp8_kernels.cuda.toolchain import BuildError
 
 SOURCES = Path(__file__).parent / "csrc"
@@ -106,7 +106,7 @@ def grouped_gemm(
     out = torch.empty((rows, n), dtype=dtype, device=where)
     if rows == 0:
         return out
-    tensors = [0 if part is None else part.data_ptr() for part in (*x, *weight, ends, gather, out)]
+    tensors = [address(part) for part in (*x, *weight, ends, gather, out)]
     sizes, stream, gpu = Sizes(), current_stream(where.index), device.describe(where)
     numbers = rows, experts, n, k, width, out.get_device(), gpu.sm_count
 

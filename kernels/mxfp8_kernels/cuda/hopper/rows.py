@@ -18,9 +18,7 @@ def can_read(x: Tensor, norm: Norm | None = None) -> bool:
     """Whether the tensors are aligned for 16-byte accesses, and a row fits a CTA's registers."""
     addresses = x.data_ptr() | 2 * x.stride(0)
     if norm is not None:
-        addresses |= norm.weight.data_ptr()
-        addresses |= 0 if norm.residual is None else norm.residual.data_ptr()
-        addresses |= 0 if norm.out is None else norm.out.data_ptr()
+        addresses |= norm.weight.data_ptr() | address(norm.residual) | address(norm.out)
     return addresses % 16 == 0 and x.shape[1] <= LONGEST_ROW
 
 
