@@ -12,6 +12,7 @@ from sglang.srt.models.minimax_m3 import MiniMaxM3Attention
 from sglang.srt.models.qwen3_moe import Qwen3MoeSparseMoeBlock
 from sglang.srt.models.registry import ModelRegistry
 
+from mxfp8_plugin.integration import compat
 from mxfp8_plugin.integration.contract import tested
 from mxfp8_plugin.integration.fusion import attention, models, router, simulation
 from mxfp8_plugin.integration.fusion.families import FAMILIES as TABLE
@@ -57,10 +58,10 @@ def gemv(monkeypatch, weight_only):
     return PlainGemv().install(monkeypatch)
 
 
-def serve(folder, name):
+def serve(folder, name, **flags):
     """Returns the model, what became of its fusions, and its logprobs in float32."""
     path = families.save(model := families.build(name), name, folder, "float32")
-    flags = {"quantization": "mxfp8", "dtype": "float32", **FLAGS.get(name, {})}
+    flags |= {"quantization": "mxfp8", "dtype": "float32", **FLAGS.get(name, {})}
     with more_models.buildable(), running(path, **flags) as runner:
         return model, state_of(runner.model).fusion, served_logprobs(runner)
 
@@ -105,6 +106,25 @@ def test_the_fused_routers_choices_are_used_and_captured_for_replay(
     fused = captured()
     monkeypatch.setenv("MXFP8_FUSE", "0")
     assert len(used) == gemv.calls["top_k"] > 0 and torch.equal(fused, captured())
+
+
+@pytest.mark.parametrize("recorder", [None, "stat"])
+def test_a_shared_experts_column_is_split_off_only_for_the_load_balancer(
+    tmp_path, gemv, monkeypatch, recorder
+):
+    def finish(*, topk_ids, finish=topk._post_process_topk_ids, **more):
+        ids, weights, recorded = finish(topk_ids=topk_ids, **more)
+        seen.add((ids is topk_ids, ids.shape[1] - recorded.shape[1], int(ids.max())))
+        return ids, weights, recorded
+
+    seen = set()
+    # The flag itself would start SGLang's recorder, which needs a GPU.
+    monkeypatch.setattr(compat.Flags, "expert_distribution_recorder_mode", recorder, raising=False)
+    monkeypatch.setattr(topk, "_post_process_topk_ids", finish)
+    model, _, served = serve(tmp_path, "deepseek_v3", enforce_shared_experts_fusion=True)
+    shared = model.config.n_routed_experts
+    assert seen == {(False, 1, shared) if recorder else (True, 0, shared)}
+    assert is_right(model, served)
 
 
 @pytest.mark.parametrize(

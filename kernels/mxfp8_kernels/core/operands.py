@@ -82,7 +82,10 @@ class Routing(NamedTuple):
     tokens: Tensor | None = None
     rows: Tensor | None = None
     ids: Tensor | None = None  # int32 or int64 [tokens, top_k]
-    expected_rows: int | None = None  # set if most rows are likely to have no expert
+    # These two are set for rows from the masked layout [experts, capacity, K], which need no
+    # gather. A "second" GEMM may then return that layout, and any GEMM may read `ends` early.
+    capacity: int = 0
+    expected_rows: int | None = None  # most rows are likely to have no expert
 
 
 class Projection(NamedTuple):

@@ -108,6 +108,7 @@ GROUPED = LaunchStruct(
     id_bytes="int",
     repeat="int",
     routed_earlier="int",
+    masked_rows="int",
     device="int",
     sm_count="int",
     max_accumulation="int",

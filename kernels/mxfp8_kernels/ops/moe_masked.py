@@ -32,8 +32,9 @@ def masked_experts(
     counts = checked("counts", counts, x, (count,), INDEX_DTYPES)
     first, second = BACKENDS[w13.backend], BACKENDS[w2.backend]
     rows, ends = capacity * min(top_k, count), first.grouped.ends_of(counts)
-    routing = Routing(count, ends, expected_rows=min(rows, max(1, expected) * count))
+    likely = min(rows, max(1, expected) * count)
+    routing = Routing(count, ends, capacity=capacity, expected_rows=likely)
     operand = first.quantizer.masked_operand(ends, rows, x, w13.compute)
     quantize = partial(second.quantizer.masked_operand, ends, rows)
     y = both_gemms(operand, experts, routing, dtype, quantize)
-    return second.grouped.to_masked(y, ends, capacity)
+    return y if y.ndim == 3 else second.grouped.to_masked(y, ends, capacity)

@@ -24,7 +24,8 @@ _LARGEST_FLOAT = tl.constexpr(torch.finfo(torch.float32).max)
 
 
 @triton.jit
-def _source_row(x_ptr: tl.tensor, stride: int) -> tl.tensor:
+def _row(x_ptr: tl.tensor, stride: int) -> tl.tensor:
+    """This program's row."""
     return x_ptr + tl.program_id(0).to(tl.int64) * stride
 
 
@@ -73,10 +74,49 @@ def load_row(
 
 @triton.jit
 def _store_e4m3(
-    out_ptr: tl.tensor, columns: tl.tensor, x: tl.tensor, K: tl.constexpr, HOPPER: tl.constexpr
+    row_ptr: tl.tensor, columns: tl.tensor, x: tl.tensor, K: tl.constexpr, HOPPER: tl.constexpr
 ) -> None:
     data = encode_e4m3(x, HOPPER).to(tl.float8e4nv, bitcast=True)
-    tl.store(out_ptr + tl.program_id(0).to(tl.int64) * K + columns, data, columns < K)
+    tl.store(row_ptr + columns, data, columns < K)
+
+
+@triton.jit
+def quantize_row(
+    row_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    scale_ptr: tl.tensor,
+    K: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TAIL: tl.constexpr,
+    HOPPER: tl.constexpr,
+) -> None:
+    """Quantizes one row to E4M3, with one scale.
+
+    With TAIL, the row stays in registers as WIDTH + TAIL columns. Without it, only the first WIDTH
+    columns do, and any others are read twice: once for the amax and once to quantize them.
+    """
+    columns = tl.arange(0, WIDTH)
+    head = load_row(row_ptr, columns, K, ACTIVATION)
+    amax = magnitude_bits(head)
+    if TAIL is None:
+        for start in range(WIDTH, K, WIDTH):
+            amax = tl.maximum(
+                amax, magnitude_bits(load_row(row_ptr, start + columns, K, ACTIVATION))
+            )
+        largest = tl.max(amax)
+    else:
+        tail = load_row(row_ptr, WIDTH + tl.arange(0, TAIL), K, ACTIVATION)
+        largest = tl.maximum(tl.max(amax), tl.max(magnitude_bits(tail)))
+    byte = scale_byte(largest, True)
+    tl.store(scale_ptr, scale_value(byte))
+    _store_e4m3(out_ptr, columns, head * inverse_scale(byte), K, HOPPER)
+    if TAIL is None:
+        for start in range(WIDTH, K, WIDTH):
+            x = load_row(row_ptr, start + columns, K, ACTIVATION)
+            _store_e4m3(out_ptr, start + columns, x * inverse_scale(byte), K, HOPPER)
+    else:
+        _store_e4m3(out_ptr, WIDTH + tl.arange(0, TAIL), tail * inverse_scale(byte), K, HOPPER)
 
 
 @triton.jit
@@ -91,34 +131,9 @@ def _row_scaled_kernel(
     TAIL: tl.constexpr,
     HOPPER: tl.constexpr,
 ) -> None:
-    """Quantizes one row per program to E4M3, with one scale.
-
-    With TAIL, the row stays in registers as WIDTH + TAIL columns. Without it, only the first WIDTH
-    columns do, and any others are read twice: once for the amax and once to quantize them.
-    """
     pdl_wait(HOPPER)
-    row_ptr = _source_row(x_ptr, stride)
-    columns = tl.arange(0, WIDTH)
-    head = load_row(row_ptr, columns, K, ACTIVATION)
-    amax = magnitude_bits(head)
-    if TAIL is None:
-        for start in range(WIDTH, K, WIDTH):
-            amax = tl.maximum(
-                amax, magnitude_bits(load_row(row_ptr, start + columns, K, ACTIVATION))
-            )
-        largest = tl.max(amax)
-    else:
-        tail = load_row(row_ptr, WIDTH + tl.arange(0, TAIL), K, ACTIVATION)
-        largest = tl.maximum(tl.max(amax), tl.max(magnitude_bits(tail)))
-    byte = scale_byte(largest, True)
-    tl.store(scales_ptr + tl.program_id(0), scale_value(byte))
-    _store_e4m3(out_ptr, columns, head * inverse_scale(byte), K, HOPPER)
-    if TAIL is None:
-        for start in range(WIDTH, K, WIDTH):
-            x = load_row(row_ptr, start + columns, K, ACTIVATION)
-            _store_e4m3(out_ptr, start + columns, x * inverse_scale(byte), K, HOPPER)
-    else:
-        _store_e4m3(out_ptr, WIDTH + tl.arange(0, TAIL), tail * inverse_scale(byte), K, HOPPER)
+    source, target = _row(x_ptr, stride), _row(out_ptr, K)
+    quantize_row(source, target, scales_ptr + tl.program_id(0), K, ACTIVATION, WIDTH, TAIL, HOPPER)
 
 
 @triton.jit
@@ -139,7 +154,7 @@ def _normalize_kernel(
     pdl_wait(HOPPER)
     columns = tl.arange(0, WIDTH)
     own = tl.program_id(0).to(tl.int64) * K + columns
-    x = load_row(_source_row(x_ptr, stride), columns, K, None)
+    x = load_row(_row(x_ptr, stride), columns, K, None)
     weight = load_row(weight_ptr, columns, K, None) + offset
     if residual_ptr is not None:
         x += tl.load(residual_ptr + own, columns < K, 0.0).to(tl.float32)
@@ -150,7 +165,7 @@ def _normalize_kernel(
     y = y.to(tl.float32)
     byte = scale_byte(tl.max(magnitude_bits(y)), True)
     tl.store(scales_ptr + tl.program_id(0), scale_value(byte))
-    _store_e4m3(out_ptr, columns, y * inverse_scale(byte), K, HOPPER)
+    _store_e4m3(_row(out_ptr, K), columns, y * inverse_scale(byte), K, HOPPER)
 
 
 @triton.jit
@@ -167,11 +182,11 @@ def _sixteen_bit_kernel(
     pdl_wait(HOPPER)
     block = tl.program_id(1) * BLOCKS + tl.arange(0, BLOCKS)
     columns = block[:, None] * 32 + tl.arange(0, 32)[None, :]
-    x = load_row(_source_row(x_ptr, stride), columns, K, ACTIVATION)
+    x = load_row(_row(x_ptr, stride), columns, K, ACTIVATION)
     if ROUND_TO_MXFP8:
         byte = scale_byte(tl.max(magnitude_bits(x), 1), True)[:, None]
         x = round_to_e4m3(x, byte, HOPPER)
-    tl.store(out_ptr + tl.program_id(0).to(tl.int64) * K + columns, x, columns < K)
+    tl.store(_row(out_ptr, K) + columns, x, columns < K)
 
 
 @triton.jit(do_not_specialize=["word_stride"])
@@ -195,10 +210,10 @@ def _group_scaled_kernel(
     PER_WORD: tl.constexpr = 128 // SIZE
     group = tl.program_id(1) * (1024 // SIZE) + tl.arange(0, 1024 // SIZE)
     columns = group[:, None] * SIZE + tl.arange(0, SIZE)[None, :]
-    x = load_row(_source_row(x_ptr, stride), columns, K, ACTIVATION)
+    x = load_row(_row(x_ptr, stride), columns, K, ACTIVATION)
     byte = scale_byte(tl.max(magnitude_bits(x), 1), True)
-    _store_e4m3(out_ptr, columns, x * inverse_scale(byte)[:, None], K, HOPPER)
-    words = _source_row(scales_ptr, row_stride) + (group // PER_WORD).to(tl.int64) * word_stride
+    _store_e4m3(_row(out_ptr, K), columns, x * inverse_scale(byte)[:, None], K, HOPPER)
+    words = _row(scales_ptr, row_stride) + (group // PER_WORD).to(tl.int64) * word_stride
     tl.store(words + group % PER_WORD, byte if SIZE == 32 else scale_value(byte), group < K // SIZE)
 
 

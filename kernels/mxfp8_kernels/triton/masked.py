@@ -12,15 +12,8 @@ from torch import Tensor
 from mxfp8_kernels.core.integers import power_of_two_above
 from mxfp8_kernels.core.operands import Activation, Operand
 from mxfp8_kernels.formats import E4M3
-from mxfp8_kernels.triton.activations import activated_width, load_row
+from mxfp8_kernels.triton.activations import activated_width, load_row, quantize_row
 from mxfp8_kernels.triton.launch import launch, pdl_wait
-from mxfp8_kernels.triton.numerics import (
-    encode_e4m3,
-    inverse_scale,
-    magnitude_bits,
-    scale_byte,
-    scale_value,
-)
 
 _MAX_PROGRAMS = 512  # the host cannot know how many rows are real, so each program loops
 _MAX_WIDTH = 8192
@@ -53,17 +46,11 @@ def _masked_rows_kernel(
         source = x_ptr + (masked if FROM_MASKED else row) * stride
         target = out_ptr + (masked if TO_MASKED else row) * K
         if scales_ptr is not None:
-            amax = magnitude_bits(load_row(source, columns, K, ACTIVATION))
-            for start in tl.static_range(WIDTH, K, WIDTH):
-                part = load_row(source, start + columns, K, ACTIVATION)
-                amax = tl.maximum(amax, magnitude_bits(part))
-            byte = scale_byte(tl.max(amax), True)
-            tl.store(scales_ptr + row, scale_value(byte))
-        for start in tl.static_range(0, K, WIDTH):
-            x = load_row(source, start + columns, K, ACTIVATION)
-            if scales_ptr is not None:
-                x = encode_e4m3(x * inverse_scale(byte), HOPPER).to(tl.float8e4nv, bitcast=True)
-            tl.store(target + start + columns, x, start + columns < K)
+            quantize_row(source, target, scales_ptr + row, K, ACTIVATION, WIDTH, None, HOPPER)
+        else:
+            for start in tl.static_range(0, K, WIDTH):
+                x = load_row(source, start + columns, K, ACTIVATION)
+                tl.store(target + start + columns, x, start + columns < K)
 
 
 @triton.jit

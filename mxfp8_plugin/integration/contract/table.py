@@ -317,8 +317,8 @@ _FUSION = {
     "top_k_settings": Row(
         ".layers.moe.topk:TopKConfig",
         members="apply_routed_scaling_factor_on_output correction_bias custom_routing_function "
-        "num_expert_group num_shared_topk_slots renormalize routed_scaling_factor scoring_func "
-        "top_k topk_group use_grouped_topk",
+        "fused_shared_experts_scaling_factor num_expert_group num_shared_topk_slots renormalize "
+        "routed_scaling_factor scoring_func shared_experts top_k topk_group use_grouped_topk",
     ),
     "silu_and_mul": Row(".layers.activation:SiluAndMul"),
     "gelu_and_mul": Row(".layers.activation:GeluAndMul", members="approximate"),

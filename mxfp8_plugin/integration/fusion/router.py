@@ -90,10 +90,22 @@ def top_k(
     vars(layer)["topk_config"] = given = copy.copy(config)
     given.use_grouped_topk = given.apply_routed_scaling_factor_on_output = False
     given.custom_routing_function = partial(_given, choices)
+    if config.num_shared_topk_slots and _treats_shared_as_routed(config):
+        given.shared_experts = type(config.shared_experts)()  # which says that there are none
     try:
         return unfused(hidden_states, router_logits, **more)
     finally:
         vars(layer)["topk_config"] = config
+
+
+def _treats_shared_as_routed(config: Any) -> bool:
+    """Whether SGLang would only split off the shared experts' columns, and join them again.
+
+    Its launches for that cost 3 µs, and keep the experts' kernel from overlapping the router's.
+    """
+    flags = compat.worker_flags()
+    is_tracked = flags.ep_dispatch_algorithm or flags.expert_distribution_recorder_mode
+    return not is_tracked and config.fused_shared_experts_scaling_factor in (None, 1)
 
 
 def _given(choices: tuple[Tensor, Tensor], *, topk: int, **_: Any) -> tuple[Tensor, Tensor]:

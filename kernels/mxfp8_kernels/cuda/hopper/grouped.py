@@ -38,13 +38,16 @@ def grouped_gemm(
     w8a16 = scales is None
     (experts, n, k), where, first = weight.data.shape, values.device, place == "first"
     rows, width = projection.result_shape(values, routing)
-    out = torch.empty((rows, width), dtype=dtype, device=where)
+    masked_rows = routing.capacity if place == "second" else 0
+    shape = (experts, masked_rows, width) if masked_rows else (rows, width)
+    out = torch.empty(shape, dtype=dtype, device=where)
     call = _pack(
         values.data_ptr(), address(scales), weight.data.data_ptr(), weight.scales.data_ptr(),
         address(bias), out.data_ptr(), routes.data_ptr(), address(gather if first else None),
         current_stream(where.index), packed_gate(activation),
         rows, experts, n, k, 0 if ids is None else ids.element_size(),
-        ids.shape[1] if first and ids is not None else 1, place == "second",
+        ids.shape[1] if first and ids is not None else 1,
+        place == "second" or routing.capacity > 0, masked_rows,
         where.index, device.describe(where).sm_count,
         k if w8a16 else MAX_FAST_ACCUMULATION, *tile,
     )  # fmt: skip

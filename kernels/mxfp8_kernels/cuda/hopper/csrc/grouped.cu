@@ -17,7 +17,7 @@ struct GroupedCall {
   void *x, *x_scales, *w, *w_scales, *bias, *out, *routes, *gather;
   cudaStream_t stream;
   Gate gate;
-  int rows, experts, n, k, id_bytes, repeat, routed_earlier;
+  int rows, experts, n, k, id_bytes, repeat, routed_earlier, masked_rows;
   int device, sm_count, max_accumulation;
   int groups, slabs, widest, capacity, shared_kib, ctas_per_sm, prefetch_mib, cluster;
 };
@@ -46,7 +46,7 @@ const char* run(const GroupedCall& c) {
   a.w_scales = static_cast<float*>(c.w_scales), a.bias = static_cast<float*>(c.bias);
   a.out = static_cast<Half*>(c.out), a.routes = c.routes, a.gather = static_cast<int*>(c.gather);
   a.id_bytes = c.id_bytes, a.groups = c.id_bytes ? c.rows : c.experts, a.experts = c.experts;
-  a.routed_earlier = c.routed_earlier, a.repeat = c.repeat;
+  a.routed_earlier = c.routed_earlier, a.repeat = c.repeat, a.masked_rows = c.masked_rows;
   a.capacity = c.capacity * c.cluster, a.multicasts = c.cluster - 1;
   a.n = c.n, a.k = c.k, a.k_blocks = k_blocks, a.promote_every = ceil_div(k_blocks, intervals);
   a.tiles_n = ceil_div(c.n, weight_rows), a.gate = c.gate;
@@ -54,7 +54,7 @@ const char* run(const GroupedCall& c) {
   const int busy = std::min(c.rows, a.groups);
   const int64_t max_tiles = int64_t(busy + (c.rows - busy) / a.capacity.value) * a.tiles_n;
   if (a.groups > (c.id_bytes ? kMaxUnsorted : kMaxExperts) || c.rows > kMaxRows ||
-      max_tiles > INT_MAX / 2)
+      max_tiles > INT_MAX / 2 || int64_t(c.experts) * c.masked_rows > INT_MAX)
     return "there are too many rows or experts";
 
   const int rest = kernel->small_bytes + ceil_div(a.groups, 32) * 32 * sizeof(int2);

@@ -124,6 +124,7 @@ class TileScheduler {
       const int skipped = min(part * width, work.count - 1), row = work.row + skipped;
       work = {group, int(within / tiles) * PAIRS, row, min(width, work.count - skipped), row};
     }
+    if (a.masked_rows) work.row += group * a.masked_rows - begin.y;
     work.count = uniform(work.count);
     return work;
   }

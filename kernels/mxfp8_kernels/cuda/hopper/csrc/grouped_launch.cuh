@@ -25,6 +25,7 @@ struct GroupedArguments {
   int id_bytes, groups, experts;
   int routed_earlier;  // whether `routes` is already complete, and may be read before `pdl_wait`
   const int* gather;   // if not null, the row of x that each sorted row reads
+  int masked_rows;     // if not 0, expert e's rows of `out` begin at e * masked_rows instead
   Divisor repeat;      // with `id_bytes`, how many consecutive rows read the same row of x
   Divisor capacity;    // the most tokens in the tiles of one cluster
   int multicasts;      // 1 if two CTAs form a cluster, and each loads half of the weights for both
