@@ -54,3 +54,14 @@ def test_minimax_m3s_ignored_sparse_attention_takes_an_update(tmp_path, monkeypa
     with loaded("minimax_m3_vl", first) as model:
         update(model, tensors_of(second))
         assert differences(model, second) is None
+
+
+def test_comparing_follows_a_loader_that_reads_back_parts_of_a_weight(tmp_path):
+    """DeepSeek-V4's reorders the position embedding of each compressor."""
+    first, second = checkpoints("deepseek_v4", tmp_path)
+    with loaded("deepseek_v4", first) as model:
+        assert differences(model, first) is None
+        update(model, tensors_of(second))
+        assert differences(model, second) is None
+        model.model.layers[1].self_attn.compressor.ape.data[-1, 0] += 1
+        assert differences(model, second).endswith(" in layers.1.attn.compressor.ape")

@@ -1,61 +1,74 @@
 """Compares the served weights with a checkpoint, by a dry run that compares each skipped write."""
 
+from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from mxfp8_plugin.checkpoint.transfer import row_chunks
 from mxfp8_plugin.weights.live import LiveWeight
-from mxfp8_plugin.weights.update.dry_run import DryRun, NamedTensors
+from mxfp8_plugin.weights.update.dry_run import DryRun, NamedTensors, memory_of
 
 
-def _place(tensor: Tensor) -> tuple[object, ...] | None:
-    """A key for the exact memory that a view covers, or None for a tensor subclass."""
-    plain = type(tensor) in (Tensor, nn.Parameter)
-    return (tensor.data_ptr(), tensor.shape, tensor.stride()) if plain else None
+class _Write(NamedTuple):
+    name: str
+    target: Tensor
+    values: Tensor
+
+
+def _moved(view: Tensor, storage: torch.UntypedStorage) -> Tensor:
+    """The same view of another storage."""
+    return view.new_empty(0).set_(storage, view.storage_offset(), view.shape, view.stride())
 
 
 class Comparison(DryRun):
     def __init__(self, model: nn.Module, tensors: NamedTensors) -> None:
         super().__init__(model, tensors)
         self._packed_different: list[str] = []
-        # For each `_place` whose last write differs from the model: that write's name and values.
-        self._plain_different: dict[object, tuple[str, Tensor]] = {}
+        # By storage and then by view: the last write to it, if that differs from the model.
+        self._plain_different: dict[int, dict[object, _Write]] = defaultdict(dict)
 
     @property
     def different(self) -> list[str]:
-        return [*self._packed_different, *(name for name, _ in self._plain_different.values())]
+        plain = (write for writes in self._plain_different.values() for write in writes.values())
+        return [*self._packed_different, *(write.name for write in plain)]
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         """Make a read of a skipped write's target return the values that were to be written.
 
-        Some loaders, such as Mamba's, write a weight, read it back, and store a function of it.
+        Some loaders, such as Mamba's and DeepSeek-V4's, write a weight, read it or parts of it
+        back, and store a function of it.
         """
-        if self._plain_different and not (func.is_view or func._schema.is_mutable):
-            args = [self._as_written(arg) if isinstance(arg, Tensor) else arg for arg in args]
+        if not (func.is_view or func._schema.is_mutable):
+            args = tree_map_only(Tensor, self._as_written, args)
         return super().__torch_dispatch__(func, types, args, kwargs)
 
     def _as_written(self, tensor: Tensor) -> Tensor:
-        if (write := self._plain_different.get(_place(tensor))) is None:
+        if not (writes := self._plain_different.get(memory_of(tensor))):
             return tensor
-        return torch.empty_like(tensor).copy_(write[1].reshape(tensor.shape))
+        storage = tensor.untyped_storage().clone()
+        for _, target, values in writes.values():
+            _moved(target, storage).copy_(values.reshape(target.shape))
+        return _moved(tensor, storage)
 
     def _packed_write(self, live: LiveWeight, name: str, rows: range, values: Tensor) -> None:
         if not live.holds(name, rows, values):
             self._packed_different.append(self._note_read([values]) or name)
 
     def _plain_write(self, name: str, target: Tensor, values: Tensor) -> None:
-        place = _place(target)
-        name, _ = self._plain_different.pop(place, (name, None))
+        writes = self._plain_different[memory_of(target)]
+        view = target.data_ptr(), target.shape, target.stride()
+        write = _Write(writes.pop(view).name if view in writes else name, target, values)
         if values.shape != target.shape or target.ndim == 0:
             target, values = target.reshape(-1), values.reshape(-1)
         for rows in row_chunks(len(target), target[:1].numel(), target.device):
             if not torch.equal(target[rows], torch.empty_like(target[rows]).copy_(values[rows])):
-                self._plain_different[place] = name, values
+                writes[view] = write
                 return
 
     def _is_protected(self, memory: int) -> bool:
