@@ -62,6 +62,10 @@ def scales_routed_experts(block: object) -> bool:
 
 def derive_weights(model: Any) -> None:
     """Recompute the tensors that `load_weights` derives, after parameters were written directly."""
+    for module in model.modules():
+        # DeepSeek-V4's position embeddings were saved reordered, and must not be reordered again.
+        if hasattr(module, "ape_converted"):
+            module.ape_converted = True
     get("post_load_weights")(model)
     for module in model.modules():
         if hasattr(module, "refresh_gemma_weight"):

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from sglang.srt.model_loader.loader import ShardedStateLoader
 
 from mxfp8_evals.accuracy.gap import disagreements
 from mxfp8_kernels import quantize
@@ -102,6 +103,25 @@ def test_converted(case, tmp_path, caplog):
     check_same(case, got, towers=case.name not in TOWER_ONLINE)
     assert quantized == {name for name in case.quantized if not in_tower(name)}
     assert "quantized as it loaded" not in caplog.text
+
+
+def derived(model):
+    """The plain tensors that loading has computed, such as latent attention's matrices."""
+    attributes = ((name, vars(module)) for name, module in model.named_modules())
+    found = {(name, key): value for name, own in attributes for key, value in own.items()}
+    return {key: value for key, value in found.items() if type(value) is torch.Tensor}
+
+
+def test_sharded_state(case, tmp_path):
+    flags = {"quantization": "mxfp8", **case.flags}
+    shutil.copy(case.path / "config.json", tmp_path)
+    with loaded_model(case.path, **flags) as model:
+        ShardedStateLoader.save_model(model, str(tmp_path))
+        want = derived(model)
+    with loaded_model(tmp_path, "sharded_state", **flags) as model:
+        check_same(case, served_weights(model)[0])
+        got = derived(model)
+    assert [key for key in want if key not in got or not torch.equal(got[key], want[key])] == []
 
 
 def test_a_dummy_start_and_then_a_reload_or_a_push(case):

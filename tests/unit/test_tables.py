@@ -152,9 +152,9 @@ def test_a_report_counts_only_kernels_that_ran_every_case_and_escapes_names(
 def test_every_expert_layer_gets_a_grouped_tile_that_can_run():
     rng, chosen = random.Random(0), set()
     for _ in range(3000):
-        rows, experts, k = (int(most ** rng.random()) for most in (500_000, 1023, 1000))
+        rows, experts, n, k = (int(most ** rng.random()) for most in (500_000, 1023, 1000, 1000))
         tile, w8a16 = (
-            hopper_grouped.choose(rng.choice([H100, H200]), rows, experts, 16 * k),
+            hopper_grouped.choose(rng.choice([H100, H200]), rows, experts, 16 * n, 16 * k),
             hopper_grouped.choose_for_w8a16(rows, experts),
         )
         chosen |= {(tile[:3], False), (w8a16[:3], True)}

@@ -126,8 +126,8 @@ class CutlassGrouped(GroupedGemm):
         elif not has_cutlass_kernels(dtype):
             return self._fallback.gemm(x, projection, routing, dtype)
         count = projection.likely_rows(x.values, routing)
-        experts, _, k = projection.weight.shape
-        tile = hopper_grouped.choose(device.describe(x.values.device), count, experts, k)
+        gpu = device.describe(x.values.device)
+        tile = hopper_grouped.choose(gpu, count, *projection.weight.shape)
         return grouped_gemm(x, projection, routing, dtype, tile)
 
 

@@ -22,7 +22,7 @@ class GroupedTile(NamedTuple):
     cluster: int = 1  # 2 makes two CTAs share each load of weights. It needs a sorted routing
 
 
-def choose(device: Device, rows: int, experts: int, k: int) -> GroupedTile:
+def choose(device: Device, rows: int, experts: int, n: int, k: int) -> GroupedTile:
     """The tile for `rows` token-expert pairs. The thresholds come from an H100 and an H200.
 
     The host knows only the mean rows per expert, so the capacity leaves room for a busier expert.
@@ -30,15 +30,20 @@ def choose(device: Device, rows: int, experts: int, k: int) -> GroupedTile:
     mean, has_fast_memory = rows / experts, (device.bandwidth or 0) > _FAST_MEMORY
     if k <= 128 and mean > 0.25:  # a tile is one stage, so the most weight rows repay its epilogue
         return GroupedTile(2, 2, 128, 32 if mean <= 8 else 128, 227, 1)
+    if n <= 256 and 0.25 < mean <= 8:  # the next GEMM has that tile, which needs the whole SM
+        return GroupedTile(2, 1, 256, 32, 227, 1)
     if mean <= 8:  # half an SM's shared memory lets the second GEMM load during the first
         return GroupedTile(1, 1, 32, 16 if mean <= 2 else 32, 113, 2)
+    waves = experts * n / 128 / device.sm_count
+    if waves <= 2 and mean <= 160:  # small tiles keep every SM busy to the end
+        return GroupedTile(2, 1, 256, 128, 227, 1)
     if mean > (96 if has_fast_memory else 160):  # compute-bound: large tiles read least from L2
         width = 144 if k <= MAX_FAST_ACCUMULATION else 128  # which has registers for promotion
         multicasts = mean > 320 if k > 512 else not has_fast_memory
         return GroupedTile(2, 2, width, width, 227, 1, cluster=1 + multicasts)
     # Memory-bound. With a short K, tiles end often, so a smaller capacity buys a deeper pipeline
     # that keeps loading during the epilogues.
-    if mean > 32 and k <= 768:
+    if mean > 32 and k <= 768 and waves > 8:
         return GroupedTile(2, 2, 128, 64 if mean <= 96 else 96, 227, 1, cluster=2)
     capacity = 128 if mean <= 32 or k < 2048 else 192 if mean <= 96 else 256
     return GroupedTile(2, 1, 256, capacity, 227, 1)
