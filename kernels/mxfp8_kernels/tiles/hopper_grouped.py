@@ -41,10 +41,7 @@ def choose(device: Device, rows: int, experts: int, n: int, k: int) -> GroupedTi
         width = 144 if k <= MAX_FAST_ACCUMULATION else 128  # which has registers for promotion
         multicasts = mean > 320 if k > 512 else not has_fast_memory
         return GroupedTile(2, 2, width, width, 227, 1, cluster=1 + multicasts)
-    # Memory-bound. With a short K, tiles end often, so a smaller capacity buys a deeper pipeline
-    # that keeps loading during the epilogues.
-    if mean > 32 and k <= 768 and waves > 8:
-        return GroupedTile(2, 2, 128, 64 if mean <= 96 else 96, 227, 1, cluster=2)
+    # Memory-bound. Both GEMMs get this kernel, as the second is 3 µs faster after the same code.
     capacity = 128 if mean <= 32 or k < 2048 else 192 if mean <= 96 else 256
     return GroupedTile(2, 1, 256, capacity, 227, 1)
 
