@@ -110,6 +110,7 @@ def plot(path: Path, data: dict[str, Any], device: str) -> None:
             panel.set_xticks(range(len(cases)), [case.size for case in cases])
             panel.axhline(1, color="gray", linewidth=1)
             panel.set_title(group)
+            panel.margins(y=0.1)  # room for the bars' labels
         panels[0].set_ylabel(f"speed over {suite.contenders[0]}")
         panels[0].set_ylim(bottom=0)
         figure.suptitle(device)
