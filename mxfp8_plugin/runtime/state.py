@@ -28,6 +28,7 @@ from mxfp8_plugin.policy.coverage import Coverage
 from mxfp8_plugin.runtime.fused import FusionOutcome
 from mxfp8_plugin.runtime.settings import Settings
 from mxfp8_plugin.weights.update.architecture import Architecture
+from mxfp8_plugin.weights.update.constants import Backup
 from mxfp8_plugin.weights.update.ledger import Ledger
 from mxfp8_plugin.weights.update.writes import Needs
 
@@ -68,6 +69,8 @@ class ModelState:
     ledger: Ledger = field(default_factory=Ledger)
     loaded: bool = False
     in_transaction: bool = False
+    initial_vectors: Mapping[str, torch.Tensor] = field(default_factory=dict)  # of a dummy start
+    backup: Backup = field(default_factory=list)  # while the weights' memory is released
 
     @cached_property
     def torch_device(self) -> torch.device:

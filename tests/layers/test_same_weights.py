@@ -15,7 +15,14 @@ from mxfp8_plugin.checkpoint.layer_names import in_tower
 from mxfp8_plugin.checkpoint.mapped import MappedCheckpoint
 from mxfp8_plugin.trainer import fake_quantize, quantize_weights
 from support import more_models, zoo
-from support.layers import load, loaded_model, served_weights, update
+from support.layers import (
+    differences,
+    load,
+    loaded_model,
+    release_and_resume,
+    served_weights,
+    update,
+)
 from support.models import convert
 from support.updates import tensors_of
 
@@ -51,6 +58,16 @@ QUANTIZED = {
 }
 
 
+def derived(model):
+    """Buffers, and the plain tensors that loading computes, such as latent attention's matrices."""
+    for module in model.modules():
+        if not getattr(module, "_scale_fused", True):  # as Gemma 4's first forward pass would
+            module.fuse_scale()
+    own = ((name, vars(module) | module._buffers) for name, module in model.named_modules())
+    found = {f"{name}.{key}": value for name, values in own for key, value in values.items()}
+    return {key: value for key, value in found.items() if type(value) is torch.Tensor}
+
+
 @pytest.fixture(scope="module", params=more_models.EVERY_KIND)
 def case(request, tmp_path_factory):
     name, folder = request.param, tmp_path_factory.mktemp(request.param)
@@ -59,13 +76,21 @@ def case(request, tmp_path_factory):
     (folder / "bare").mkdir()
     shutil.copy(path / "config.json", folder / "bare")
     with more_models.buildable():
-        online, quantized = load(path, quantization="mxfp8", **flags)
+        with loaded_model(path, quantization="mxfp8", **flags) as served:
+            (online, quantized), computed = served_weights(served), derived(served)
         yield SimpleNamespace(**locals())
 
 
 def check_same(case, got, towers=True):
     names = [name for name in case.online if towers or not in_tower(name)]
     assert [name for name in names if not torch.equal(got[name], case.online[name])] == []
+
+
+def check_whole(case, model):
+    check_same(case, served_weights(model)[0])
+    got, want = derived(model), case.computed
+    assert [key for key in want if key not in got or not torch.equal(got[key], want[key])] == []
+    assert differences(model, case.path) is None
 
 
 def test_online_holds_the_upstream_weights_with_the_right_layers_rounded(case, monkeypatch):
@@ -105,23 +130,17 @@ def test_converted(case, tmp_path, caplog):
     assert "quantized as it loaded" not in caplog.text
 
 
-def derived(model):
-    """The plain tensors that loading has computed, such as latent attention's matrices."""
-    attributes = ((name, vars(module)) for name, module in model.named_modules())
-    found = {(name, key): value for name, own in attributes for key, value in own.items()}
-    return {key: value for key, value in found.items() if type(value) is torch.Tensor}
-
-
-def test_sharded_state(case, tmp_path):
+def test_sharded_state_and_then_a_release_and_a_reload(case, tmp_path):
     flags = {"quantization": "mxfp8", **case.flags}
     shutil.copy(case.path / "config.json", tmp_path)
     with loaded_model(case.path, **flags) as model:
         ShardedStateLoader.save_model(model, str(tmp_path))
-        want = derived(model)
     with loaded_model(tmp_path, "sharded_state", **flags) as model:
-        check_same(case, served_weights(model)[0])
-        got = derived(model)
-    assert [key for key in want if key not in got or not torch.equal(got[key], want[key])] == []
+        check_whole(case, model)
+        release_and_resume(model)
+        with closing(MappedCheckpoint(case.path)) as checkpoint:
+            update(model, {}, checkpoint=checkpoint)
+        check_whole(case, model)
 
 
 def test_a_dummy_start_and_then_a_reload_or_a_push(case):
@@ -138,7 +157,7 @@ def test_a_dummy_start_and_then_a_reload_or_a_push(case):
         dummy = {name: parameter.data.clone() for name, parameter in model.named_parameters()}
         with closing(MappedCheckpoint(case.path)) as checkpoint:
             update(model, {}, checkpoint=checkpoint)
-        check_same(case, served_weights(model)[0])
+        check_whole(case, model)
         for way, calls in pushes.items():
             for name, parameter in model.named_parameters():
                 parameter.data.copy_(dummy[name])

@@ -14,13 +14,19 @@ import torch
 
 from mxfp8_kernels import quantize
 from mxfp8_plugin.checkpoint.mapped import MappedCheckpoint
-from mxfp8_plugin.integration.layers import kv_scales
 from mxfp8_plugin.integration.updates.ranks import RankScope
 from mxfp8_plugin.integration.updates.transaction import Refused, Transaction
 from mxfp8_plugin.trainer import quantize_weights
 from mxfp8_plugin.weights.update.architecture import Architecture
 from support import dialects
-from support.layers import differences, load, loaded_model, served_weights, update
+from support.layers import (
+    differences,
+    load,
+    loaded_model,
+    release_and_resume,
+    served_weights,
+    update,
+)
 from support.models import (
     ARCHITECTURES,
     architecture_checkpoint,
@@ -325,9 +331,16 @@ def test_kv_cache_scales_are_checked_and_outlive_released_memory(tmp_path):
         update(served, scales)
         attention.quant_method.process_weights_after_loading(attention)
         update(served, scales, kv_scales_are_fixed=True)
-        attention.k_scale.fill_(torch.nan)
-        kv_scales.restore(served)
+        release_and_resume(served)
         assert (attention.k_scale.item(), attention.v_scale.item()) == (0.5, 0.5)
+
+
+def test_without_the_memory_saver_an_update_between_release_and_resume_stays(tmp_path):
+    path, norm = architecture_checkpoint(tmp_path, "llama", {}), "model.norm.weight"
+    new = {norm: tensors_of(path)[norm] + 1}
+    with loaded_model(path, quantization="mxfp8") as served:
+        release_and_resume(served, has_saver=False, meanwhile=lambda model: update(model, new))
+        assert torch.equal(served.get_parameter(norm), new[norm])
 
 
 def test_packed_bytes_are_not_handed_out_as_weights(tmp_path):

@@ -17,7 +17,7 @@ from mxfp8_plugin.checkpoint.mapped import MappedCheckpoint
 from mxfp8_plugin.integration.updates.transaction import Refused, UpdateSource
 from support import dialects, more_models, zoo
 from support.additions import add_prediction_head
-from support.layers import load, loaded_model, served_weights, update
+from support.layers import load, loaded_model, release_and_resume, served_weights, update
 from support.models import convert
 from support.updates import save, tensors_of
 
@@ -201,10 +201,13 @@ def test_vectors_that_only_sglang_has_keep_their_values_and_a_matrix_stops(tmp_p
 
     monkeypatch.setattr(LlamaMLP, "__init__", build)
     extras.update(gain=torch.full((8,), 3.0), bias=torch.randn(8))
-    with loaded_model(path, quantization="mxfp8") as served:
-        mlp = served.model.layers[1].mlp
-        assert (mlp.gain == 3).all() and (mlp.bias == 0).all()
-        update(served, {}, checkpoint=MappedCheckpoint(path))
+    for load_format in ("auto", "dummy"):
+        with loaded_model(path, load_format, quantization="mxfp8") as served:
+            mlp = served.model.layers[1].mlp
+            assert load_format == "dummy" or ((mlp.gain == 3).all() and (mlp.bias == 0).all())
+            release_and_resume(served)
+            update(served, {}, checkpoint=MappedCheckpoint(path))
+            assert (mlp.gain == 3).all() and (mlp.bias == 0).all()
     extras.update(table=torch.ones(8, 8))
     with pytest.raises(ValueError, match=r"got no weights: .* lacks model\.layers\.0\.mlp\.table"):
         load(path, quantization="mxfp8")

@@ -3,6 +3,7 @@
 import os
 import tempfile
 from contextlib import closing, contextmanager
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
@@ -24,6 +25,7 @@ from mxfp8_plugin.checkpoint.quantized_tensor import encode
 from mxfp8_plugin.integration import compat
 from mxfp8_plugin.integration.layers.config import Mxfp8Config
 from mxfp8_plugin.integration.loading.warm_up import prepare_to_serve
+from mxfp8_plugin.integration.updates import routes
 from mxfp8_plugin.integration.updates.compare import compare
 from mxfp8_plugin.integration.updates.transaction import Transaction, UpdateSource
 from mxfp8_plugin.runtime.state import is_mxfp8
@@ -120,6 +122,29 @@ def update(model, tensors, **options):
     with transaction.opened():
         model.load_weights(list(dict(tensors).items()))
     return transaction
+
+
+def _lose_all_but_buffers(model):
+    kept = {buffer.untyped_storage().data_ptr() for buffer in model.buffers()}
+    plain = (v for m in model.modules() for v in vars(m).values() if type(v) is torch.Tensor)
+    for storage in (tensor.untyped_storage() for tensor in (*plain, *model.parameters())):
+        if storage.data_ptr() not in kept:
+            storage.fill_(0xFF)
+
+
+def release_and_resume(model, has_saver=True, meanwhile=_lose_all_but_buffers):
+    """Through the plugin's handlers, with a stand-in for SGLang's."""
+
+    def release(manager, _):
+        manager.offload_tags.add("weights")
+        meanwhile(model)
+
+    worker = SimpleNamespace(model_runner=SimpleNamespace(model=model))
+    saver = SimpleNamespace(enabled=has_saver)
+    manager = SimpleNamespace(tp_worker=worker, offload_tags=set(), memory_saver_adapter=saver)
+    for _ in range(2):  # the second time there is nothing to save
+        routes.release_memory(release, manager, SimpleNamespace(tags=None))
+    routes.resume_memory(lambda manager, _: manager.offload_tags.clear(), manager, None)
 
 
 def differences(model, folder):

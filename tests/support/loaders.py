@@ -35,10 +35,11 @@ def probe(model, _):
 
 
 def poison(model, _):
-    """What released memory may hold when it comes back."""
+    """What released memory may hold when it comes back, but for the scales that we restore."""
     with _disable_current_modes():
-        for parameter in model.parameters():
-            parameter.data.view(-1).view(torch.uint8).fill_(0xFF)
+        for name, parameter in model.named_parameters():
+            if not name.endswith((".k_scale", ".v_scale")):
+                parameter.data.view(-1).view(torch.uint8).fill_(0xFF)
 
 
 def let_sglang_compare(model, _):

@@ -67,6 +67,12 @@ def _update_handler(name: str, route: str) -> Row:
     )
 
 
+def _memory_handler(route: str) -> Row:
+    """Unlike an update, it is served even if the feature is off."""
+    row = _update_handler(f"{route}_occupation", route)
+    return row._replace(patch_if_off=row.patch)
+
+
 def _update_sender(target: str) -> Row:
     return Row(target, "async self, obj, request", "updates.weight_version:send_update")
 
@@ -227,9 +233,8 @@ _WEIGHT_UPDATES = {
     "begin_update": _update_handler("begin_weight_update", "begin_update"),
     "end_update": _update_handler("end_weight_update", "end_update"),
     "check_weights": _update_handler("check_weights", "check_weights"),
-    "resume_memory": _update_handler("resume_memory_occupation", "resume_memory")._replace(
-        patch_if_off="updates.routes:resume_memory"
-    ),
+    "release_memory": _memory_handler("release_memory"),
+    "resume_memory": _memory_handler("resume_memory"),
     "image_features": Row(".managers.mm_schedule", members="embedding_cache"),
     "updated_runners": Row(f"{_UPDATES}._select_runners", "self"),
     "receive_weights": Row(

@@ -86,7 +86,8 @@ class KvScales:
         for layers in self._layers.values():
             for layer in layers:
                 layer.k_scale_float = layer.v_scale_float = 1.0
-        restore(model)
+                for name in layer._parameters.keys() & {"k_scale", "v_scale"}:
+                    layer.get_parameter(name).data.fill_(1.0)
 
 
 def kv_scales_of(model: Any) -> KvScales:
@@ -101,12 +102,3 @@ def _one_scale(name: str, scales: Tensor) -> float:
         bad = largest if smallest > 0 else smallest
         raise ValueError(f"{name} is {bad}, but a KV-cache scale must be positive")
     return largest
-
-
-def restore(model: nn.Module) -> None:
-    """Rewrite the scales from their Python copies, since released memory comes back undefined."""
-    for layer in model.modules():
-        for name in ("k_scale", "v_scale"):
-            value = vars(layer).get(f"{name}_float")
-            if value is not None and (scale := layer._parameters.get(name)) is not None:
-                scale.data.fill_(value)

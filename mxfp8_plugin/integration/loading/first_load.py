@@ -15,6 +15,7 @@ from mxfp8_plugin.checkpoint.manifest import Manifest, read_headers
 from mxfp8_plugin.checkpoint.weight_files import INDEX
 from mxfp8_plugin.integration.layers.method import quantized_layers
 from mxfp8_plugin.runtime.state import state_of
+from mxfp8_plugin.weights.update.constants import initial_vectors
 from mxfp8_plugin.weights.update.writes import Gap, is_optional
 
 logger = logging.getLogger(__name__)
@@ -106,12 +107,9 @@ class _Unset:
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
-        self._constants: dict[str, Tensor] = {}
+        self._constants = initial_vectors(model)
         self._gaps: list[Gap] = []
-        for name, parameter in self._parameters().items():
-            # A bias that no checkpoint has is zero, though torch builds it with random values.
-            if parameter.ndim < 2 and not name.endswith("bias"):
-                self._constants[name] = parameter.detach().to("cpu", copy=True)
+        for parameter in self._parameters().values():
             _marks(parameter).fill_(_UNSET)
 
     def _parameters(self) -> dict[str, Tensor]:

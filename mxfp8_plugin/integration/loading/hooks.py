@@ -24,6 +24,7 @@ from mxfp8_plugin.integration.loading import finalize, first_load, warm_up
 from mxfp8_plugin.integration.monitoring import server_info
 from mxfp8_plugin.integration.updates.transaction import current_transaction
 from mxfp8_plugin.runtime.state import is_mxfp8, state_of
+from mxfp8_plugin.weights.update.constants import initial_vectors
 from mxfp8_plugin.weights.update.dry_run import PackedGuard
 from mxfp8_plugin.weights.update.writes import Needs
 
@@ -114,12 +115,20 @@ def load_model(original: Callable[..., Any], runner: Any, *args: Any, **kwargs: 
 def fill_dummy_weights(
     original: Callable[..., None], model: Any, *args: Any, **kwargs: Any
 ) -> None:
+    if not is_mxfp8(model):
+        original(model, *args, **kwargs)
+        return
+    state_of(model).initial_vectors = initial_vectors(model)
+    # SGLang fills buffers too. Some, as in Gemma 4's tower, are constants that no update restores.
+    filled = model.state_dict().keys()
+    buffers = [(buffer, buffer.clone()) for name, buffer in model.named_buffers() if name in filled]
     original(model, *args, **kwargs)
+    for buffer, values in buffers:
+        buffer.copy_(values)
     for _, _, method in quantized_layers(model):
         for weight in method.weights:
             weight.live.fill_randomly()
-    if is_mxfp8(model):
-        finalize.after_loading(model)
+    finalize.after_loading(model)
 
 
 def load_weights_directly(

@@ -17,7 +17,6 @@ from mxfp8_plugin.checkpoint.stream import WeightStream
 from mxfp8_plugin.integration import compat
 from mxfp8_plugin.integration.contract.check import why_off
 from mxfp8_plugin.integration.contract.table import Feature
-from mxfp8_plugin.integration.layers import kv_scales
 from mxfp8_plugin.integration.monitoring import metrics
 from mxfp8_plugin.integration.updates import sessions
 from mxfp8_plugin.integration.updates.compare import compare
@@ -30,6 +29,7 @@ from mxfp8_plugin.integration.updates.transaction import (
     describe,
 )
 from mxfp8_plugin.runtime.state import ModelState, is_mxfp8, state_of
+from mxfp8_plugin.weights.update import constants
 from mxfp8_plugin.weights.update.dry_run import PackedGuard
 
 logger = logging.getLogger(__name__)
@@ -295,10 +295,21 @@ def end_update(original: Handler, manager: Any, request: Any) -> Any:
 
 
 @_only_for_mxfp8
+def release_memory(original: Handler, manager: Any, request: Any) -> Any:
+    # Without the memory saver nothing is lost, and updates go on, which a backup would undo.
+    is_newly_released = "weights" in {*(request.tags or ["weights"])} - manager.offload_tags
+    if manager.memory_saver_adapter.enabled and is_newly_released:
+        state_of(_model(manager)).backup = constants.back_up(_model(manager))
+    return original(manager, request)
+
+
+@_only_for_mxfp8
 def resume_memory(original: Handler, manager: Any, request: Any) -> Any:
     reply = original(manager, request)
     if "weights" not in manager.offload_tags:
-        kv_scales.restore(_model(manager))
+        state = state_of(_model(manager))
+        constants.restore(state.backup)
+        state.backup = []
     return reply
 
 

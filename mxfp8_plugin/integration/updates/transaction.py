@@ -22,6 +22,7 @@ from mxfp8_plugin.integration.layers.kv_scales import kv_scales_of
 from mxfp8_plugin.integration.layers.shapes import plain_layers_checked
 from mxfp8_plugin.integration.updates.ranks import RankScope, Vote
 from mxfp8_plugin.runtime.state import ModelState, state_of
+from mxfp8_plugin.weights.update.constants import restore_unwritten
 from mxfp8_plugin.weights.update.derived import renewed_in_place
 from mxfp8_plugin.weights.update.dry_run import (
     DryRun,
@@ -139,6 +140,8 @@ class Transaction:
             self.dequantized += dry_run.dequantized
             self.rounded_twice += dry_run.rounded_twice
             self.is_complete = True
+            if self.whole_folder is not None:
+                restore_unwritten(model, state.initial_vectors, dry_run.writes)
         return result
 
     def plain_tensors(self, model: Any, stream: WeightStream, given: NamedTensors) -> NamedTensors:

@@ -12,7 +12,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import is_dataclass
+from itertools import filterfalse
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -152,6 +154,7 @@ class DryRun(PackedGuard):
         self.rounded_twice: list[str] = []  # block FP8 sent to an MXFP8 layer
         self.largest_piece = 0  # the most bytes that the real load will upload at once
         self._failure: Exception | None = None
+        self._from_old_weights: WeakSet[torch.UntypedStorage] = WeakSet()
         self._model, self._tensors = model, _TrackedList(tensors)
         self._sources: dict[int, NamedTensors] = defaultdict(list)
         for name, tensor in tensors:
@@ -204,9 +207,25 @@ class DryRun(PackedGuard):
         self.largest_piece = max(self.largest_piece, values.numel() * values.itemsize)
 
     def _plain_write(self, name: str, target: Tensor, values: Tensor) -> None:
-        check_fits(name, values, target.dtype)
+        if not self._is_old(values):
+            check_fits(name, values, target.dtype)
         if isinstance(values, QuantizedTensor):
             self.dequantized.append(name)
+
+    def _is_old(self, tensor: Tensor) -> bool:
+        """Whether it comes from the model's old weights alone. After a release they may be NaN."""
+        if type(tensor) not in (Tensor, nn.Parameter):
+            return False
+        return (
+            memory_of(tensor) in self._names or tensor.untyped_storage() in self._from_old_weights
+        )
+
+    def _note_origin(self, results: list[Tensor], inputs: list[Tensor]) -> None:
+        is_old = bool(inputs) and all(map(self._is_old, inputs))
+        note = self._from_old_weights.add if is_old else self._from_old_weights.discard
+        for result in results:
+            if type(result) is Tensor:
+                note(result.untyped_storage())
 
     def _rebound(self, parameter: Tensor, values: Tensor) -> None:
         """Treat an assignment to `parameter.data` as a write."""
@@ -235,6 +254,7 @@ class DryRun(PackedGuard):
         )
         if not only_a_view:
             self._note_read(_tensors_in(args))
+            self._note_origin(_tensors_in((result, targets)), _tensors_in((args, kwargs)))
         return result
 
     def _check_write(self, func: Any, target: Tensor, args: list[Any]) -> None:
@@ -259,7 +279,7 @@ class DryRun(PackedGuard):
             self._plain_write(name, target, inputs[0])
             return
         numbers = [torch.tensor(arg, dtype=torch.float64) for arg in args if isinstance(arg, float)]
-        for values in (*inputs, *numbers):
+        for values in (*filterfalse(self._is_old, inputs), *numbers):
             check_fits(name, values, target.dtype)
 
     def _note_read(self, views: list[Tensor]) -> str | None:
