@@ -11,6 +11,7 @@ from mxfp8_plugin.checkpoint.files import CheckpointError
 from mxfp8_plugin.checkpoint.layer_names import (
     JOINED,
     expert_slices,
+    in_tower,
     module_of,
     served_as,
     stacked_projections,
@@ -20,6 +21,8 @@ from mxfp8_plugin.checkpoint.quantized_tensor import QuantizedTensor, Transposed
 from mxfp8_plugin.checkpoint.skeleton import Skeleton, skeleton_of
 
 Named = tuple[str, Tensor]
+
+_QKV = ("q_proj", "k_proj", "v_proj")
 
 
 def split_stack(name: str, tensor: Tensor) -> list[Named]:
@@ -126,8 +129,10 @@ class Arrangement:
 
         The list is empty for a tensor that can load alone.
         """
-        if not self.joined or name.count(".") < 2 or not name.endswith(("weight", "bias")):
+        if name.count(".") < 2 or not name.endswith(("weight", "bias")):
             return []
         parent, leaf, kind = name.rsplit(".", 2)
         parts = self.joined.get(_place(parent, leaf), ())
+        if leaf in _QKV and self.facts.family.joins_tower_qkv and in_tower(name):
+            parts = _QKV
         return [f"{parent}.{part}.{kind}" for part in parts]

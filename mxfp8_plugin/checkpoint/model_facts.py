@@ -33,6 +33,8 @@ class Family:
     sixteen_bit: tuple[str, ...] = ()
     # SGLang's class is known to build its vision tower in 16 bits.
     sixteen_bit_tower: bool = False
+    # SGLang's class drops its tower's q_proj, k_proj and v_proj unless one call brings all three.
+    joins_tower_qkv: bool = False
     # SGLang's name for the module around the experts, where transformers 5 has renamed it `mlp`.
     moe_block: str = "mlp"
 
@@ -46,6 +48,7 @@ _FAMILIES = {
     "qwen3_5_moe": Family(takes_one_form=True, sixteen_bit_tower=True),
     **dict.fromkeys(("mixtral", "minimax_m2", "phimoe"), Family(moe_block="block_sparse_moe")),
     **dict.fromkeys(("gpt2", "openai-gpt", "imagegpt"), Family(transposed_linear=True)),
+    "minimax_m3_vl": Family(joins_tower_qkv=True),
     "olmo": Family(sixteen_bit=("self_attn",)),
     **dict.fromkeys(("step3p5", "step3p7"), Family(sixteen_bit=("g_proj",))),
     **dict.fromkeys(("afmoe", "deepseek", "minicpm", "xverse"), Family(sixteen_bit=("experts",))),

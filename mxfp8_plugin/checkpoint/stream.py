@@ -155,6 +155,9 @@ class WeightStream:
     def waiting_parts(self) -> list[Named]:
         return [(name, part.tensor) for name, part in self._parts.items()]
 
+    def waiting_stacks(self) -> list[Named]:
+        return [(name, stack.tensor) for name, stack in self._square_stacks.items()]
+
     def unfinished(self) -> dict[str, str]:
         """An error message for each tensor that is still waiting, by plain name."""
         errors = {n: f"{w.label} came without its scales" for n, w in self._weights.items()}

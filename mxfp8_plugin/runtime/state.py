@@ -69,7 +69,7 @@ class ModelState:
     ledger: Ledger = field(default_factory=Ledger)
     loaded: bool = False
     in_transaction: bool = False
-    initial_vectors: Mapping[str, torch.Tensor] = field(default_factory=dict)  # of a dummy start
+    initial_vectors: dict[str, torch.Tensor] = field(default_factory=dict)  # of a dummy start
     backup: Backup = field(default_factory=list)  # while the weights' memory is released
 
     @cached_property

@@ -148,7 +148,9 @@ def test_a_dummy_start_and_then_a_reload_or_a_push(case):
     config = {"config": case.model.config}
     blind = config if case.name in NEEDS_CONFIG else {}
     pushes = {"all at once": [list(quantize_weights(tensors, **blind))]}
-    if case.name not in NOT_AS_IN_TRANSFORMERS:
+    if case.name in NOT_AS_IN_TRANSFORMERS:
+        pushes["one by one"] = [[item] for item in reversed(tensors.items())]
+    else:
         pushes["transformers' floats"] = [named.items()]
         pushes["a generator"] = [list(quantize_weights(iter(named.items()), **blind))]
         singles = (quantize_weights([item], **config) for item in reversed(named.items()))

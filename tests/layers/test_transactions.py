@@ -18,7 +18,7 @@ from mxfp8_plugin.integration.updates.ranks import RankScope
 from mxfp8_plugin.integration.updates.transaction import Refused, Transaction
 from mxfp8_plugin.trainer import quantize_weights
 from mxfp8_plugin.weights.update.architecture import Architecture
-from support import dialects
+from support import dialects, more_models
 from support.layers import (
     differences,
     load,
@@ -335,12 +335,21 @@ def test_kv_cache_scales_are_checked_and_outlive_released_memory(tmp_path):
         assert (attention.k_scale.item(), attention.v_scale.item()) == (0.5, 0.5)
 
 
-def test_without_the_memory_saver_an_update_between_release_and_resume_stays(tmp_path):
+@pytest.mark.parametrize("how", [{"has_saver": False}, {"tags": ()}], ids=["no saver", "refused"])
+def test_an_update_stays_after_a_release_that_freed_nothing(tmp_path, how):
     path, norm = architecture_checkpoint(tmp_path, "llama", {}), "model.norm.weight"
     new = {norm: tensors_of(path)[norm] + 1}
     with loaded_model(path, quantization="mxfp8") as served:
-        release_and_resume(served, has_saver=False, meanwhile=lambda model: update(model, new))
+        release_and_resume(served, meanwhile=lambda model: update(model, new), **how)
         assert torch.equal(served.get_parameter(norm), new[norm])
+
+
+def test_nan_in_a_stack_that_would_wait_fails_its_own_request(tmp_path):
+    kind = "qwen3_vl_moe-square_first"
+    name = "model.language_model.layers.0.mlp.experts.gate_up_proj"
+    path = more_models.save(more_models.build(kind), kind, tmp_path)
+    with more_models.buildable(), loaded_model(path, quantization="mxfp8") as served:
+        check_refused(served, {name: tensors_of(path)[name] * torch.nan}, "holds NaN")
 
 
 def test_packed_bytes_are_not_handed_out_as_weights(tmp_path):

@@ -206,8 +206,9 @@ def test_vectors_that_only_sglang_has_keep_their_values_and_a_matrix_stops(tmp_p
             mlp = served.model.layers[1].mlp
             assert load_format == "dummy" or ((mlp.gain == 3).all() and (mlp.bias == 0).all())
             release_and_resume(served)
-            update(served, {}, checkpoint=MappedCheckpoint(path))
+            update(served, tensors_of(path))
             assert (mlp.gain == 3).all() and (mlp.bias == 0).all()
+            update(served, {}, checkpoint=MappedCheckpoint(path))
     extras.update(table=torch.ones(8, 8))
     with pytest.raises(ValueError, match=r"got no weights: .* lacks model\.layers\.0\.mlp\.table"):
         load(path, quantization="mxfp8")

@@ -132,18 +132,18 @@ def _lose_all_but_buffers(model):
             storage.fill_(0xFF)
 
 
-def release_and_resume(model, has_saver=True, meanwhile=_lose_all_but_buffers):
-    """Through the plugin's handlers, with a stand-in for SGLang's."""
+def release_and_resume(model, has_saver=True, meanwhile=_lose_all_but_buffers, tags=("weights",)):
+    """Through the plugin's handlers, with a stand-in for SGLang's, which releases `tags`."""
 
     def release(manager, _):
-        manager.offload_tags.add("weights")
+        manager.offload_tags.update(tags)
         meanwhile(model)
 
     worker = SimpleNamespace(model_runner=SimpleNamespace(model=model))
     saver = SimpleNamespace(enabled=has_saver)
     manager = SimpleNamespace(tp_worker=worker, offload_tags=set(), memory_saver_adapter=saver)
     for _ in range(2):  # the second time there is nothing to save
-        routes.release_memory(release, manager, SimpleNamespace(tags=None))
+        routes.release_memory(release, manager, None)
     routes.resume_memory(lambda manager, _: manager.offload_tags.clear(), manager, None)
 
 

@@ -216,6 +216,8 @@ def from_tensor(original: Handler, manager: Any, request: Any) -> Any:
         transaction = _begin(manager, UpdateSource.DIRECT if is_direct else UpdateSource.TENSORS)
 
     def handle() -> Any:
+        if transaction.guard:  # such a loader may write without calling `load_weights`
+            constants.reset_vectors(transaction.target, transaction.state.initial_vectors)
         try:
             with transaction.guard or nullcontext():
                 return original(manager, request)
@@ -297,10 +299,13 @@ def end_update(original: Handler, manager: Any, request: Any) -> Any:
 @_only_for_mxfp8
 def release_memory(original: Handler, manager: Any, request: Any) -> Any:
     # Without the memory saver nothing is lost, and updates go on, which a backup would undo.
-    is_newly_released = "weights" in {*(request.tags or ["weights"])} - manager.offload_tags
-    if manager.memory_saver_adapter.enabled and is_newly_released:
-        state_of(_model(manager)).backup = constants.back_up(_model(manager))
-    return original(manager, request)
+    if not manager.memory_saver_adapter.enabled or "weights" in manager.offload_tags:
+        return original(manager, request)
+    backup = constants.back_up(_model(manager))
+    reply = original(manager, request)
+    if "weights" in manager.offload_tags:  # SGLang may have refused, or released other memory
+        state_of(_model(manager)).backup = backup
+    return reply
 
 
 @_only_for_mxfp8

@@ -22,7 +22,7 @@ from mxfp8_plugin.integration.layers.kv_scales import kv_scales_of
 from mxfp8_plugin.integration.layers.shapes import plain_layers_checked
 from mxfp8_plugin.integration.updates.ranks import RankScope, Vote
 from mxfp8_plugin.runtime.state import ModelState, state_of
-from mxfp8_plugin.weights.update.constants import restore_unwritten
+from mxfp8_plugin.weights.update.constants import reset_vectors
 from mxfp8_plugin.weights.update.derived import renewed_in_place
 from mxfp8_plugin.weights.update.dry_run import (
     DryRun,
@@ -140,8 +140,6 @@ class Transaction:
             self.dequantized += dry_run.dequantized
             self.rounded_twice += dry_run.rounded_twice
             self.is_complete = True
-            if self.whole_folder is not None:
-                restore_unwritten(model, state.initial_vectors, dry_run.writes)
         return result
 
     def plain_tensors(self, model: Any, stream: WeightStream, given: NamedTensors) -> NamedTensors:
@@ -160,7 +158,7 @@ class Transaction:
             architecture.check_shapes([*tensors, *stream.waiting_parts()])
             architecture.check_waiting(stream.waiting_weights())
             # A tensor that waits for a partner is checked now, so that the right request fails.
-            for name, tensor in stream.waiting_parts():
+            for name, tensor in (*stream.waiting_parts(), *stream.waiting_stacks()):
                 check_fits(name, tensor, torch.float64)
         return tensors
 
@@ -240,6 +238,7 @@ class Transaction:
         try:
             if on_gpu:
                 torch.cuda.synchronize()  # a forward pass may still run on another stream
+            reset_vectors(model, state_of(model).initial_vectors)
             with tables_staged(model), renewed_in_place(model):
                 result = load(tensors)
             if on_gpu:

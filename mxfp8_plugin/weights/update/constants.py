@@ -3,13 +3,10 @@
 Llama 4's QK norm has such a weight. Dummy weights overwrite them, and released memory loses them.
 """
 
-from collections.abc import Mapping
-
 import torch
 from torch import Tensor, UntypedStorage, nn
 
-from mxfp8_plugin.checkpoint.layer_names import in_tower
-from mxfp8_plugin.weights.update.writes import Writes, is_optional
+from mxfp8_plugin.weights.update.writes import is_optional
 
 _LARGEST_BYTES = 1 << 20  # larger tensors are computed from weights, as each update does again
 
@@ -26,11 +23,13 @@ def initial_vectors(model: nn.Module) -> dict[str, Tensor]:
     }
 
 
-def restore_unwritten(model: nn.Module, initial: Mapping[str, Tensor], writes: Writes) -> None:
-    """After the `writes` of a whole language model. A tower may have come in another update."""
-    for name, parameter in model.named_parameters():
-        if name in initial and name not in writes.runs and not in_tower(name):
-            parameter.data.copy_(initial[name])
+def reset_vectors(model: nn.Module, initial: dict[str, Tensor]) -> None:
+    """Replace dummy values before the first update writes. Empties `initial`, so it acts once."""
+    for name, parameter in model.named_parameters() if initial else ():
+        # Any but a constant fill may be `torch.empty`'s, and give NaN until its own update comes.
+        if (values := initial.get(name)) is not None and (values == values.flatten()[0]).all():
+            parameter.data.copy_(values)
+    initial.clear()
 
 
 def back_up(model: nn.Module) -> Backup:
