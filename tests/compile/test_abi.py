@@ -134,8 +134,16 @@ def test_the_grouped_launch_fills_each_field(check_launch):
         bias=bias, out=out, routes=ends, gather=tokens, rows=6, experts=5, n=192, k=256, id_bytes=0,
         repeat=1, routed_earlier=0, gate=CLAMPED_GATE, sm_count=SM_COUNT,
         max_accumulation=MAX_FAST_ACCUMULATION, groups=10, slabs=11, widest=12, capacity=13,
-        shared_kib=14, ctas_per_sm=15, prefetch_mib=16, cluster=17,
+        shared_kib=14, ctas_per_sm=15, prefetch_mib=16, cluster=17, masked_rows=0,
     )  # fmt: skip
+
+
+@pytest.mark.parametrize(("place", "shape"), [("alone", (6, 192)), ("second", (5, 7, 192))])
+def test_only_the_second_gemm_writes_the_masked_layout(check_launch, place, shape):
+    x, ends = Operand(tensor(6, 256), tensor(6)), tensor(5)
+    weight = SimpleNamespace(data=tensor(5, 192, 256), scales=tensor(5, 192))
+    projection, routes = Projection(weight, None, place), Routing(5, ends, capacity=7)
+    assert grouped.grouped_gemm(x, projection, routes, BF16, range(10, 18)).shape == shape
 
 
 def test_the_quantizer_launch_fills_each_field(check_launch):
