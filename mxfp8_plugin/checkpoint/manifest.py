@@ -107,6 +107,13 @@ class Manifest:
 
 def read_manifest(folder: Path, any_fp8: bool = False) -> Manifest:
     """With `any_fp8`, FP8 that no server takes is no error, and its scales are not checked."""
+    manifest = read_config(folder, any_fp8)
+    read_tensors(manifest)
+    return manifest
+
+
+def read_config(folder: Path, any_fp8: bool = False) -> Manifest:
+    """`read_manifest` without the tensors."""
     manifest, config_file = Manifest(folder), folder / "config.json"
     manifest.stamps = {path: files.stamp(path) for path in (config_file, folder / SIDE_FILE)}
     try:
@@ -116,7 +123,6 @@ def read_manifest(folder: Path, any_fp8: bool = False) -> Manifest:
         )
     except CheckpointError as error:
         manifest.errors.append(str(error))
-    read_tensors(manifest)
     return manifest
 
 

@@ -58,7 +58,8 @@ class Fuser:
     def fuse_router(self, block: Any, fused: MoeInput) -> None:
         fused.router = router.router_of(block, self._family.gate)
         self.wrap(block, self._family.gate.call, router.gate, fused, self._family.gate)
-        self.wrap(block, "topk.forward", router.top_k, fused, block.topk)
+        shared_as_routed = router.treats_shared_as_routed(block.topk.topk_config)
+        self.wrap(block, "topk.forward", router.top_k, fused, block.topk, shared_as_routed)
 
     def wrap(self, root: Any, path: str, wrapper: Any, *args: Any) -> None:
         """Make the function at `path` call `wrapper(*args, the function, ...)`."""

@@ -55,6 +55,18 @@ def router_of(block: Any, form: Gate) -> Callable[[], Router]:
     return lambda: Router(parameters["weight"], form.float_logits, top_k)
 
 
+def treats_shared_as_routed(config: Any) -> bool:
+    """Whether SGLang would only split off the shared experts' columns, and join them again.
+
+    Its launches for that cost 3 µs, and keep the experts' kernel from overlapping the router's.
+    """
+    flags = compat.worker_flags()
+    if flags.ep_dispatch_algorithm or flags.expert_distribution_recorder_mode:
+        return False
+    is_unscaled = config.fused_shared_experts_scaling_factor in (None, 1)
+    return config.num_shared_topk_slots > 0 and is_unscaled
+
+
 def noting_input(fused: MoeInput, unfused: Any, x: Tensor, *args: Any, **more: Any) -> Any:
     """Replaces the `forward` of a block whose gate gets only a copy of x."""
     fused.block_input = x
@@ -74,6 +86,7 @@ def gate(fused: MoeInput, form: Gate, unfused: Any, x: Tensor, *args: Any, **mor
 def top_k(
     fused: MoeInput,
     layer: Any,
+    shared_as_routed: bool,
     unfused: Any,
     hidden_states: Tensor,
     router_logits: Tensor,
@@ -90,22 +103,12 @@ def top_k(
     vars(layer)["topk_config"] = given = copy.copy(config)
     given.use_grouped_topk = given.apply_routed_scaling_factor_on_output = False
     given.custom_routing_function = partial(_given, choices)
-    if config.num_shared_topk_slots and _treats_shared_as_routed(config):
+    if shared_as_routed:
         given.shared_experts = type(config.shared_experts)()  # which says that there are none
     try:
         return unfused(hidden_states, router_logits, **more)
     finally:
         vars(layer)["topk_config"] = config
-
-
-def _treats_shared_as_routed(config: Any) -> bool:
-    """Whether SGLang would only split off the shared experts' columns, and join them again.
-
-    Its launches for that cost 3 µs, and keep the experts' kernel from overlapping the router's.
-    """
-    flags = compat.worker_flags()
-    is_tracked = flags.ep_dispatch_algorithm or flags.expert_distribution_recorder_mode
-    return not is_tracked and config.fused_shared_experts_scaling_factor in (None, 1)
 
 
 def _given(choices: tuple[Tensor, Tensor], *, topk: int, **_: Any) -> tuple[Tensor, Tensor]:

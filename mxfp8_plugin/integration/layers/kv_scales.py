@@ -86,8 +86,8 @@ class KvScales:
         for layers in self._layers.values():
             for layer in layers:
                 layer.k_scale_float = layer.v_scale_float = 1.0
-                for name in layer._parameters.keys() & {"k_scale", "v_scale"}:
-                    layer.get_parameter(name).data.fill_(1.0)
+                layer.k_scale.data.fill_(1.0)
+                layer.v_scale.data.fill_(1.0)
 
 
 def kv_scales_of(model: Any) -> KvScales:

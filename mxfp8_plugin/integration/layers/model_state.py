@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from mxfp8_plugin.checkpoint.arrangement import Arrangement
-from mxfp8_plugin.checkpoint.manifest import Manifest, read_manifest
+from mxfp8_plugin.checkpoint.manifest import read_config, read_manifest
 from mxfp8_plugin.checkpoint.model_facts import ModelFacts
 from mxfp8_plugin.integration import compat
 from mxfp8_plugin.integration.startup import checkpoints
@@ -46,10 +46,9 @@ def _read_checkpoint(state: ModelState, origin: Origin, rename: Callable[[str], 
     )
     whole = not checkpoints.is_sharded(origin.load_config)
     folder = local_folder(origin.model_config)
-    stored = read_manifest(folder) if folder else None
-    if stored and not whole:  # a rank's tensors are not those of an update, but the config is
-        stored = Manifest(stored.folder, config=stored.config)
-    state.architecture = Architecture.of(hf_config, stored)
+    # A rank's tensors are not those of an update, but the config is.
+    read = read_manifest if whole else read_config
+    state.architecture = Architecture.of(hf_config, read(folder) if folder else None)
 
     dialect, facts = manifest.dialect, ModelFacts.of(hf_config)
     policy = Policy(facts, state.settings.ignore, dialect, online=True, is_draft=is_draft)
